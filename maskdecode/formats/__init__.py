@@ -1,0 +1,109 @@
+"""Wire formats. Each is a description that the one machine and the one parser both follow."""
+
+from dataclasses import dataclass
+
+from maskdecode.errors import MaskdecodeError
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+ID_CHARACTER = "#"
+"""Stands for one ASCII letter or digit in a format's text."""
+
+
+@dataclass(frozen=True)
+class XmlArguments:
+    """Arguments as `key_open KEY key_close VALUE value_close`, repeated, and then `end`."""
+
+    key_open: str
+    key_close: str
+    value_close: str
+    end: str
+
+
+@dataclass(frozen=True)
+class Format:
+    """A turn's calls are `opening lead CALL (separator CALL)* closing`.
+
+    A CALL is `head NAME middle ARGUMENTS tail`. The texts are as the model's template writes them,
+    but a space is optional everywhere except in `opening`.
+    """
+
+    name: str
+    opening: str
+    lead: str
+    head: str
+    middle: str
+    tail: str
+    separator: str | None  # None: one call a turn
+    closing: str = ""
+    tags: tuple[str, ...] = ()  # control tokens that this format reads as their text
+    prose_first: bool = True  # False: `opening` opens a call only at the very start of a turn
+    xml: XmlArguments | None = None  # None: the arguments are a JSON object
+
+
+HERMES = Format(
+    "hermes",
+    opening="<tool_call>",
+    lead="\n",
+    head='{"name": "',
+    middle='", "arguments": ',
+    tail="}\n</tool_call>",
+    separator="\n<tool_call>\n",
+    tags=("<tool_call>", "</tool_call>"),
+)
+
+QWEN_XML = Format(
+    "qwen-xml",
+    opening="<tool_call>",
+    lead="\n",
+    head="<function=",
+    middle=">\n",
+    tail="\n</tool_call>",
+    separator="\n<tool_call>\n",
+    tags=("<tool_call>", "</tool_call>"),
+    xml=XmlArguments(
+        key_open="<parameter=", key_close=">\n", value_close="\n</parameter>\n", end="</function>"
+    ),
+)
+
+MISTRAL = Format(
+    "mistral",
+    opening="[TOOL_CALLS]",
+    lead="[",
+    head='{"name": "',
+    middle='", "arguments": ',
+    tail=f', "id": "{ID_CHARACTER * 9}"}}',
+    separator=", ",
+    closing="]",
+    tags=("[TOOL_CALLS]",),
+)
+
+MISTRAL_V13 = Format(
+    "mistral-v13",
+    opening="[TOOL_CALLS]",
+    lead="",
+    head="",
+    middle="[ARGS]",
+    tail="",
+    separator="[TOOL_CALLS]",
+    tags=("[TOOL_CALLS]", "[ARGS]"),
+)
+
+LLAMA3 = Format(
+    "llama3",
+    opening='{"name":',
+    lead=' "',
+    head="",
+    middle='", "parameters": ',
+    tail="}",
+    separator=None,
+    prose_first=False,
+)
+
+FORMATS = {wire.name: wire for wire in (HERMES, QWEN_XML, MISTRAL, MISTRAL_V13, LLAMA3)}
+
+
+def format_named(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise MaskdecodeError(f"Unknown format {name!r}: pass one of {', '.join(map(repr, FORMATS))}.")
+    return FORMATS[name]

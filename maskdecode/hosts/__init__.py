@@ -1,0 +1,1 @@
+"""Adapters. Each module imports its host; nothing else in maskdecode does."""
