@@ -1,0 +1,212 @@
+"""What a turn may do: the modes, and which tools each leaves open."""
+
+import difflib
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from maskdecode.errors import ChoiceError
+
+Mode = Literal["auto", "required", "specified", "none"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+MAX_COUNT = 2**30
+"""The largest `max_calls` or `max_thinking`: both are counted in 32-bit registers."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Made by `auto`, `required`, `specified` and `none`. No `names` means every tool."""
+
+    mode: Mode
+    names: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    max_calls: int | None = None
+    max_thinking: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise ChoiceError(f"Unknown mode {self.mode!r}.{_hint(self.mode, MODES)} Use {_listed(MODES)}.")
+        object.__setattr__(self, "names", _patterns(self.names))
+        object.__setattr__(self, "exclude", _patterns(self.exclude))
+        object.__setattr__(self, "max_calls", _count("max_calls", self.max_calls, least=1))
+        object.__setattr__(self, "max_thinking", _count("max_thinking", self.max_thinking, least=0))
+        if self.mode == "specified" and not self.names:
+            raise ChoiceError("specified() needs a tool name or pattern. To allow any tool, use required().")
+        if self.mode in ("required", "none") and self.names:
+            raise ChoiceError(f"{self.mode}() takes no names. For a subset, use specified() or auto().")
+
+    def __repr__(self) -> str:
+        options = {"exclude": self.exclude, "max_calls": self.max_calls, "max_thinking": self.max_thinking}
+        given = [f"{key}={value!r}" for key, value in options.items() if value not in (None, ())]
+        return f"{self.mode}({', '.join([*map(repr, self.names), *given])})"
+
+
+def auto(
+    *names: str, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
+) -> Choice:
+    """Text, or calls to the named tools (to any tool if none is named). A name may hold `*`."""
+    return Choice("auto", names, _patterns(exclude), max_calls, max_thinking)
+
+
+def required(
+    *, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
+) -> Choice:
+    """At least one call, to any tool."""
+    return Choice("required", (), _patterns(exclude), max_calls, max_thinking)
+
+
+def specified(
+    *names: str, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
+) -> Choice:
+    """At least one call, to the named tools. A name may hold `*`."""
+    return Choice("specified", names, _patterns(exclude), max_calls, max_thinking)
+
+
+def none(
+    *, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
+) -> Choice:
+    """Text only."""
+    return Choice("none", (), _patterns(exclude), max_calls, max_thinking)
+
+
+def as_choice(value: Any) -> Choice:
+    """Reads a `Choice`, or an OpenAI or Anthropic `tool_choice`. As in those APIs, None means auto."""
+    if isinstance(value, Choice):
+        return value
+    if value is None:
+        return auto()
+    if isinstance(value, str):
+        value = {"type": value}
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump(exclude_none=True)
+    if not isinstance(value, Mapping):
+        raise ChoiceError(
+            f"{value!r:.80} is not a choice. Pass the result of auto(), required(), specified(...) or "
+            "none(), or an OpenAI or Anthropic tool_choice."
+        )
+
+    max_calls = 1 if value.get("disable_parallel_tool_use") else None
+    match value.get("type"):
+        case "auto":
+            return auto(max_calls=max_calls)
+        case "required" | "any":
+            return required(max_calls=max_calls)
+        case "none":
+            return none()
+        case "function" | "tool":
+            return specified(_named(value), max_calls=max_calls)
+        case "allowed_tools":
+            return _allowed_tools(value.get("allowed_tools", value))
+        case unknown:
+            modes = ("auto", "required", "none")
+            raise ChoiceError(
+                f"Unknown mode {unknown!r}.{_hint(unknown, modes)} Use {_listed(modes)}, "
+                "or specified(name) to ask for a tool by name."
+            )
+
+
+def select(choice: Choice, names: Mapping[str, int]) -> list[int]:
+    """The indices of the tools that `choice` allows, ascending. `names` maps each tool to its index."""
+    allowed = _matches(choice.names, names) if choice.names else set(names.values())
+    if choice.exclude:
+        allowed -= _matches(choice.exclude, names)
+    if choice.mode == "none":
+        return []
+    if not allowed and choice.mode != "auto":
+        cause = "`exclude` leaves no tool" if names else "there are no tools"
+        raise ChoiceError(f"{choice!r} demands a call, but {cause}. Allow a tool, or use auto() or none().")
+    return sorted(allowed)
+
+
+def _matches(patterns: tuple[str, ...], names: Mapping[str, int]) -> set[int]:
+    found = set()
+    for pattern in patterns:
+        if pattern in names:  # first, so that a tool whose own name holds "*" can be asked for
+            found.add(names[pattern])
+            continue
+        head, *rest = pattern.split("*")
+        group = rest and [
+            index for name, index in names.items() if name.startswith(head) and _holds(name, len(head), rest)
+        ]
+        if not group:
+            raise ChoiceError(f"{pattern!r} matches no tool.{_nearest(pattern, list(names))}")
+        found.update(group)
+    return found
+
+
+def _holds(name: str, position: int, parts: list[str]) -> bool:
+    """Whether `parts` follow in order from `position` on, the last of them ending the name."""
+    for part in parts[:-1]:
+        position = name.find(part, position)
+        if position < 0:
+            return False
+        position += len(part)
+    return name.endswith(parts[-1], position)
+
+
+def _nearest(pattern: str, names: list[str]) -> str:
+    if not names:
+        return " The catalog is empty."
+    head = pattern.partition("*")[0]
+    groups = sorted({name[: len(head)] + "*" for name in names})
+    if head + "*" in groups and head == pattern:
+        return f" Did you mean {head + '*'!r}?"
+    hint = _hint(pattern, groups if pattern == head + "*" else names)
+    return hint or f" The tools are {', '.join(map(repr, names[:8]))}{', ...' if len(names) > 8 else '.'}"
+
+
+def _hint(word: object, known: Iterable[str]) -> str:
+    spellings = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), spellings, n=1)
+    return f" Did you mean {spellings[close[0]]!r}?" if close else ""
+
+
+def _listed(words: tuple[str, ...]) -> str:
+    return f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
+
+
+def _patterns(given: Any) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not pattern:
+            fix = (
+                " Unpack a list, as in specified(*names)." if isinstance(pattern, list | tuple | set) else ""
+            )
+            raise ChoiceError(f"A tool name or pattern is a non-empty string, not {pattern!r:.80}.{fix}")
+    return patterns
+
+
+def _count(keyword: str, value: Any, least: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= MAX_COUNT:
+        raise ChoiceError(
+            f"{keyword} is {value!r}: pass a whole number from {least} to {MAX_COUNT:,}, or None for no limit."
+        )
+    return operator.index(value)
+
+
+def _named(reference: Any) -> str:
+    """The name in a reference to a tool: nested in Chat Completions, flat in Responses and at Anthropic."""
+    match reference:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    raise ChoiceError(f'{reference!r:.120} names no tool. Write {{"type": "function", "name": "..."}}.')
+
+
+def _allowed_tools(subset: Any) -> Choice:
+    match subset:
+        case {"mode": "auto", "tools": []}:
+            return none()
+        case {"mode": "auto", "tools": [*tools]}:
+            return auto(*map(_named, tools))
+        case {"mode": "required", "tools": [*tools]} if tools:
+            return specified(*map(_named, tools))
+    raise ChoiceError(
+        f'allowed_tools needs a "mode" ("auto" or "required") and a list of "tools", which "required" '
+        f"cannot leave empty. Got {subset!r:.120}."
+    )
