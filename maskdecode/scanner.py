@@ -1,0 +1,141 @@
+"""Text that arrives in chunks, read as if it were all there.
+
+A method that may need more text is a generator, called with `yield from`: it suspends its caller until the
+next chunk. That lets the parser be ordinary top-down code whose result cannot depend on the chunking.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+Sink = Callable[[str], None]
+
+WHITESPACE = " \t\r\n"
+_WHITESPACE_RUN = re.compile(f"[{WHITESPACE}]*")
+_STRING_RUN = re.compile(r'[^"\\]*')
+_BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
+
+
+class Stopped(Exception):
+    """The text ended where more had to follow."""
+
+
+class Unexpected(Exception):
+    """The text does not go on with what the format puts here."""
+
+    def __init__(self, expected: str) -> None:
+        self.expected = expected
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.closed = False  # no more text will come
+        self.taken: list[str] = []  # what was read since the owner last cleared this
+        self._text = ""
+        self._at = 0
+
+    def add(self, chunk: str) -> None:
+        # Readers suspend with at most a partial tag unread, so this copy stays small.
+        self._text, self._at = self._text[self._at :] + chunk, 0
+
+    def take(self, count: int) -> str:
+        piece = self._text[self._at : self._at + count]
+        self._at += len(piece)
+        self.taken.append(piece)
+        return piece
+
+    def peek(self) -> Waiting[str]:
+        """The next character, which has to come."""
+        while self._at == len(self._text):
+            if self.closed:
+                raise Stopped
+            yield
+        return self._text[self._at]
+
+    def sees(self, literal: str) -> Waiting[bool]:
+        while not self.closed and self._holds_only_start_of(literal):
+            yield
+        return self._text.startswith(literal, self._at)
+
+    def accept(self, literal: str) -> Waiting[bool]:
+        """Read `literal` if it comes next."""
+        found = yield from self.sees(literal)
+        if found:
+            self.take(len(literal))
+        return found
+
+    def stops_inside(self, literal: str) -> bool:
+        return self.closed and self._at < len(self._text) and self._holds_only_start_of(literal)
+
+    def expect(self, markup: str) -> Waiting[None]:
+        """Read `markup`, whatever whitespace it is written with."""
+        for character in "".join(markup.split()):
+            yield from self.whitespace()
+            if (yield from self.peek()) != character:
+                raise Unexpected(markup.strip())
+            self.take(1)
+
+    def whitespace(self) -> Waiting[str]:
+        pieces: list[str] = []
+        yield from self._run(_WHITESPACE_RUN, pieces.append)
+        return "".join(pieces)
+
+    def until(self, stops: tuple[str, ...], sink: Sink) -> Waiting[str | None]:
+        """Pass on the text before the first of `stops`, and return that one unread: None if none comes."""
+        pattern = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+        while not (match := pattern.search(self._text, self._at)):
+            held = 0 if self.closed else max(map(self._overlap, stops), default=0)
+            sink(self.take(len(self._text) - self._at - held))
+            if self.closed:
+                return None
+            yield
+        sink(self.take(match.start() - self._at))
+        return match.group()
+
+    def json_string(self, sink: Sink) -> Waiting[None]:
+        """Pass on the inside of a JSON string as written, leaving the closing quote unread."""
+        while True:
+            yield from self._run(_STRING_RUN, sink)
+            if (yield from self.peek()) == '"':
+                return
+            sink(self.take(1))
+            yield from self.peek()
+            sink(self.take(1))  # what the backslash escapes
+
+    def json_object(self, sink: Sink) -> Waiting[None]:
+        """Pass on a JSON object as written. This only finds its end; `json` judges the rest."""
+        if (yield from self.peek()) != "{":
+            raise Unexpected("{")
+        depth = 0
+        while True:
+            character = yield from self.peek()
+            if character == "<":  # a tag outside any string: the object was left open
+                raise Unexpected("}")
+            sink(self.take(1))
+            if character == '"':
+                yield from self.json_string(sink)
+                sink(self.take(1))
+            else:
+                depth += 1 if character in "{[" else -1
+                if depth == 0:
+                    return
+            yield from self._run(_BETWEEN_BRACKETS, sink)
+
+    def _run(self, characters: re.Pattern[str], sink: Sink) -> Waiting[None]:
+        while True:
+            match = characters.match(self._text, self._at)
+            if match and match.end() > self._at:
+                sink(self.take(match.end() - self._at))
+            if self.closed or self._at < len(self._text):
+                return
+            yield
+
+    def _holds_only_start_of(self, literal: str) -> bool:
+        return len(self._text) - self._at < len(literal) and literal.startswith(self._text[self._at :])
+
+    def _overlap(self, stop: str) -> int:
+        """How many of the last characters may turn out to begin `stop`."""
+        sizes = range(len(stop) - 1, 0, -1)
+        return next((size for size in sizes if self._text.endswith(stop[:size], self._at)), 0)
