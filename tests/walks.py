@@ -1,0 +1,177 @@
+"""Seeded random walks through the real masks, and small helpers for asking a matcher questions."""
+
+import json
+import random
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+MAX_STEPS = 20_000
+"""Far more than a walk needs: one that gets here is in a state that it cannot leave."""
+
+AWKWARD_TEXT = (
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]", "\n</parameter"),
+    *('\\"', "\\\\", "\\n", "\\u00e9", "\\u0061", "\\ud83d\\ude00", "é", "天", "😀"),
+    *("true", "null", "None", "False", "-0.5", "12", "1e-7", "[]", '{"a": 1}'),
+)
+
+
+def mask_row(matcher, vocab_size: int) -> np.ndarray:
+    row = np.empty(-(-vocab_size // 32), np.int32)
+    matcher.fill(row)
+    return row
+
+
+def legal_tokens(matcher) -> list[int]:
+    """The ids that the matcher's mask allows now, in order."""
+    row = mask_row(matcher, matcher._guide.vocab_size)
+    return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
+
+
+def encode(guide, text_or_pieces: str | list[str]) -> list[int]:
+    """The tokenizer's own spelling of a turn, or of each of its pieces."""
+    pieces = [text_or_pieces] if isinstance(text_or_pieces, str) else text_or_pieces
+    tags = (*guide._wire.tags, "<think>", "</think>")
+    return [token for piece in pieces for token in guide._vocabulary.encode(piece, tags)]
+
+
+def accepts(guide, choice, text_or_pieces: str | list[str]) -> bool:
+    """Whether the mask lets this whole turn through, and then the end token."""
+    matcher = guide.matcher(choice)
+    for token in [*encode(guide, text_or_pieces), guide.eos_token_ids[0]]:
+        legal = _is_set(mask_row(matcher, guide.vocab_size), token)
+        assert matcher.accept(token) == legal, f"fill and accept disagree on token {token}"
+        if not legal:
+            return False
+    return True
+
+
+def spell(guide, ids) -> bytes:
+    return b"".join(guide._vocabulary.spellings[token] for token in ids)
+
+
+def random_walk(guide, choice, rng: random.Random) -> list[int]:
+    """A whole turn, end token included. Fails on a dead end, or if `accept` refuses a legal token."""
+    return list(walk(guide, guide.matcher(choice), rng))
+
+
+def walk(guide, matcher, rng: random.Random) -> Iterator[int]:
+    """Yield each token of a walk just before `matcher` accepts it.
+
+    It explores for a random number of steps, and then leans towards whatever closes something.
+    """
+    walker = _Walker(guide, matcher, rng)
+    exploring = int(rng.expovariate(1 / 60))
+    ids: list[int] = []
+    while not matcher.finished:
+        assert len(ids) < MAX_STEPS, f"the walk does not end: {spell(guide, ids)[:2000]!r}"
+        row = mask_row(matcher, guide.vocab_size)
+        assert row.any(), f"dead end after {spell(guide, ids)!r}"
+        # Markup is long and has few choices, so it does not use up the time for exploring.
+        exploring -= matcher.part not in ("markup", "name")
+        token = walker.choose(row, hurry=exploring < 0)
+        yield token
+        assert matcher.accept(token), f"accept refuses legal token {token} after {spell(guide, ids)!r}"
+        ids.append(token)
+
+
+def _is_set(row: np.ndarray, token: int) -> bool:
+    return bool(int(row[token >> 5]) >> (token & 31) & 1)
+
+
+class _Tokens:
+    """A vocabulary's tokens, grouped the ways that a walk picks them."""
+
+    _of = weakref.WeakKeyDictionary()
+
+    def __init__(self, spellings: list[bytes]) -> None:
+        self.spelled = defaultdict(list)
+        for token, spelling in enumerate(spellings):
+            self.spelled[spelling].append(token)
+        self.ascii = self._matching(spellings, rb"\A[\n -~]\Z")
+        self.structural = self._matching(spellings, rb'["\\{}\[\]<>,:]')
+
+    @staticmethod
+    def _matching(spellings: list[bytes], pattern: bytes) -> np.ndarray:
+        search = re.compile(pattern).search
+        return np.array([token for token, spelling in enumerate(spellings) if search(spelling)], np.int64)
+
+    @classmethod
+    def of(cls, vocabulary) -> "_Tokens":
+        if vocabulary not in cls._of:
+            cls._of[vocabulary] = cls(vocabulary.spellings)
+        return cls._of[vocabulary]
+
+
+class _Walker:
+    _pattern_words = weakref.WeakKeyDictionary()
+
+    def __init__(self, guide, matcher, rng: random.Random) -> None:
+        self.guide, self.matcher, self.rng = guide, matcher, rng
+        self.tokens = _Tokens.of(guide._vocabulary)
+        self.phrase = b""  # what the next tokens spell, for as long as the mask lets them
+        self.started = False
+
+    def choose(self, row: np.ndarray, hurry: bool) -> int:
+        rng = self.rng
+        ends = [token for token in self.guide.eos_token_ids if _is_set(row, token)]
+        if not self.phrase:
+            if ends and rng.random() < (0.8 if hurry else 0.03):
+                return rng.choice(ends)
+            self.phrase = self._next_phrase(row, hurry).encode()
+            self.started = True
+        if options := self._tokens_that_start(self.phrase, row):
+            token = rng.choice(options)
+            self.phrase = self.phrase[len(self.guide._vocabulary.spellings[token]) :]
+            return token
+        self.phrase = b""
+        roll = rng.random()
+        if roll < 0.7:
+            group = self.tokens.ascii if roll < 0.5 else self.tokens.structural
+            legal = group[row[group >> 5] >> (group & 31) & 1 == 1]
+            if len(legal):
+                return int(rng.choice(legal))
+        words = np.flatnonzero(row)
+        first = 32 * int(words[rng.randrange(len(words))])
+        return rng.choice([token for token in range(first, first + 32) if _is_set(row, token)])
+
+    def _next_phrase(self, row: np.ndarray, hurry: bool) -> str:
+        """Random tokens would hardly ever spell a tag, or the text that an unanchored pattern asks for."""
+        rng, wire, part = self.rng, self.guide._wire, self.matcher.part
+        if not self.started and rng.random() < 0.5:
+            return rng.choice(["<think>", wire.opening])
+        if rng.random() < (0.7 if hurry else 0.15):
+            if part == "thinking":
+                return "</think>"
+            if part == "text":
+                return wire.opening
+            if wire.xml and self._fits(wire.xml.value_close):
+                return wire.xml.value_close + (wire.xml.end if hurry else "")
+            brackets = [bracket for bracket in "}]" if self._tokens_that_start(bracket.encode(), row)]
+            if hurry and len(brackets) == 1:  # both are legal only inside a string
+                return brackets[0]
+            return '"'
+        if hurry:
+            return rng.choice(self._words_of_patterns()) if rng.random() < 0.4 else ""
+        return rng.choice(AWKWARD_TEXT) if rng.random() < 0.15 else ""
+
+    def _fits(self, text: str) -> bool:
+        trial = self.matcher.fork()
+        return all(trial.accept(token) for token in encode(self.guide, text))
+
+    def _tokens_that_start(self, phrase: bytes, row: np.ndarray) -> list[int]:
+        prefixes = (phrase[:size] for size in range(1, len(phrase) + 1))
+        return [
+            token for one in prefixes for token in self.tokens.spelled.get(one, ()) if _is_set(row, token)
+        ]
+
+    def _words_of_patterns(self) -> list[str]:
+        if self.guide not in self._pattern_words:
+            schemas = json.dumps([tool.parameters for tool in self.guide.tools])
+            patterns = map(json.loads, re.findall(r'"pattern": ("(?:[^"\\]|\\.)*")', schemas))
+            runs = re.findall(r"(?:\\\W|[^\\^$.|?*+()\[\]{}\n])+", "\n".join(patterns))
+            self._pattern_words[self.guide] = ["", *sorted({run.replace("\\", "") for run in runs})]
+        return self._pattern_words[self.guide]
