@@ -213,6 +213,18 @@ def overlay(edges: Sequence[tuple[int, int, Key]]) -> list[tuple[int, int, froze
     return [(cuts[i], cuts[i + 1] - 1, frozenset(targets)) for i, targets in enumerate(pieces) if targets]
 
 
+def relabelled(dfa: Dfa, meanings: Sequence[Sequence[tuple[int, int]]]) -> Dfa:
+    """Turn an automaton over symbols 0, 1, 2... into one over the disjoint ranges that they stand for."""
+    table = []
+    edge_count = 0
+    for edges in dfa.edges:
+        ranges = [(*span, to) for lo, hi, to in edges for spans in meanings[lo : hi + 1] for span in spans]
+        edge_count += len(ranges)
+        _check_size(0, edge_count)
+        table.append(_joined(sorted(ranges)))
+    return _canonical(Dfa(tuple(table), dfa.accepting))
+
+
 def minimal(dfa: Dfa) -> Dfa:
     """The same language with no dead state and no two states alike."""
     live = set(_distances(dfa.accepting, _sources(dfa)))
@@ -225,7 +237,13 @@ def minimal(dfa: Dfa) -> Dfa:
         lambda block: [(lo, hi, block_of[to]) for lo, hi, to in dfa.edges[member[block]] if to in live],
         lambda block: member[block] in dfa.accepting,
     )
-    return ANY_TEXT if result.edges == ANY_TEXT.edges else result
+    return _canonical(result)
+
+
+def _canonical(dfa: Dfa) -> Dfa:
+    if not dfa.edges:
+        return NO_TEXT
+    return ANY_TEXT if dfa.edges == ANY_TEXT.edges else dfa
 
 
 def _alike_states(dfa: Dfa, live: set[int]) -> tuple[list[set[int]], dict[int, int]]:

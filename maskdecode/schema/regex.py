@@ -1,0 +1,193 @@
+"""From an ECMAScript pattern to the automaton of the strings in which it matches somewhere.
+
+The tree becomes a nondeterministic automaton, whose sets of states are then explored and minimised. Both
+steps run over kinds of character that the pattern cannot tell apart, so `\\p{L}` costs what `a` costs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from enum import Enum, auto
+from functools import lru_cache
+
+from maskdecode.schema.automata import (
+    SCALAR_RANGES,
+    Dfa,
+    Effort,
+    TooManyStates,
+    explore,
+    minimal,
+    overlay,
+    relabelled,
+)
+from maskdecode.schema.character_sets import WORD, Characters
+from maskdecode.schema.regex_syntax import (
+    Alternatives,
+    Anchor,
+    Node,
+    OneOf,
+    Repeat,
+    UnsupportedPattern,
+    parse_pattern,
+)
+
+__all__ = ["UnsupportedPattern", "compile_pattern"]
+
+_MATCHED = 0  # the last state of every nondeterministic automaton
+_ANYTHING, _WORD = 0, 1  # the first two of its character sets
+
+
+def compile_pattern(pattern: str) -> Dfa:
+    """Raises `UnsupportedPattern` or `TooManyStates`, whose message is the reason."""
+    outcome = _outcome(pattern)
+    if isinstance(outcome, Dfa):
+        return outcome
+    error, reason = outcome
+    raise error(reason)
+
+
+@lru_cache(maxsize=512)
+def _outcome(pattern: str) -> Dfa | tuple[type[Exception], str]:
+    """Refusals are remembered too: they are the slowest outcome, and catalogs repeat their patterns."""
+    effort = Effort()
+    try:
+        return _determinised(_Nfa(parse_pattern(pattern, effort), effort))
+    except (UnsupportedPattern, TooManyStates) as error:
+        return type(error), str(error)
+
+
+class _Side(Enum):
+    """What lies on one side of a position in the string."""
+
+    NOTHING = auto()
+    WORD = auto()
+    OTHER = auto()
+
+
+class _Nfa:
+    """Each state reads a character of a set, checks an anchor, or forks. It is built from its end."""
+
+    def __init__(self, tree: Node, effort: Effort) -> None:
+        self.effort = effort
+        self.sets: dict[Characters, int] = {SCALAR_RANGES: _ANYTHING, WORD: _WORD}
+        self.following: list[list[int]] = [[]]
+        self.reads: dict[int, int] = {}  # state -> number of its set
+        self.anchors: dict[int, Anchor] = {}
+        self.start = self._build(tree, _MATCHED)
+
+    def closure(self, states: Iterable[int], before: _Side, after: _Side) -> set[int]:
+        """The states reached without reading, at a position with those neighbours."""
+        boundary = (before is _Side.WORD) != (after is _Side.WORD)
+        reached = set(states)
+        pending = list(reached)
+        for state in pending:
+            if state in self.reads:
+                continue
+            match self.anchors.get(state):
+                case None:
+                    passes = True
+                case Anchor.START:
+                    passes = before is _Side.NOTHING
+                case Anchor.END:
+                    passes = after is _Side.NOTHING
+                case anchor:
+                    passes = boundary == (anchor is Anchor.BOUNDARY)
+            for following in self.following[state] if passes else ():
+                if following not in reached:
+                    reached.add(following)
+                    pending.append(following)
+        self.effort.spend(8 + len(reached))
+        return reached
+
+    def _add(self, *following: int) -> int:
+        self.following.append(list(following))
+        return len(self.following) - 1
+
+    def _build(self, node: Node, then: int) -> int:
+        self.effort.spend(10)
+        match node:
+            case OneOf(characters):
+                self.effort.spend(len(characters) // 16)
+                state = self._add(then)
+                self.reads[state] = self.sets.setdefault(characters, len(self.sets))
+            case Anchor():
+                state = self._add(then)
+                self.anchors[state] = node
+            case Alternatives(sequences):
+                self.effort.spend(len(sequences))
+                starts = {self._sequence(sequence, then) for sequence in sequences}
+                state = self._add(*starts) if len(starts) > 1 else starts.pop()
+            case Repeat():
+                state = self._repeat(node, then)
+        return state
+
+    def _sequence(self, nodes: list[Node], then: int) -> int:
+        for node in reversed(nodes):
+            then = self._build(node, then)
+        return then
+
+    def _repeat(self, repeat: Repeat, then: int) -> int:
+        state, copies = then, repeat.fewest
+        if repeat.most is None:
+            loop = self._add(then)
+            body = self._build(repeat.body, loop)
+            self.following[loop].append(body)
+            state, copies = (body, copies - 1) if copies else (loop, 0)
+        else:
+            for _ in range(repeat.most - repeat.fewest):
+                state = self._add(self._build(repeat.body, state), then)
+        for _ in range(copies):
+            state = self._build(repeat.body, state)
+        return state
+
+
+_Position = tuple[frozenset[int], _Side]
+"""The states that have just read a character, and what sort it was."""
+
+_FOUND: _Position = (frozenset({_MATCHED}), _Side.OTHER)
+
+
+def _determinised(nfa: _Nfa) -> Dfa:
+    kinds = _kinds(nfa)
+    kinds_in: dict[int, list[int]] = defaultdict(list)
+    for kind, sets in enumerate(kinds):
+        for number in sets:
+            kinds_in[number].append(kind)
+    sees_words = not {Anchor.BOUNDARY, Anchor.NO_BOUNDARY}.isdisjoint(nfa.anchors.values())
+    side_of = [_Side.WORD if sees_words and _WORD in sets else _Side.OTHER for sets in kinds]
+    sides = set(side_of)
+
+    def step(position: _Position) -> list[tuple[int, int, _Position]]:
+        targets: list[_Position] = [_FOUND] * len(kinds)
+        for side in sides:
+            reached = nfa.closure((nfa.start, *position[0]), position[1], side)  # a match may start anywhere
+            if _MATCHED in reached:
+                continue
+            moves: dict[int, list[int]] = defaultdict(list)
+            for state in reached & nfa.reads.keys():
+                moves[nfa.reads[state]] += nfa.following[state]
+            entered: list[list[int]] = [[] for _ in kinds]
+            for number, states in moves.items():
+                nfa.effort.spend(len(kinds_in[number]) * (4 + len(states)) // 4)
+                for kind in kinds_in[number]:
+                    entered[kind] += states
+            for kind, states in enumerate(entered):
+                if side_of[kind] is side:
+                    targets[kind] = frozenset(states), side
+        nfa.effort.spend(4 * len(kinds))
+        return [(kind, kind, target) for kind, target in enumerate(targets)]
+
+    def is_accepting(position: _Position) -> bool:
+        return _MATCHED in nfa.closure((nfa.start, *position[0]), position[1], _Side.NOTHING)
+
+    over_kinds = minimal(explore((frozenset[int](), _Side.NOTHING), step, is_accepting))
+    return relabelled(over_kinds, list(kinds.values()))
+
+
+def _kinds(nfa: _Nfa) -> dict[frozenset[int], list[tuple[int, int]]]:
+    """All characters, grouped by the numbers of the sets that hold them."""
+    ranges = [(first, last, number) for characters, number in nfa.sets.items() for first, last in characters]
+    nfa.effort.spend(len(ranges) * (4 + len(nfa.sets) // 16))
+    kinds = defaultdict(list)
+    for first, last, sets in overlay(ranges):
+        kinds[sets].append((first, last))
+    return kinds
