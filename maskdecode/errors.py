@@ -33,5 +33,9 @@ class BudgetError(MaskdecodeError):
     """No valid call fits in the tokens that are left."""
 
 
+class ContextError(MaskdecodeError):
+    """The model's context window is full."""
+
+
 class MaskdecodeWarning(UserWarning):
     """Decoding goes on, but not quite as asked."""

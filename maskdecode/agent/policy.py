@@ -1,0 +1,196 @@
+"""Which tools may be called now, as a function of what has happened so far."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from maskdecode.choice import Choice, as_choice, auto, specified
+from maskdecode.errors import ChoiceError
+
+if TYPE_CHECKING:
+    from maskdecode.guide import Guide
+
+ANY_STATE = "*"
+_TURN_EVENTS = ("user", "text")
+_TOOL_EVENTS = ("call", "success", "failure")
+
+
+class Event(NamedTuple):
+    """The user spoke, the model answered in text or called `tool`, or that call succeeded or failed."""
+
+    kind: Literal["user", "text", "call", "success", "failure"]
+    tool: str | None = None
+
+
+Chooser = Callable[[Sequence[Event]], Any]
+"""From all the events so far to a choice. A `Policy` is one, and so is a plain function."""
+
+
+@dataclass(frozen=True)
+class _Transition:
+    source: str
+    kind: str
+    pattern: str  # empty: any tool
+    target: str
+
+    def fires(self, state: str, event: Event) -> bool:
+        if self.kind != event.kind or self.source not in (state, ANY_STATE):
+            return False
+        expression = ".*".join(map(re.escape, (self.pattern or "*").split("*")))
+        return re.fullmatch(expression, event.tool or "", re.DOTALL) is not None
+
+    @property
+    def trigger(self) -> str:
+        return f"{self.kind} {self.pattern}".strip()
+
+
+class Policy:
+    """A state machine whose states are choices.
+
+    A transition is `(source, trigger, target)`. The source `"*"` is any state. A trigger is `"user"` or
+    `"text"`, or `"call"`, `"success"` or `"failure"` with an optional tool name or pattern after it. The
+    first transition that fits an event fires; if none does, the state stays. `start` defaults to the first
+    state. A policy keeps no state of its own, so any number of conversations can share one.
+    """
+
+    def __init__(
+        self,
+        states: Mapping[str, Any],
+        transitions: Iterable[Sequence[str]] = (),
+        start: str | None = None,
+    ) -> None:
+        if not isinstance(states, Mapping) or not states:
+            raise ChoiceError("A policy needs states: pass a dict such as {'free': md.auto()}.")
+        self._choices = {name: _read_state(name, choice) for name, choice in states.items()}
+        self._start = self._known(next(iter(states)) if start is None else start)
+        self._transitions = [self._read_transition(entry) for entry in transitions]
+
+    def __call__(self, events: Sequence[Event]) -> Choice:
+        return self._choices[self.state(events)]
+
+    def state(self, events: Sequence[Event]) -> str:
+        """The name of the state that these events lead to."""
+        state = self._start
+        for event in events:
+            state = self._after(state, event)
+        return state
+
+    def bind(self, guide: "Guide") -> Self:
+        """Check the policy against a catalog: every tool exists, and every state can be reached."""
+        allowed = {name: _allowed(guide, choice, f"state {name!r}") for name, choice in self._choices.items()}
+        for transition in self._transitions:
+            if transition.pattern:
+                _allowed(guide, specified(transition.pattern), f"trigger {transition.trigger!r}")
+        reached = self._reachable(allowed)
+        if stranded := [name for name in self._choices if name not in reached]:
+            raise ChoiceError(
+                f"The policy can never reach {', '.join(map(repr, stranded))} from {self._start!r}. Add a "
+                "transition that leads there, and check that its source state allows the reply it waits for "
+                "and that no earlier transition takes the same event."
+            )
+        return self
+
+    def mermaid(self) -> str:
+        """The machine as a Mermaid state diagram."""
+        nodes = {name: f"s{index}" for index, name in enumerate(self._choices)}
+        lines = ["stateDiagram-v2"]
+        for name, choice in self._choices.items():
+            lines.append(f'state "{_label(name)}" as {nodes[name]}')
+            lines.append(f"{nodes[name]} : {_label(repr(choice))}")
+        lines.append(f"[*] --> {nodes[self._start]}")
+        for transition in self._transitions:
+            sources = nodes if transition.source == ANY_STATE else [transition.source]
+            lines += [
+                f"{nodes[source]} --> {nodes[transition.target]} : {_label(transition.trigger)}"
+                for source in sources
+            ]
+        return "\n    ".join(lines)
+
+    def _after(self, state: str, event: Event) -> str:
+        return next((each.target for each in self._transitions if each.fires(state, event)), state)
+
+    def _reachable(self, allowed: Mapping[str, Sequence[str]]) -> set[str]:
+        """A result arrives after its call has moved the machine on, so it may be of any callable tool."""
+        reached = {self._start}
+        while True:
+            called = {tool for state in reached for tool in allowed[state]}
+            found = set(reached)
+            for state in reached:
+                events = [Event("user")]
+                if self._choices[state].mode in ("auto", "none"):
+                    events.append(Event("text"))
+                events += [Event("call", tool) for tool in allowed[state]]
+                events += [Event("success", tool) for tool in called]
+                events += [Event("failure", tool) for tool in called]
+                found.update(self._after(state, event) for event in events)
+            if found == reached:
+                return reached
+            reached = found
+
+    def _read_transition(self, entry: Sequence[str]) -> _Transition:
+        match entry:
+            case [str(source), str(trigger), str(target)]:
+                kind, _, pattern = trigger.strip().partition(" ")
+            case _:
+                raise ChoiceError(
+                    f"A transition is (source, trigger, target), like ('*', 'user', 'free'), not {entry!r}."
+                )
+        if kind not in _TOOL_EVENTS and (kind not in _TURN_EVENTS or pattern):
+            raise ChoiceError(
+                f"Unknown trigger {trigger!r}: use 'user' or 'text', or 'call', 'success' or 'failure' "
+                "with an optional tool pattern, as in 'success read_*'."
+            )
+        if source != ANY_STATE:
+            self._known(source)
+        return _Transition(source, kind, pattern.strip(), self._known(target))
+
+    def _known(self, name: str) -> str:
+        if name not in self._choices:
+            nearest = difflib.get_close_matches(str(name), self._choices, n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(self._choices)}."
+            raise ChoiceError(f"The policy has no state {name!r}. {advice}")
+        return name
+
+
+def bind_policy(policy: Chooser | None, guide: "Guide") -> Callable[[Sequence[Event]], Choice]:
+    """A `Policy`, a plain function or None (always auto) as a function that returns a `Choice`."""
+    if policy is None:
+        return lambda events: auto()
+    if isinstance(policy, Policy):
+        return policy.bind(guide)
+    if not callable(policy):
+        raise ChoiceError(
+            f"A policy is a Policy or a function from events to a choice, not a {type(policy).__name__}. "
+            "For one fixed choice, pass `lambda events: choice`."
+        )
+
+    def choose(events: Sequence[Event]) -> Choice:
+        choice = policy(events)
+        if choice is None:  # as a tool_choice it would mean auto, and so allow every tool
+            raise ChoiceError("The policy function returned None. Return a choice on every path.")
+        return as_choice(choice)
+
+    return choose
+
+
+def _read_state(name: str, choice: Any) -> Choice:
+    if not isinstance(name, str) or name == ANY_STATE:
+        raise ChoiceError(f"{name!r} cannot name a state: use any string but {ANY_STATE!r}.")
+    try:
+        return as_choice(choice)
+    except ChoiceError as error:
+        raise ChoiceError(f"In the policy's state {name!r}: {error}") from None
+
+
+def _allowed(guide: "Guide", choice: Choice, where: str) -> Sequence[str]:
+    try:
+        return guide.allowed(choice)
+    except ChoiceError as error:
+        raise ChoiceError(f"In the policy's {where}: {error}") from None
+
+
+def _label(text: str) -> str:
+    """Whatever Mermaid or its Markdown could read as syntax becomes an entity code."""
+    return re.sub(r"[^\w ,.*'()=-]", lambda found: f"#{ord(found[0])};", text)

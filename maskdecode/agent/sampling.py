@@ -1,0 +1,61 @@
+"""Choosing a token as `generate` would, by the model's generation config."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList
+
+from maskdecode.errors import MaskdecodeError
+
+# Each with its neutral value: these need several sequences, or a pass for every token, or stop mid-call.
+_UNSUPPORTED = {"num_beams": 1, "num_return_sequences": 1, "guidance_scale": 1, "stop_strings": None}
+
+
+def sampling_config(model: Any, settings: Mapping[str, Any]) -> GenerationConfig:
+    """The model's generation config with `settings` laid over it."""
+    config, unknown = model._prepare_generation_config(None, **settings)
+    if unknown:
+        raise MaskdecodeError(
+            f"Unknown option {next(iter(unknown))!r}. Sampling settings are the fields of transformers' "
+            "GenerationConfig, such as do_sample, temperature and top_p."
+        )
+    for name, neutral in _UNSUPPORTED.items():
+        if getattr(config, name, None) not in (None, neutral):
+            raise MaskdecodeError(
+                f"This decoder does not support {name}. Pass {name}={neutral}, or use model.generate "
+                "with guide.processor."
+            )
+    return config
+
+
+class Sampler:
+    """For one turn: penalties and bans, then `mask`, then temperature and truncation, then the draw."""
+
+    def __init__(
+        self,
+        model: Any,
+        config: GenerationConfig,
+        prompt: Sequence[int],
+        room: int,
+        mask: Callable[[torch.Tensor], torch.Tensor],
+        generator: torch.Generator | None,
+    ) -> None:
+        config.max_length = len(prompt) + room
+        model._prepare_special_tokens(config, kwargs_has_attention_mask=True, device=model.device)
+        self._processors = model._get_logits_processor(
+            generation_config=config,
+            input_ids_seq_length=len(prompt),
+            logits_processor=LogitsProcessorList([lambda ids, scores: mask(scores)]),
+            device=model.device,
+        )
+        self._draws, self._generator = config.do_sample, generator
+        self._prompt = torch.tensor([prompt], device=model.device)
+
+    def choose(self, output: Sequence[int], logits: torch.Tensor) -> int:
+        """`output` is the turn so far, forced tokens included, so that penalties see them too."""
+        ids = torch.cat([self._prompt, self._prompt.new_tensor([output])], dim=1)
+        scores = self._processors(ids, logits[None].to(ids.device, copy=True))[0]
+        if self._draws:
+            return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+        return int(scores.argmax())

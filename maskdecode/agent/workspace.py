@@ -1,0 +1,108 @@
+"""Files as memory: long results and the plan live in a folder, not in the context."""
+
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from maskdecode.agent.checks import require_count
+from maskdecode.errors import MaskdecodeError
+
+
+class Workspace:
+    """A folder that takes any result longer than `limit` characters and leaves a `preview` of it.
+
+    Compile the guide with `tools` in its catalog, so that the model can read the rest.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, limit: int = 2000, preview: int = 200) -> None:
+        self.limit = require_count("limit", limit)
+        self.preview = min(require_count("preview", preview, least=0), limit)
+        self.folder = _make_folder(folder)
+
+    @property
+    def tools(self) -> list[Callable[..., str]]:
+        return [self.read_saved]
+
+    def shorten(self, text: str) -> str:
+        """`text` itself if it is short. Otherwise it is saved, and its start and path stand in for it."""
+        if len(text) <= self.limit:
+            return text
+        return (
+            f"{text[: self.preview]}\n[The first {self.preview} of {len(text)} characters. "
+            f"Use read_saved for the rest: the path is {self._save(text)}]"
+        )
+
+    def read_saved(self, path: str, start: int = 0, length: int | None = None) -> str:
+        """Read part of a long result that was saved to a file.
+
+        Args:
+            path: The path given with the shortened result.
+            start: How many characters to skip.
+            length: How many characters to read.
+        """
+        start = require_count("start", start, least=0)
+        length = self.limit if length is None else require_count("length", length)
+        file = Path(os.path.realpath(self.folder / path))  # links are followed before the check
+        if not file.is_relative_to(self.folder):
+            raise MaskdecodeError(f"{path!r} is outside the workspace. Use the path given with a result.")
+        if not file.is_file():
+            raise MaskdecodeError(f"The workspace has no file {path!r}. Use the path given with a result.")
+        text = file.read_bytes().decode()  # not read_text, which would change line endings
+        if start > len(text):
+            raise MaskdecodeError(f"{path!r} has only {len(text)} characters: pass a smaller start.")
+        return text[start : start + min(length, self.limit)]
+
+    def _save(self, text: str) -> str:
+        names = (f"result-{number}.txt" for number in itertools.count(1))
+        while True:
+            name = next(names)
+            try:
+                with open(self.folder / name, "xb") as file:  # never over an earlier run's file
+                    file.write(text.encode())
+            except FileExistsError:
+                continue
+            return name
+
+
+class Plan:
+    """`todo.md` in a folder, which a conversation recites `every` few steps.
+
+    Compile the guide with `tools` in its catalog, so that the model can keep the plan.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, every: int = 3) -> None:
+        self.every = require_count("every", every)
+        self.path = _make_folder(folder) / "todo.md"
+
+    @property
+    def tools(self) -> list[Callable[..., str]]:
+        return [self.update_plan]
+
+    def update_plan(self, plan: str) -> str:
+        """Replace your to-do list. Write it before a long task, and tick off each step as it is done.
+
+        Args:
+            plan: The whole list, in Markdown.
+        """
+        self.path.write_bytes(plan.encode())
+        return "Saved to todo.md."
+
+    def recite(self) -> str:
+        """The reminder to append to the context; empty while there is no plan."""
+        if not self.path.exists():
+            return ""
+        try:
+            plan = self.path.read_text(encoding="utf-8-sig").strip()
+        except UnicodeDecodeError:
+            raise MaskdecodeError(f"{self.path} is not UTF-8. Save it as UTF-8.") from None
+        return plan and f"Your current plan (todo.md):\n{plan}"
+
+
+def _make_folder(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser().resolve()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MaskdecodeError(f"Cannot use {path} as a folder ({error.strerror}). Pass another.") from None
+    return path

@@ -1,0 +1,98 @@
+import copy
+import json
+
+import pytest
+
+from maskdecode.agent import first_difference, routing_key, with_breakpoints
+from maskdecode.errors import MaskdecodeError
+
+READ = {"name": "read", "description": "Read.", "input_schema": {"type": "object", "required": []}}
+WRITE = {"name": "write", "description": "Write.", "input_schema": {"type": "object"}}
+SHUFFLED_READ = dict(reversed(READ.items()))
+MARK = {"type": "ephemeral"}
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
+
+
+def request(system="Be brief.", tools=(READ, WRITE), messages=("hi",)):
+    return {"tools": list(tools), "system": system, "messages": chat(*messages)}
+
+
+def marked(messages):
+    return [at for at, message in enumerate(messages) if "cache_control" in json.dumps(message)]
+
+
+def test_breakpoints_end_the_system_prompt_and_the_last_two_requests():
+    messages = [{"role": "system", "content": "Be brief."}, *chat("a", "b", "c", "d", "e")]
+    untouched = copy.deepcopy(messages)
+    result = with_breakpoints(messages)
+    assert marked(result) == [0, 3, 5]
+    assert result[0]["content"] == [{"type": "text", "text": "Be brief.", "cache_control": MARK}]
+    assert messages == untouched
+    assert marked(with_breakpoints(result + chat("x", "f", "g")[1:])) == [0, 5, 7]
+
+
+def test_breakpoints_on_a_request_skip_blocks_that_cannot_hold_one():
+    blocks = [{"type": "tool_result", "content": "ok"}, {"type": "text", "text": ""}]
+    result = with_breakpoints(request(messages=[blocks]))
+    assert result["system"][0]["cache_control"] == MARK
+    assert ["cache_control" in block for block in result["messages"][0]["content"]] == [True, False]
+    assert with_breakpoints([]) == []
+
+
+def test_the_routing_key_depends_on_the_prefix_alone():
+    key = routing_key(request())
+    assert key == routing_key(with_breakpoints(request(tools=[WRITE, SHUFFLED_READ], messages="abc")))
+    assert key == routing_key(
+        {"tools": [READ, WRITE], "messages": [{"role": "system", "content": "Be brief."}]}
+    )
+    assert len({key, routing_key(request(system="Be long.")), routing_key(request(tools=[READ]))}) == 3
+
+
+def test_appending_and_moving_breakpoints_is_no_difference():
+    assert first_difference(with_breakpoints(request()), request(messages=["hi", "yes", "more"])) is None
+    assert first_difference("abc", "abcd") is None
+
+
+def calling(arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "where", "cause"),
+    [
+        (request("Now: 2025-01-02T10:00:01."), request("Now: 2025-01-02T10:00:07."), "system", "timestamp"),
+        ("It is Monday, March 3, 2025.", "It is Tuesday, March 4, 2025.", "the text", "timestamp"),
+        ("Today Date: 26 Jul 2024", "Today Date: 27 Jul 2024", "the text", "timestamp"),
+        ("t=1735812001 go", "t=1735812345 go", "the text", "timestamp"),
+        (
+            "run 0f8fad5b-d9cb-469f-a165-70867728950e",
+            "run 7c9e6679-7425-40de-944b-e07fc1f90ae7",
+            "",
+            "random id",
+        ),
+        (request(), request(tools=[SHUFFLED_READ, WRITE]), "tools[0]", "key order"),
+        ('x {"a": {"p": 1}, "ab": 2} y', 'x {"ab": 2, "a": {"p": 1}} y', "the text", "key order"),
+        (calling('{"a": 1, "b": 2}'), calling('{"b": 2, "a": 1}'), "messages[0]", "key order"),
+        (calling('{"a":1}'), calling('{"a": 1}'), "messages[0]", "whitespace"),
+        (request(), request(tools=[WRITE, READ]), "tools[0]", "tool order"),
+        (request(), request(tools=[READ]), "tools[1]", "tool list"),
+        (request(), request(tools=[READ, {**WRITE, "description": "No."}]), "tools[1]", "tool list"),
+        ("<tools>\nread\nwrite\n</tools> hi", "<tools>\nwrite\n</tools> hi", "the text", "tool list"),
+        (chat("at 10:00", "yes"), chat("at 10:00", "no"), "messages[1].content", "edit"),
+        (chat("a", "b"), chat("a"), "messages[1]", "edit"),
+    ],
+)
+def test_the_first_difference_names_its_place_and_cause(before, after, where, cause):
+    difference = first_difference(before, after)
+    assert difference.where.startswith(where)
+    assert difference.cause == cause
+    assert difference.before != difference.after
+    assert cause in str(difference)
+
+
+def test_token_ids_are_refused_with_the_fix():
+    with pytest.raises(MaskdecodeError, match="decode token ids"):
+        first_difference([1, 2], [1, 3])

@@ -1,0 +1,97 @@
+import dataclasses
+import json
+import re
+
+import pytest
+
+from maskdecode.agent import Plan, Variation, Workspace
+from maskdecode.agent.observations import as_text
+from maskdecode.errors import MaskdecodeError
+
+AWKWARD = "\ufeffline\r\nbare\rnul\0 é 😀 {result} \n" * 20
+
+
+def saved_path(notice):
+    return re.search(r"the path is (\S+)\]", notice)[1]
+
+
+def test_a_long_result_is_saved_and_read_back_exactly(tmp_path):
+    workspace = Workspace(tmp_path / "new" / "folder", limit=50, preview=10)
+    assert workspace.shorten("x" * 50) == "x" * 50
+    notice = workspace.shorten(AWKWARD)
+    path = saved_path(notice)
+    assert notice.startswith(AWKWARD[:10] + "\n[")
+    assert (workspace.folder / path).read_bytes() == AWKWARD.encode()
+    assert "".join(workspace.read_saved(path, start, 7) for start in range(0, len(AWKWARD), 7)) == AWKWARD
+    assert workspace.read_saved(path, 3, 10**9) == workspace.read_saved(path, 3) == AWKWARD[3:53]
+
+
+def test_a_later_run_overwrites_nothing(tmp_path):
+    paths = [saved_path(Workspace(tmp_path, limit=1).shorten(text)) for text in ("first", "second")]
+    assert [(tmp_path / path).read_text() for path in paths] == ["first", "second"]
+
+
+def test_reading_stays_inside_the_folder(tmp_path):
+    workspace = Workspace(tmp_path / "work")
+    outside = tmp_path / "work-other" / "note.txt"
+    outside.parent.mkdir()
+    outside.write_text("private")
+    (workspace.folder / "file-link").symlink_to(outside)
+    (workspace.folder / "folder-link").symlink_to(outside.parent)
+    for path in ("../work-other/note.txt", str(outside), "file-link", "folder-link/note.txt"):
+        with pytest.raises(MaskdecodeError, match="outside the workspace"):
+            workspace.read_saved(path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("missing.txt",), "no file"),
+        (("",), "no file"),
+        (("result-1.txt", -1), "start must be"),
+        (("result-1.txt", 0, 0), "length must be"),
+        (("result-1.txt", 99), "only 5 characters"),
+    ],
+)
+def test_a_bad_read_says_what_to_change(tmp_path, arguments, message):
+    workspace = Workspace(tmp_path, limit=1)
+    workspace.shorten("hello")
+    with pytest.raises(MaskdecodeError, match=message):
+        workspace.read_saved(*arguments)
+
+
+def test_a_file_is_no_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(MaskdecodeError, match="as a folder"):
+        Workspace(tmp_path / "file")
+
+
+def test_the_plan_is_the_file_as_it_is_now(tmp_path):
+    plan = Plan(tmp_path)
+    assert plan.recite() == ""
+    plan.update_plan("- [ ] café")
+    assert (tmp_path / "todo.md").read_text(encoding="utf-8") == "- [ ] café"
+    plan.path.write_bytes(b"\xef\xbb\xbf- [x] a\r\n- [ ] b\r\n")
+    assert plan.recite() == "Your current plan (todo.md):\n- [x] a\n- [ ] b"
+    plan.path.write_bytes("- [ ] b".encode("utf-16"))
+    with pytest.raises(MaskdecodeError, match="not UTF-8"):
+        plan.recite()
+
+
+def test_variation_is_seeded_and_keeps_the_content():
+    def laid_out(seed):
+        variation = Variation(seed)
+        return [variation.lay_out("tool{0}", AWKWARD) for _ in range(20)]
+
+    assert laid_out(1) == laid_out(1) != laid_out(2)
+    assert all(AWKWARD in text for text in laid_out(1))
+    assert len(set(laid_out(1))) > 3
+
+
+def test_any_result_becomes_text():
+    point = dataclasses.make_dataclass("Point", ["x"])(1)
+    assert json.loads(as_text([point, {"b", "a"}, None])) == [{"x": 1}, ["a", "b"], None]
+    assert as_text(KeyError("k")) == "KeyError: 'k'"
+    assert as_text(b"\xc3\xa9\xff") == "é\\xff"
+    assert as_text("bad\udc80name") == "bad\\udc80name"
+    assert as_text({(1, 2): 3}) == "{(1, 2): 3}"
