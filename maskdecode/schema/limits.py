@@ -1,0 +1,45 @@
+"""How large one tool's schema may be. docs/schemas.md states the same figures."""
+
+from maskdecode.errors import LimitError
+
+MAX_STEPS = 100_000
+"""Subschemas read, plus combinations of them tried, plus keys laid out, plus a tenth of the listed values."""
+
+MAX_NESTING = 200
+"""Subschemas written inside each other."""
+
+MAX_CHAIN = 100
+"""`$ref`, `allOf`, `anyOf` and `oneOf` followed in a row, with no object or array in between."""
+
+MAX_DEPTH = 64
+"""Containers open at once in a call, the arguments object included."""
+
+MAX_SHAPES = 63
+"""Alternatives for one value that the kernels run side by side."""
+
+MAX_COUNT = 2**31 - 1
+"""Lengths and counts are kept in 32-bit registers."""
+
+MAX_TRACKED_KEYS = 64
+"""Undeclared keys that the kernels can tell apart, and so count."""
+
+
+class Budget:
+    """Meters the work on one tool, so that an exponential schema is refused rather than waited for."""
+
+    def __init__(self, tool: str) -> None:
+        self.tool = tool
+        self.left = MAX_STEPS
+
+    def spend(self, steps: int, path: str) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise self.refusal(
+                path,
+                f"is past the limit of {MAX_STEPS:,} subschemas, keys and combinations of branches. Each "
+                "anyOf or oneOf under an allOf multiplies them; flatten those, or split the tool",
+            )
+
+    def refusal(self, path: str, complaint: str) -> LimitError:
+        place = path if len(path) <= 120 else f"{path[:60]}...{path[-57:]}"
+        return LimitError(f"The schema of tool {self.tool!r}, at {'#' + place!r}, {complaint}.")

@@ -1,0 +1,260 @@
+"""From a tool's schema to its normal form, and the list of what that form leaves to `parse`.
+
+    dialects   reads each subschema as draft 2020-12
+    terms      multiplies references and unions out into conjunctions
+    scalars    and `objects` turn a conjunction into shapes
+    pruning    drops what cannot be satisfied
+    unions     keeps each value within the alternatives that the kernels can run
+
+A relaxed keyword only ever widens the form, and is reported only if a call can reach it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from maskdecode.errors import SchemaError
+from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, PLAIN, Document, Gap, Subschema
+from maskdecode.schema.limits import MAX_DEPTH, MAX_SHAPES, Budget
+from maskdecode.schema.objects import Keys, Names, resolve_dependents
+from maskdecode.schema.overlaps import suspects
+from maskdecode.schema.pruning import NOTHING, prune, reachable
+from maskdecode.schema.scalars import count_range, listed_scalars, scalar_shapes, string_shapes
+from maskdecode.schema.shapes import Array, Object, Shape, Unenforced, Value
+from maskdecode.schema.terms import Expander, Term
+from maskdecode.schema.unions import Widener, simplify
+
+_MAX_PROBES = 2_000  # pairs of `oneOf` branches tried for one tool
+_NEEDS_PARSE = "the mask has no rule for it"
+_RELAXED = frozenset(
+    {"contains", "dependentSchemas", "if", "not", "unevaluatedItems", "unevaluatedProperties", "uniqueItems"}
+)
+
+
+def _shared_values() -> dict[Subschema, Value]:
+    """The values that all tools share. They are finished, and never changed."""
+    scalars = {types: simplify(scalar_shapes(Term(types), [])) for types in PLAIN}
+    values = {PLAIN[types]: Value(shapes) for types, shapes in scalars.items() if shapes}
+    anything = values[ANYTHING]
+    anything.shapes += [Array([], anything), Object({}, anything)]
+    return values | {IMPOSSIBLE: NOTHING}
+
+
+_SHARED = _shared_values()
+
+
+def normalise(
+    tool_name: str, parameters: Any, *, undeclared_keys: str = "forbid", key_order: str = "any"
+) -> tuple[Value, list[Unenforced]]:
+    """The arguments objects that the mask admits (none, if nothing can satisfy the tool), and its gaps."""
+    document = read_document(tool_name, parameters)
+    builder = _Builder(document, closing=undeclared_keys == "forbid", ordered=key_order == "declared")
+    root, gaps = builder.run()
+    if not root.shapes:
+        reason = f"no arguments object within {MAX_DEPTH} levels satisfies it, so the tool is never offered"
+        gaps = [Gap("", "schema", reason)]
+    return root, [Unenforced(tool_name, *gap) for gap in dict.fromkeys(gaps)]
+
+
+def read_document(tool_name: str, parameters: Any) -> Document:
+    if parameters is None or parameters == {}:
+        parameters = {"properties": {}}
+    elif isinstance(parameters, bool):
+        parameters = {"allOf": [parameters]}
+    elif not isinstance(parameters, dict):
+        raise SchemaError(
+            f"The schema of tool {tool_name!r} is a {type(parameters).__name__}. Give a JSON Schema object, "
+            'such as {"type": "object", "properties": {...}}.'
+        )
+    return Document(parameters, Budget(tool_name))
+
+
+class _Builder:
+    """Makes one Value for each set of subschemas that meet somewhere in a call, from a work list."""
+
+    def __init__(self, document: Document, *, closing: bool, ordered: bool) -> None:
+        self._document = document
+        self._closing = closing
+        self._ordered = ordered
+        self._expander = Expander(document.budget)
+        self._by_subschemas: dict[frozenset[Subschema], Value] = {}
+        self._values: list[Value] = []
+        self._pending: list[tuple[Value, list[Term], bool]] = []  # the flag: it is the arguments object
+        self._probes_left = _MAX_PROBES
+        # A gap that has a shape beside it counts only if that shape turns out to be satisfiable.
+        self._gaps: dict[Value, list[tuple[Shape | None, Gap]]] = defaultdict(list)
+        self._unions: dict[Value, tuple[list[Term], bool]] = {}
+
+    def run(self) -> tuple[Value, list[Gap]]:
+        document = self._document
+        terms = self._expander.conjoin([Term(frozenset({"object"}))], [document.at(document.raw, "")])
+        root = self._value(terms, "", root=True)
+        self._fill_pending()
+        probes = {value: self._probe(*union) for value, union in list(self._unions.items())}
+        self._fill_pending()
+        prune(self._values)
+
+        gaps: list[Gap] = []
+        crowded = any(len(value.shapes) > MAX_SHAPES for value in self._values)
+        for value in reachable(root) if self._gaps or probes else ():
+            alive = set(value.shapes)
+            gaps += [gap for shape, gap in self._gaps.get(value, ()) if shape is None or shape in alive]
+            gaps += [gap for probe, gap in probes.get(value, ()) if probe.shapes and alive]
+        return root, gaps + self._widen(root) if crowded else gaps
+
+    def _value_of(self, subschemas: Sequence[Subschema]) -> Value:
+        if len(subschemas) != 1:
+            subschemas = [subschema for subschema in subschemas if subschema is not ANYTHING] or [ANYTHING]
+        if len(subschemas) == 1 and subschemas[0] in _SHARED:
+            return _SHARED[subschemas[0]]
+        key = frozenset(subschemas)
+        if key not in self._by_subschemas:
+            terms = self._expander.conjoin(self._expander.expand(subschemas[0]), subschemas[1:])
+            self._by_subschemas[key] = self._value(terms, subschemas[0].path)
+        return self._by_subschemas[key]
+
+    def _value(self, terms: list[Term], path: str, *, root: bool = False) -> Value:
+        value = Value([], path)
+        self._document.budget.spend(1 + sum(len(term.parts) for term in terms), path)
+        self._values.append(value)
+        self._pending.append((value, terms, root))
+        return value
+
+    def _fill_pending(self) -> None:
+        while self._pending:
+            value, terms, root = self._pending.pop()
+            shapes = [shape for term in terms for shape in self._shapes(value, term, root)]
+            # Simplifying may drop the very container that a gap hangs on, in favour of its twin.
+            value.shapes = simplify(shapes)
+            if value in self._gaps:
+                kept = set(value.shapes)
+                self._gaps[value] = [
+                    (shape if shape in kept else None, gap) for shape, gap in self._gaps[value]
+                ]
+            if any(term.picks for term in terms):
+                self._unions[value] = terms, root
+
+    def _shapes(self, value: Value, term: Term, root: bool) -> list[Shape]:
+        found: list[tuple[Sequence[Shape], list[Gap]]] = []
+        if not term.types <= {"array", "object"}:
+            gaps: list[Gap] = []
+            found.append((scalar_shapes(term, gaps), gaps))
+        if "array" in term.types:
+            found.append(([self._array(term)], []))
+        if "object" in term.types:
+            gaps = []
+            found.append((self._objects(term, gaps, root), gaps))
+        shapes: list[Shape] = []
+        for alternatives, gaps in found:
+            for shape in alternatives:
+                shapes.append(shape)
+                if relaxed := gaps + _relaxed(term, shape):
+                    self._gaps[value] += [(shape, gap) for gap in relaxed]
+        return shapes
+
+    def _array(self, term: Term) -> Array:
+        rules = [
+            (part.keywords.get("prefixItems", ()), part.keywords.get("items", ANYTHING))
+            for part in term.parts
+        ]
+        length = max((len(prefix) for prefix, _ in rules), default=0)
+        self._document.budget.spend(length * len(rules), term.parts[0].path if length else "")
+        *prefix, rest = (
+            self._value_of([prefix[position] if position < len(prefix) else rest for prefix, rest in rules])
+            for position in range(length + 1)
+        )
+        return Array(prefix, rest, *count_range(term, "minItems", "maxItems"))
+
+    def _objects(self, term: Term, gaps: list[Gap], root: bool) -> list[Object]:
+        names = self._names(term.values("propertyNames"), gaps)
+        shape = Keys(term, names, gaps, closing=self._closing, root=root).build(self._value_of)
+        if not shape.dependents:
+            return [shape]
+        self._document.budget.spend(len(shape.dependents) ** 2 // 50, term.parts[0].path)
+        alternatives = resolve_dependents(shape, NOTHING, ordered=self._ordered)
+        if alternatives is None:
+            reason = 'too many keys have dependents, beside a property count or under key_order="declared"'
+            gaps += term.gaps("dependentRequired", reason)
+        return alternatives or [shape]
+
+    def _names(self, subschemas: list[Subschema], gaps: list[Gap]) -> Names | None:
+        if not subschemas:
+            return None
+        names: Names = []
+        for term in self._expander.conjoin([Term(frozenset({"string"}))], subschemas):
+            for shape in string_shapes(term, listed_scalars(term), gaps):
+                names.append(shape)
+                gaps += _relaxed(term, shape)
+                gaps += [
+                    union.gap("oneOf", "under propertyNames it is masked as anyOf") for union, _ in term.picks
+                ]
+        return simplify(names)
+
+    @cached_property
+    def _passive(self) -> Document:
+        return Document(self._document.raw, self._document.budget, passive=True)
+
+    def _probe(self, terms: list[Term], root: bool) -> list[tuple[Value, Gap]]:
+        """Values that are empty just if nothing that the mask admits meets two branches of a `oneOf`."""
+        picked: dict[Subschema, list[tuple[Term, int]]] = defaultdict(list)
+        for term in terms:
+            for union, index in sorted(term.picks, key=lambda pick: pick[0].path):
+                picked[union].append((term, index))
+        probes = []
+        for union, picks in picked.items():
+            pairs = list(islice(suspects(union, picks, self._expander), self._probes_left + 1))
+            if len(pairs) > self._probes_left:
+                gap = union.gap("oneOf", "it has too many branches to tell apart, so it is masked as anyOf")
+                probes.append((_SHARED[ANYTHING], gap))
+                continue
+            self._probes_left -= len(pairs)
+            rivals = self._passive.at(union.raw, union.path).keywords["oneOf"] if pairs else []
+            both = [
+                joint for term, index in pairs for joint in self._expander.conjoin([term], [rivals[index]])
+            ]
+            gap = union.gap("oneOf", "a value can meet two of its branches, so it is masked as anyOf")
+            probes.append((self._value(both, union.path, root=root), gap))
+        return probes
+
+    def _widen(self, root: Value) -> list[Gap]:
+        widener = Widener(self._document.budget)
+        gaps = []
+        for value in reachable(root):
+            if len(value.shapes) > MAX_SHAPES:
+                reason = f"past {MAX_SHAPES} alternatives for one value, similar ones are merged"
+                gaps.append(Gap(value.path, "oneOf" if value in self._unions else "anyOf", reason))
+                widener.fit(value)
+        shared = set(_SHARED.values())
+        prune([value for value in reachable(root) if value not in shared])
+        return gaps
+
+
+def _relaxed(term: Term, shape: Shape) -> list[Gap]:
+    """The keywords of `term` that are malformed, or that have no rule and could refuse a `shape`."""
+    gaps = []
+    for part in term.parts:
+        gaps += part.faults
+        if not _RELAXED.isdisjoint(part.keywords):
+            matter = [keyword for keyword in part.keywords if _could_refuse(keyword, part.keywords, shape)]
+            gaps += [part.gap(keyword, _NEEDS_PARSE) for keyword in matter]
+    return gaps
+
+
+def _could_refuse(keyword: str, keywords: dict[str, Any], shape: Shape) -> bool:
+    value = keywords[keyword]
+    match keyword, shape:
+        case "not", _:
+            return True
+        case "if", _:
+            return any(keywords.get(branch, ANYTHING) is not ANYTHING for branch in ("then", "else"))
+        case "uniqueItems", Array(max_items=most):
+            return value and (most is None or most > 1)
+        case "contains", Array():
+            return keywords.get("minContains") != 0 or "maxContains" in keywords
+        case ("unevaluatedItems", Array()) | ("unevaluatedProperties", Object()):
+            return value is not ANYTHING
+        case "dependentSchemas", Object():
+            return any(subschema is not ANYTHING for subschema in value.values())
+    return False

@@ -1,0 +1,218 @@
+"""Checks finished arguments against a tool's whole schema, the keywords that the mask relaxes included."""
+
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from functools import cache, cached_property, lru_cache
+from itertools import islice
+from typing import Any
+
+import regress
+
+from maskdecode.errors import LimitError
+from maskdecode.schema.automata import accepts
+from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
+from maskdecode.schema.limits import MAX_DEPTH
+from maskdecode.schema.normal import normalise, read_document
+from maskdecode.schema.references import pointer
+from maskdecode.schema.scalars import admits, exact, pattern_language
+from maskdecode.schema.shapes import Array, Object, Value
+from maskdecode.schema.string_formats import format_shape
+
+_MAX_ERRORS = 20
+_MAX_MESSAGE = 300
+
+_verdicts: ContextVar[dict[tuple[str, int], tuple[Any, str | None]]] = ContextVar("verdicts")
+"""Within one check: by reference and id of the instance, that instance and its first error."""
+
+
+class Validator:
+    """Reads the schema exactly as the mask does, and has `jsonschema` apply it. Safe to share."""
+
+    def __init__(self, parameters: Any, undeclared_keys: str = "forbid") -> None:
+        self._parameters = parameters
+        self._closing = undeclared_keys == "forbid"
+
+    def errors(self, arguments: Any) -> list[str]:
+        """What is wrong with `arguments`, each with its JSON pointer; nothing if they are valid."""
+        token = _verdicts.set({})
+        try:
+            errors = list(islice(self._checker.iter_errors(arguments), _MAX_ERRORS))
+        except (RecursionError, LimitError):
+            return ["the arguments could not be checked: they or the schema's references nest too deeply"]
+        except re.error as error:  # jsonschema reads patterns as Python's under unevaluatedProperties
+            return [f"the arguments could not be checked against the pattern {error.pattern!r}"]
+        finally:
+            _verdicts.reset(token)
+        found = [(_pointer(error.absolute_path), error.message) for error in errors]
+        if self._closing:
+            explained = {
+                _pointer(error.absolute_path)
+                for error in errors
+                if error.validator in ("additionalProperties", "unevaluatedProperties")
+                or "propertyNames" in error.schema_path
+            }
+            undeclared = _undeclared_keys(arguments, [self._root], "", MAX_DEPTH)
+            found += islice((entry for entry in undeclared if entry[0] not in explained), _MAX_ERRORS)
+        messages = (f"{path}: {_shorten(message)}" if path else _shorten(message) for path, message in found)
+        return list(dict.fromkeys(messages))
+
+    @cached_property
+    def _checker(self) -> Any:
+        document = read_document("", self._parameters)
+        return _checker_class()(_as_draft_2020(document.at(document.raw, "")))
+
+    @cached_property
+    def _root(self) -> Value:
+        return normalise("", self._parameters)[0]
+
+
+def _pointer(steps: Any) -> str:
+    return "".join(pointer("", step) for step in steps)
+
+
+def _shorten(message: str) -> str:
+    half = _MAX_MESSAGE // 2
+    return message if len(message) <= _MAX_MESSAGE else f"{message[:half]} ... {message[-half:]}"
+
+
+def _undeclared_keys(instance: Any, values: list[Value], path: str, depth: int) -> Iterator[tuple[str, str]]:
+    """The keys that no alternative for their object has a place for."""
+    if not values or not depth:
+        return
+    shapes = dict.fromkeys(shape for value in values for shape in value.shapes)
+    if isinstance(instance, dict) and (objects := [shape for shape in shapes if isinstance(shape, Object)]):
+        for key, item in instance.items():
+            places = [
+                shape.properties.get(key, shape.extra)
+                for shape in objects
+                if key in shape.properties or (shape.extra.shapes and admits(shape.extra_keys, key))
+            ]
+            if not places:
+                yield path, f"{key!r} is not a declared key"
+            yield from _undeclared_keys(item, places, pointer(path, key), depth - 1)
+    elif isinstance(instance, list):
+        arrays = [shape for shape in shapes if isinstance(shape, Array)]
+        for index, item in enumerate(instance):
+            places = [shape.prefix[index] if index < len(shape.prefix) else shape.rest for shape in arrays]
+            yield from _undeclared_keys(item, places, pointer(path, index), depth - 1)
+
+
+def _as_draft_2020(root: Subschema) -> dict[str, Any]:
+    """The schema with every reference pointing into one flat `$defs`, so that none can lead outside."""
+    written: dict[Subschema, dict[str, Any]] = {}
+    targets: dict[Subschema, int] = {}
+    pending: list[Subschema] = []
+
+    def write(value: Any) -> Any:
+        if isinstance(value, list):
+            return [write(item) for item in value]
+        if isinstance(value, dict):
+            return {key: write(item) for key, item in value.items()}
+        if not isinstance(value, Subschema):
+            return value
+        if value in (ANYTHING, IMPOSSIBLE):
+            return value is ANYTHING
+        if value not in written:
+            written[value] = {}
+            pending.append(value)
+        return written[value]
+
+    top = write(root)
+    while pending:
+        subschema = pending.pop()
+        schema = {key: value if key == "enum" else write(value) for key, value in subschema.keywords.items()}
+        if "$ref" in schema:
+            schema["$ref"] = f"#/$defs/{targets.setdefault(subschema.keywords['$ref'], len(targets))}"
+        if types := schema.pop("type", None):
+            schema["type"] = sorted(types - {"integer"} if "number" in types else types)
+        elif types is not None:
+            schema["not"] = {}
+        if subschema.unresolved:
+            schema["unresolved"] = subschema.unresolved[0].reason
+        if schema.pop("nullable", False):
+            schema = {"if": {"type": "null"}, "else": schema}
+        written[subschema].update(schema)
+    definitions = {str(number): write(target) for target, number in targets.items()}
+    return {"type": "object", "allOf": [top], "$defs": definitions}
+
+
+@lru_cache(maxsize=256)
+def _regex(pattern: str) -> regress.Regex | None:
+    for flags in ("u", None):  # many patterns in use are legal only outside unicode mode
+        try:
+            return regress.Regex(pattern, flags)
+        except (regress.RegressError, UnicodeEncodeError):
+            continue
+    return None
+
+
+def _search(pattern: str, text: str) -> bool | None:
+    """Whether ECMAScript finds `pattern` in `text`; None if it is no pattern."""
+    language = pattern_language(pattern)
+    if not isinstance(language, str):
+        return accepts(language, text)  # in linear time, where backtracking may take for ever
+    regex = _regex(pattern)
+    return regex and regex.find(text.encode(errors="replace").decode()) is not None
+
+
+@cache
+def _checker_class() -> Any:
+    """Draft 2020-12 with ECMAScript patterns, decimal multiples and the formats that the mask knows."""
+    from jsonschema import Draft202012Validator, ValidationError, validators
+
+    def reference(checker: Any, target: str, instance: Any, schema: Any) -> Iterator[Any]:
+        # References that fan out and meet again would take exponential time without the verdicts.
+        verdicts, key = _verdicts.get(), (target, id(instance))
+        if key not in verdicts:
+            follow = Draft202012Validator.VALIDATORS["$ref"]
+            errors = list(islice(follow(checker, target, instance, schema), _MAX_ERRORS))
+            verdicts[key] = instance, errors[0].message if errors else None
+            yield from errors
+        elif message := verdicts[key][1]:
+            yield ValidationError(message)
+
+    def unresolved(checker: Any, reason: str, instance: Any, schema: Any) -> Iterator[Any]:
+        yield ValidationError(f"this value could not be checked: {reason}")
+
+    def pattern(checker: Any, source: str, instance: Any, schema: Any) -> Iterator[Any]:
+        if isinstance(instance, str) and _search(source, instance) is False:
+            yield ValidationError(f"{instance!r} does not match {source!r}")
+
+    def string_format(checker: Any, name: str, instance: Any, schema: Any) -> Iterator[Any]:
+        if isinstance(instance, str) and (shape := format_shape(name)) and not admits(shape, instance):
+            yield ValidationError(f"{instance!r} is not a valid {name}")
+
+    def multiple_of(checker: Any, step: float, instance: Any, schema: Any) -> Iterator[Any]:
+        if is_number(instance) and exact(instance) % exact(step):
+            yield ValidationError(f"{instance!r} is not a multiple of {step!r}")
+
+    def pattern_properties(checker: Any, patterns: Any, instance: Any, schema: Any) -> Iterator[Any]:
+        for key in instance if isinstance(instance, dict) else ():
+            for source, subschema in patterns.items():
+                if _search(source, key):
+                    yield from checker.descend(instance[key], subschema, path=key, schema_path=source)
+
+    def additional_properties(checker: Any, subschema: Any, instance: Any, schema: Any) -> Iterator[Any]:
+        for key in instance if isinstance(instance, dict) else ():
+            if key in schema.get("properties", ()):
+                continue
+            if any(_search(source, key) is not False for source in schema.get("patternProperties", ())):
+                continue
+            if subschema is False:
+                yield ValidationError(f"{key!r} is not a declared key")
+            else:
+                yield from checker.descend(instance[key], subschema, path=key)
+
+    return validators.extend(
+        Draft202012Validator,
+        {
+            "$ref": reference,
+            "additionalProperties": additional_properties,
+            "format": string_format,
+            "multipleOf": multiple_of,
+            "pattern": pattern,
+            "patternProperties": pattern_properties,
+            "unresolved": unresolved,
+        },
+    )
