@@ -21,7 +21,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from maskdecode.schema.automata import Dfa, TooManyStates, explore, length_ranges, overlay
+from maskdecode.schema.automata import TooManyStates, explore, length_ranges, overlay
 from maskdecode.schema.shapes import Number
 
 MAX_MULTIPLE = 10**17  # ten times a remainder, plus a digit, fits in 64 bits
@@ -140,7 +140,7 @@ def _number_shape(integer: bool, lower: Bound | None, upper: Bound | None, multi
 
     negative = magnitudes(upper and _negated(upper), lower and _negated(lower))
     start = magnitudes(lower, upper) | _mark("-", negative)
-    return Number(_automaton(start), multiple) if start else None
+    return Number(explore(start, _step, lambda ways: None in ways), multiple) if start else None
 
 
 def _negated(bound: Bound) -> Bound:
@@ -256,34 +256,34 @@ def _digits(low: str, high: str, fewest: int, most: int, then: _Ways) -> _Ways:
     return frozenset({digits}) if fewest or digits.low else then | {digits}
 
 
-def _automaton(start: _Ways) -> Dfa:
-    return explore(start, _step, lambda ways: None in ways)
-
-
 @lru_cache(maxsize=4096)  # most states, such as "any 12 more digits", recur from one number to the next
 def _step(ways: _Ways) -> list[tuple[int, int, _Ways]]:
-    edges = []
+    marks: dict[str, _Ways] = {}
+    runs: dict[tuple[str, str, int, int], _Ways] = {}
     for way in ways:
         if isinstance(way, _Mark):
-            edges += [(ord(character), ord(character), way.then) for character in way.characters]
+            marks[way.characters] = way.then | marks.get(way.characters, _NO_WAY)
         elif way:
-            edges += _digit_edges(way)
-    return [(first, last, _NO_WAY.union(*targets)) for first, last, targets in overlay(edges)]
+            runs[way[:4]] = way.then | runs[way[:4]] if way[:4] in runs else way.then
+    edges = [edge for run, then in runs.items() for edge in _digit_edges(*run, then)]
+    if len(runs) > 1:
+        edges = [(first, last, _NO_WAY.union(*targets)) for first, last, targets in overlay(edges)]
+    edges += [(code, code, then) for characters, then in marks.items() for code in map(ord, characters)]
+    return sorted(edges)
 
 
-def _digit_edges(digits: _Digits) -> list[tuple[int, int, _Ways]]:
-    def rest(low: str, high: str) -> _Ways:
-        return _digits(low, high, max(digits.fewest - 1, 0), digits.most - 1, digits.then)
-
-    first, last = ord(digits.low[:1] or "0"), ord(digits.high[:1] or "9")
-    low, high = digits.low[1:], digits.high[1:]
+def _digit_edges(low: str, high: str, fewest: int, most: int, then: _Ways) -> list[tuple[int, int, _Ways]]:
+    first, last = ord(low[:1] or "0"), ord(high[:1] or "9")
+    low, high, fewest, most = low[1:], high[1:], fewest and fewest - 1, most - 1
     if first == last:
-        return [(first, last, rest(low, high))]
+        return [(first, last, _digits(low, high, fewest, most, then))]
     edges = []
     if low:
-        edges.append((first, first, rest(low, "")))
+        edges.append((first, first, _digits(low, "", fewest, most, then)))
         first += 1
     if high:
-        edges.append((last, last, rest("", high)))
+        edges.append((last, last, _digits("", high, fewest, most, then)))
         last -= 1
-    return [*edges, (first, last, rest("", ""))] if first <= last else edges
+    if first <= last:
+        edges.append((first, last, _digits("", "", fewest, most, then)))
+    return edges
