@@ -59,7 +59,7 @@ class Subschema:
         self.raw = raw
         self.path = path
         self.nesting = nesting
-        self.faults: list[Gap] = []  # keywords left out of `keywords` as unreadable
+        self.faults: list[Gap] = []  # what reading `keywords` left out as unreadable
 
     @cached_property
     def keywords(self) -> dict[str, Any]:
@@ -202,7 +202,7 @@ def _read_schema_map(owner: Subschema, keyword: str, value: Any) -> dict[str, Su
         return {}
     if not isinstance(value, dict):
         raise Malformed("an object of schemas")
-    return {name: owner.child(item, keyword, name) for name, item in value.items()}
+    return {name: _shared(item) or owner.child(item, keyword, name) for name, item in value.items()}
 
 
 def _read_names(owner: Subschema, keyword: str, value: Any) -> list[str]:

@@ -1,9 +1,14 @@
 """How large one tool's schema may be. docs/schemas.md states the same figures."""
 
+from collections.abc import Hashable
+
 from maskdecode.errors import LimitError
 
 MAX_STEPS = 100_000
 """Subschemas read, plus combinations of them tried, plus keys laid out, plus a tenth of the listed values."""
+
+MAX_COMBINATIONS = 1_024
+"""Alternatives for one value that come from multiplying unions together."""
 
 MAX_NESTING = 200
 """Subschemas written inside each other."""
@@ -30,6 +35,13 @@ class Budget:
     def __init__(self, tool: str) -> None:
         self.tool = tool
         self.left = MAX_STEPS
+        self._paid: set[Hashable] = set()
+
+    def spend_once(self, work: Hashable, steps: int, path: str) -> None:
+        """For work whose result is cached."""
+        if work not in self._paid:
+            self._paid.add(work)
+            self.spend(steps, path)
 
     def spend(self, steps: int, path: str) -> None:
         self.left -= steps

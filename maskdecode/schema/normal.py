@@ -27,6 +27,8 @@ from maskdecode.schema.terms import Expander, Term
 from maskdecode.schema.unions import Widener, simplify
 
 _MAX_PROBES = 2_000  # pairs of `oneOf` branches tried for one tool
+_OBJECT = frozenset({"object"})
+_PLAIN_OBJECT = frozenset({"type", "properties", "required"})
 _NEEDS_PARSE = "the mask has no rule for it"
 _RELAXED = frozenset(
     {"contains", "dependentSchemas", "if", "not", "unevaluatedItems", "unevaluatedProperties", "uniqueItems"}
@@ -89,7 +91,8 @@ class _Builder:
 
     def run(self) -> tuple[Value, list[Gap]]:
         document = self._document
-        terms = self._expander.conjoin([Term(frozenset({"object"}))], [document.at(document.raw, "")])
+        terms = self._expander.expand(document.at(document.raw, ""))
+        terms = [Term(_OBJECT, parts, picks) for types, parts, picks in terms if "object" in types]
         root = self._value(terms, "", root=True)
         self._fill_pending()
         probes = {value: self._probe(*union) for value, union in list(self._unions.items())}
@@ -117,7 +120,7 @@ class _Builder:
 
     def _value(self, terms: list[Term], path: str, *, root: bool = False) -> Value:
         value = Value([], path)
-        self._document.budget.spend(1 + sum(len(term.parts) for term in terms), path)
+        self._document.budget.spend(1 + len(terms), path)
         self._values.append(value)
         self._pending.append((value, terms, root))
         return value
@@ -137,6 +140,7 @@ class _Builder:
                 self._unions[value] = terms, root
 
     def _shapes(self, value: Value, term: Term, root: bool) -> list[Shape]:
+        self._document.budget.spend(len(term.parts) // 2, value.path)
         found: list[tuple[Sequence[Shape], list[Gap]]] = []
         if not term.types <= {"array", "object"}:
             gaps: list[Gap] = []
@@ -168,6 +172,10 @@ class _Builder:
         return Array(prefix, rest, *count_range(term, "minItems", "maxItems"))
 
     def _objects(self, term: Term, gaps: list[Gap], root: bool) -> list[Object]:
+        if len(term.parts) == 1 and _PLAIN_OBJECT.issuperset(keywords := term.parts[0].keywords):
+            plain = self._plain_object(term.parts[0], keywords.get("required", ()))
+            if plain is not None:
+                return [plain]
         names = self._names(term.values("propertyNames"), gaps)
         shape = Keys(term, names, gaps, closing=self._closing, root=root).build(self._value_of)
         if not shape.dependents:
@@ -178,6 +186,17 @@ class _Builder:
             reason = 'too many keys have dependents, beside a property count or under key_order="declared"'
             gaps += term.gaps("dependentRequired", reason)
         return alternatives or [shape]
+
+    def _plain_object(self, part: Subschema, required: Sequence[str]) -> Object | None:
+        """What `Keys` would build, sooner, for the object that nearly every tool takes."""
+        declared = part.keywords.get("properties")
+        if not (declared and self._closing and "".join(declared).isascii()):
+            return None
+        if part.faults or part.document.passive or not declared.keys() >= set(required):
+            return None
+        self._document.budget.spend(len(declared), part.path)
+        values = {key: _SHARED.get(schema) or self._value_of([schema]) for key, schema in declared.items()}
+        return Object(values, NOTHING, required=frozenset(required))
 
     def _names(self, subschemas: list[Subschema], gaps: list[Gap]) -> Names | None:
         if not subschemas:

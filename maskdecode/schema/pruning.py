@@ -12,7 +12,8 @@ _NEVER = MAX_DEPTH + 1
 def prune(values: list[Value]) -> None:
     """Sets each container's `depth`, and drops the shapes, keys and items that have no instance.
 
-    `values` are in the order they were met. Any other value that they lead to is NOTHING or has a scalar.
+    `values` are in the order they were met, from a root that none of them leads back to. Any other value
+    that they lead to is NOTHING or has a scalar.
     """
     depths = _shallowest(values)
     for value in values:
@@ -63,7 +64,7 @@ def _shallowest(values: list[Value]) -> dict[Value, int]:
                 least = min(least, shape.depth)
             if least < depths[value]:
                 depths[value] = least
-                changed = True
+                changed |= value is not values[0]
     return depths
 
 
@@ -103,11 +104,9 @@ def _trim_array(shape: Array, depths: dict[Value, int]) -> None:
 
 def _trim_object(shape: Object, depths: dict[Value, int]) -> None:
     full = shape.max_properties == len(shape.required)
-    forbidden = {
-        key
-        for key, value in shape.properties.items()
-        if not _fits_inside(value, depths) or (full and key not in shape.required)
-    }
+    forbidden = {key for key, value in shape.properties.items() if depths.get(value, 0) >= MAX_DEPTH}
+    if full:
+        forbidden = shape.properties.keys() - shape.required
     if forbidden:
         forbidden |= {key for key, needs in shape.dependents.items() if needs & forbidden}
         shape.properties = shape.properties | dict.fromkeys(forbidden, NOTHING)

@@ -8,6 +8,7 @@ from typing import Any
 
 from maskdecode.schema.automata import (
     ANY_TEXT,
+    MAX_STATES,
     Dfa,
     TooManyStates,
     accepts,
@@ -84,6 +85,10 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
         return []
     rules = tuple((keyword, value) for keyword in ("format", "pattern") for value in term.values(keyword))
     text, relaxed = _text(rules, low, high)
+    if len(rules) > 1:  # unions multiply these intersections, and each costs far more than a step
+        states = (len(text.language.edges) if text else 0) + len(relaxed) * MAX_STATES
+        part = term.parts[0]
+        part.document.budget.spend_once(rules, 20 * len(rules) + states, part.path)
     if text is None:
         return []
     if words is not None and not (words := [word for word in words if admits(text, word)]):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from maskdecode.schema.dialects import ALL_TYPES, NUMBERS, Gap, Subschema, Types
-from maskdecode.schema.limits import MAX_CHAIN, Budget
+from maskdecode.schema.limits import MAX_CHAIN, MAX_COMBINATIONS, Budget
 
 _COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "nullable", "type"})
 _SCALARS = NUMBERS | {"boolean", "null", "string"}
@@ -105,8 +105,21 @@ class Expander:
                     parts = tuple(dict.fromkeys(left.parts + right.parts))
                     picks = left.picks | right.picks
                     terms.setdefault((types, frozenset(parts), picks), Term(types, parts, picks))
-                    self._budget.spend((len(parts) + len(picks)) // 16, path)
+                    self._budget.spend(len(parts) // 16 + len(picks) // 2, path)
+        if len(terms) > max(len(lefts), len(rights)):
+            self._check_growth(list(terms.values()), path)
         return list(terms.values())
+
+    def _check_growth(self, terms: list[Term], path: str) -> None:
+        if len(terms) > MAX_COMBINATIONS:
+            raise self._budget.refusal(
+                path,
+                f"multiplies anyOf and oneOf out past the limit of {MAX_COMBINATIONS:,} combinations; "
+                "flatten them, or split the tool",
+            )
+        # Each combination of patterns will need an automaton of its own: refuse before building any.
+        counts = [len(term.values("pattern")) for term in terms]
+        self._budget.spend(sum(20 * count * (count - 1) for count in counts), path)
 
 
 def _schema_of(constant: dict[str, Any] | list[Any]) -> dict[str, Any]:

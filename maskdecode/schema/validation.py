@@ -153,7 +153,9 @@ def _search(pattern: str, text: str) -> bool | None:
     if not isinstance(language, str):
         return accepts(language, text)  # in linear time, where backtracking may take for ever
     regex = _regex(pattern)
-    return regex and regex.find(text.encode(errors="replace").decode()) is not None
+    if regex is None:
+        return None
+    return regex.find(text.encode(errors="replace").decode()) is not None
 
 
 @cache
