@@ -185,7 +185,7 @@ def _count(keyword: str, value: Any, least: int) -> int | None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= MAX_COUNT:
         raise ChoiceError(
-            f"{keyword} is {value!r}: pass a whole number from {least} to {MAX_COUNT:,}, or None for no limit."
+            f"{keyword} is {value!r}: pass a whole number from {least} to {MAX_COUNT:,}, or None."
         )
     return operator.index(value)
 

@@ -74,6 +74,10 @@ class Vocabulary:
             ids += [self._added[piece][0]] if position % 2 else self._encode_plain(piece)
         return ids
 
+    def encode_bytes(self, spelling: bytes) -> list[int]:
+        """One token for each byte. Raises KeyError if the vocabulary lacks one."""
+        return [self._byte_ids[byte] for byte in spelling]
+
     def encode_template(self, pieces: list[str], *, first: bool) -> list[int]:
         """Encodes `[text, markup, text, ..., text]` with the spaces that the tokenizer adds and strips.
 
@@ -114,7 +118,7 @@ class Vocabulary:
             return self._encode_plain(text[: len(text) // 2]) + self._encode_plain(text[len(text) // 2 :])
         ids = []
         for position, piece in enumerate(any_of(awkward).split(text)):
-            ids += self._encode_bytes(piece) if position % 2 else self._encode_plain(piece)
+            ids += self._encode_awkward(piece) if position % 2 else self._encode_plain(piece)
         return ids
 
     def _encode_exactly(self, text: str) -> list[int] | None:
@@ -127,9 +131,9 @@ class Vocabulary:
         is_exact = b"".join([self.spellings[token] for token in ids]) == wanted
         return ids if is_exact and self._markup_ids.isdisjoint(ids) else None
 
-    def _encode_bytes(self, character: str) -> list[int]:
+    def _encode_awkward(self, character: str) -> list[int]:
         try:
-            return [self._byte_ids[byte] for byte in character.encode()]
+            return self.encode_bytes(character.encode())
         except (KeyError, UnicodeEncodeError):
             message = f"The tokenizer cannot spell {character!a}, so the model reads U+FFFD in its place."
             warnings.warn(message, MaskdecodeWarning, stacklevel=2)
@@ -164,8 +168,9 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise TokenizerError(
-            f"Cannot read {tokenizer_name(tokenizer)} as exact bytes: it is not a transformers tokenizer with "
-            "the `tokenizers` backend. Pass AutoTokenizer.from_pretrained(...), or a processor's `.tokenizer`."
+            f"Cannot read {tokenizer_name(tokenizer)} as exact bytes: it is not a transformers tokenizer "
+            "with the `tokenizers` backend. Pass AutoTokenizer.from_pretrained(...), or a processor's "
+            "`.tokenizer`."
         )
     edition = (backend.get_vocab_size(with_added_tokens=True), tokenizer.special_tokens_map)
     with _cache_lock:
@@ -222,9 +227,9 @@ def _is_byte_level(tokenizer: Any, backend: Any) -> bool:
     if known and restores_spaces and "ByteFallback" in kinds and not marks_words:
         return False
     raise TokenizerError(
-        f"Cannot read {tokenizer_name(tokenizer)} as exact bytes: it is a {type(backend.model).__name__} model "
-        f"decoded by {' + '.join(sorted(kinds)) or 'nothing'}. Use a model whose tokenizer is byte-level BPE, "
-        "or SentencePiece with byte fallback."
+        f"Cannot read {tokenizer_name(tokenizer)} as exact bytes: it is a {type(backend.model).__name__} "
+        f"model decoded by {' + '.join(sorted(kinds)) or 'nothing'}. Use a model whose tokenizer is "
+        "byte-level BPE, or SentencePiece with byte fallback."
     )
 
 
@@ -261,8 +266,8 @@ def _byte_level_spellings(pieces: list[str], tokenizer: Any) -> list[bytes]:
         return [codecs.charmap_encode(piece, "strict", table)[0] for piece in pieces]
     except UnicodeEncodeError as error:
         raise TokenizerError(
-            f"Cannot read {tokenizer_name(tokenizer)} as exact bytes: its token {error.object!r} is not in the "
-            "byte-level alphabet. Register that token with `add_tokens`."
+            f"Cannot read {tokenizer_name(tokenizer)} as exact bytes: its token {error.object!r} is not in "
+            "the byte-level alphabet. Register that token with `add_tokens`."
         ) from None
 
 
