@@ -38,7 +38,7 @@ def prefill(guide: Guide, choice: Any) -> Prefill:
     text = wire.opening + wire.lead if choice.mode in ("required", "specified") else ""
     prefix = ""
     if choice.mode == "specified":
-        prefix = os.path.commonprefix(allowed)
+        prefix = os.path.commonprefix(allowed)  # noqa: RUF071 - these are names, not paths
         text += wire.head + written_name(prefix, wire.middle)
     return Prefill(text, pins=sum(tool.name.startswith(prefix) for tool in guide.tools) == len(allowed))
 
