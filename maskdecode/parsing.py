@@ -133,7 +133,7 @@ class TurnParser:
             if at_start and (yield from self._source.sees(opening)):
                 yield from self._call_list()
             yield from self._source.until((), self._text.add)
-        if self._text.pieces or not self._calls:
+        if not self._calls:
             self._text.release()
 
     def _call_list(self) -> Waiting[None]:
