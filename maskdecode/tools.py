@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, get_type_hints
 
 from maskdecode.errors import LimitError, ToolError
 
@@ -18,6 +18,8 @@ MAX_SCHEMA_DEPTH = 256
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _RESULT_SCHEMA_KEYS = ("outputSchema", "output_schema", "response", "returns", "return")
 _UNWRITABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_ARRAYS = (list, tuple)
+_CONTAINERS = (dict, *_ARRAYS, Mapping)
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
@@ -97,6 +99,8 @@ def _fields(entry: Any, where: str) -> Mapping[str, Any]:
     if isinstance(entry, Tool) or _is_model(entry):  # the MCP, OpenAI and Anthropic SDKs use pydantic
         return vars(entry)
     if isinstance(entry, type) or inspect.isroutine(entry):
+        if entry.__name__ == "<lambda>":
+            raise ToolError(f"{where} is a lambda, which has no name or types. Define it with `def`.")
         description = inspect.cleandoc(entry.__doc__ or "")
         schema = _schema_of(entry, f"{where} ({entry.__name__!r})")
         schema.pop("description", None)  # the docstring again
@@ -147,7 +151,8 @@ def _schema_of(target: Any, where: str) -> dict[str, Any]:
             return False
 
     try:
-        schema = pydantic.TypeAdapter(target).json_schema(schema_generator=WithoutTitles)
+        adapter = pydantic.TypeAdapter(target if isinstance(target, type) else _with_resolved_types(target))
+        schema = adapter.json_schema(schema_generator=WithoutTitles)
     except (pydantic.PydanticUserError, NameError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0]
         raise ToolError(
@@ -161,13 +166,27 @@ def _schema_of(target: Any, where: str) -> dict[str, Any]:
     return schema
 
 
+def _with_resolved_types(function: Any) -> Any:
+    """A stand-in with the same parameters. pydantic would look a method's quoted types up in this module."""
+
+    def stand_in() -> None: ...
+
+    signature = inspect.signature(function)
+    vars(stand_in)["__signature__"] = signature
+    typed = (each for each in signature.parameters.values() if each.annotation is not each.empty)
+    stand_in.__annotations__ = {each.name: each.annotation for each in typed}
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    stand_in.__annotations__ = get_type_hints(stand_in, scope, include_extras=True)
+    return stand_in
+
+
 def _json_copy(schema: Any, where: str) -> Any:
     """Not `json.dumps`, which never returns from a small structure that shares its parts exponentially."""
     room = MAX_SCHEMA_VALUES
 
     def copy(value: Any, depth: int) -> Any:
         nonlocal room
-        if not isinstance(value, dict | list | tuple | Mapping):
+        if not isinstance(value, _CONTAINERS):
             return _json_scalar(value, where)
         room -= len(value)
         if room < 0:
@@ -177,7 +196,7 @@ def _json_copy(schema: Any, where: str) -> Any:
                 f"The schema of {where} is nested over {MAX_SCHEMA_DEPTH} deep, or contains itself. "
                 "Write recursion with $ref."
             )
-        if isinstance(value, list | tuple):
+        if isinstance(value, _ARRAYS):
             return [item if type(item) in _SCALARS else copy(item, depth + 1) for item in value]
         members = {}
         for key, item in value.items():

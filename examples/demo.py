@@ -1,0 +1,65 @@
+"""One request, answered without a mask and then in each mode. Every prompt holds all the tools.
+
+python examples/demo.py [--model NAME] [REQUEST]
+"""
+
+import argparse
+import json
+import textwrap
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import maskdecode as md
+
+CHOICES = [md.auto(), md.required(max_calls=1), md.specified("browser_*", max_calls=1), md.none()]
+
+
+def answer(model, guide, prompt, processors, max_new_tokens):
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        logits_processor=processors,
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+    )
+    return guide.parse(output[0])
+
+
+def show(title, reply):
+    print(f"\n{title}")
+    if reply.text:
+        print(f"  text: {textwrap.shorten(reply.text, 200)!r}")
+    for call in reply.calls:
+        print(
+            f"  call: {call.name}({json.dumps(call.arguments)})", *map(repr, call.errors), sep="  invalid: "
+        )
+    if reply.truncated:
+        print("  (out of tokens)")
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("request", nargs="?", default="What is the weather in Lisbon?")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--max-new-tokens", type=int, default=80)
+    options = parser.parse_args(argv)
+
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    tools = json.loads(Path(__file__).with_name("tools.json").read_bytes())
+    print("Compiling the catalog (the first run also compiles the kernels) ...", flush=True)
+    guide = md.compile(tools, tokenizer, vocab_size=model.config.vocab_size)
+
+    print(f"\nTools: {', '.join(tool.name for tool in guide.tools)}\nUser: {options.request}")
+    messages = [{"role": "user", "content": options.request}]
+    show("no mask", answer(model, guide, guide.prompt(messages, md.auto()), [], options.max_new_tokens))
+    for choice in CHOICES:
+        prompt, processor = guide.prompt(messages, choice), guide.processor(choice)
+        show(choice, answer(model, guide, prompt, [processor], options.max_new_tokens))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The `maskdecode` command."""
+
+import argparse
+import importlib.metadata
+import io
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+from maskdecode.choice import MODES
+from maskdecode.cli.check import check
+from maskdecode.cli.run import run
+from maskdecode.cli.terminal import note
+from maskdecode.errors import MaskdecodeError
+from maskdecode.formats import FORMATS
+
+_TOOLS_HELP = "JSON: a list of OpenAI, Anthropic or MCP tools, or an MCP tools/list result; - is stdin"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 if the result falls short, and 2 for bad input."""
+    options = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # models write more than a legacy code page holds
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note(f"warning: {message}")
+            status: int = options.command(options)
+        sys.stdout.flush()
+        return status
+    except MaskdecodeError as error:
+        note(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `| head`. Python flushes once more at exit, so give that somewhere to go
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="maskdecode", description="Constrained tool calling.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("maskdecode"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    summary = "let a model answer one prompt, with its calls masked"
+    runner = commands.add_parser("run", help=summary, description=summary.capitalize() + ".")
+    runner.set_defaults(command=run)
+    add = runner.add_argument
+    add("prompt", metavar="PROMPT", help="the user's message")
+    add("--model", required=True, help="a model's name on the Hugging Face Hub, or its folder")
+    add("--tools", required=True, action="append", metavar="FILE", help=f"{_TOOLS_HELP}; repeatable")
+    add("--mode", choices=MODES, help="default: specified if --allow is given, else auto")
+    add("--allow", action="append", default=[], metavar="PATTERN", help="a name, or one with *; repeatable")
+    add("--exclude", action="append", default=[], metavar="PATTERN", help="never call these; repeatable")
+    add("--max-calls", type=_at_least(1, int), metavar="N", help="at most this many calls")
+    add("--max-thinking", type=_at_least(0, int), metavar="N", help="at most this many tokens of thinking")
+    add("--max-new-tokens", type=_at_least(1, int), default=256, metavar="N", help="default: %(default)s")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--format", choices=list(FORMATS), help="default: what the chat template writes, else hermes")
+    add("--temperature", type=_at_least(0, float), default=0, metavar="T", help="default: 0, which is greedy")
+    add("--device", default="cpu", help="a torch device; default: %(default)s")
+    add("--trace", action="store_true", help="show each token and what the mask did, on stderr")
+
+    summary = "list a catalog's tools, their prefix groups and what the mask cannot enforce"
+    checker = commands.add_parser("check", help=summary, description=summary.capitalize() + ".")
+    checker.set_defaults(command=check)
+    checker.add_argument("tools", nargs="+", metavar="FILE", help=_TOOLS_HELP)
+
+    for command in (runner, checker):
+        add = command.add_argument
+        add("--undeclared-keys", choices=("forbid", "allow"), default="forbid", help="default: %(default)s")
+        add("--strict", action="store_true", help="fail if a keyword cannot be enforced")
+    return parser
+
+
+def _at_least(least: int, kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {least} or more, not {text}")
+        return value
+
+    return number

@@ -1,0 +1,67 @@
+"""`maskdecode check`: what a catalog holds, and what of it the mask cannot enforce."""
+
+import argparse
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from maskdecode.cli.files import load_tools
+from maskdecode.cli.terminal import counted, one_line
+from maskdecode.schema.normal import normalise
+from maskdecode.schema.shapes import Object, Unenforced, Value
+
+_WORD_BREAK = re.compile(r"(?<=[_.:/-])(?=[^_.:/-])|(?<=[a-z0-9])(?=[A-Z])")
+
+
+def check(options: argparse.Namespace) -> int:
+    tools = load_tools(options.tools)
+    signatures: list[str] = []
+    gaps: list[Unenforced] = []
+    for tool in tools:
+        root, unenforced = normalise(tool.name, tool.parameters, undeclared_keys=options.undeclared_keys)
+        signatures.append(_signature(tool.name, root))
+        gaps += unenforced
+    groups = prefix_groups(tool.name for tool in tools)
+    width = max(map(len, groups), default=0)
+
+    _section(counted(len(tools), "tool"), signatures)
+    print()
+    _section(
+        counted(len(groups), "prefix group"),
+        (f"{pattern:<{width}}  {counted(size, 'tool')}" for pattern, size in groups.items()),
+    )
+    print()
+    _section(
+        counted(len(gaps), "unenforced keyword"),
+        (f"{gap.tool}: {gap.keyword} at {gap.path or 'the root'}: {gap.reason}" for gap in gaps),
+    )
+    return 1 if gaps and options.strict else 0
+
+
+def prefix_groups(names: Iterable[str]) -> dict[str, int]:
+    """The size of each group of tools that begin with the same words, by its shortest pattern."""
+    names = sorted(names)
+    prefixes = {name[: found.start()] for name in names for found in _WORD_BREAK.finditer(name)}
+    members: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        for length in range(1, len(name) + 1):
+            if name[:length] in prefixes:
+                members[name[:length]].append(name)
+    shortest = {tuple(members[prefix]): prefix for prefix in sorted(members, reverse=True)}
+    return dict(sorted((f"{prefix}*", len(group)) for group, prefix in shortest.items() if len(group) > 1))
+
+
+def _signature(name: str, root: Value) -> str:
+    alternatives = [shape for shape in root.shapes if isinstance(shape, Object)]
+    if not alternatives:
+        return f"{name}: never offered"
+    keys = dict.fromkeys(key for shape in alternatives for key in shape.properties)
+    marked = [key if all(key in shape.required for shape in alternatives) else f"{key}?" for key in keys]
+    is_open = any(shape.extra.shapes for shape in alternatives)
+    return f"{name}({', '.join(marked + ['...'] * is_open)})"
+
+
+def _section(title: str, lines: Iterable[str]) -> None:
+    print(title)
+    for line in lines:
+        print(f"  {one_line(line)}")

@@ -1,0 +1,79 @@
+"""Reading catalogs from files."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from maskdecode.errors import LimitError, ToolError
+from maskdecode.tools import Tool, read_tools
+
+
+def load_tools(paths: list[str]) -> tuple[Tool, ...]:
+    """The tools of all the files, as one catalog. Each error names its file."""
+    sources: dict[str, str] = {}
+    tools: list[Tool] = []
+    for path in paths:
+        try:
+            found = read_tools(_listing(_read_json(path)))
+        except ToolError as error:
+            raise type(error)(f"{path}: {error}") from None
+        for tool in found:
+            if tool.name in sources:
+                raise ToolError(f"{sources[tool.name]} and {path} both define {tool.name!r}. Rename one.")
+            sources[tool.name] = path
+        tools += found
+    return read_tools(tools)
+
+
+def _read_json(path: str) -> Any:
+    try:
+        content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ToolError(f"{error.strerror}. Give the path of a JSON file of tools.") from None
+    except UnicodeDecodeError as error:
+        raise ToolError(f"byte {error.start} is not {error.encoding}. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise ToolError(_explain(error)) from None
+    except RecursionError:
+        raise LimitError("the JSON is nested too deeply to read. Write deep schemas with $ref.") from None
+    except ToolError:
+        raise
+    except ValueError:
+        raise LimitError("a number has too many digits to read. Shorten it.") from None
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "the file is empty. It should hold a JSON list of tools."
+    where = f"line {error.lineno}, column {error.colno}"
+    if error.msg == "Extra data":
+        return f"more follows the first JSON value, at {where}. Put all the tools in one list."
+    return (
+        f"not valid JSON at {where} ({error.msg}), near {error.doc[error.pos : error.pos + 20]!r}. "
+        "Write plain JSON: double quotes, no comments and no trailing commas."
+    )
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` alone would keep the last of two members, and with it lose a constraint or a whole list."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if members.setdefault(key, value) != value:
+            raise ToolError(f"the key {key!r:.60} has two different values in one object. Keep one.")
+    return members
+
+
+def _listing(document: Any) -> Any:
+    """Takes the tools out of the JSON-RPC envelope that an MCP server sends them in."""
+    match document:
+        case {"jsonrpc": _, "error": error} if error is not None:
+            raise ToolError(f"this is a JSON-RPC error, {error!r:.200}. Save a successful tools/list reply.")
+        case {"result": {"tools": _} as result}:
+            return result
+        case {"mcpServers": _}:
+            raise ToolError("this configures MCP servers and holds no tools. Save their tools/list replies.")
+        case dict() | list():
+            return document
+    raise ToolError(f"the file holds {document!r:.60}. It should hold a JSON list of tools.")
