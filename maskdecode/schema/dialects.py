@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from maskdecode.schema.limits import MAX_NESTING, Budget
+from maskdecode.schema.limits import Budget
 from maskdecode.schema.references import References, Unresolved, pointer
 
 Types = frozenset[str]
@@ -54,11 +54,10 @@ class Malformed(Exception):
 class Subschema:
     """One schema object, read when first asked for. Compared by identity."""
 
-    def __init__(self, document: Document, raw: Any, path: str, nesting: int) -> None:
+    def __init__(self, document: Document, raw: Any, path: str) -> None:
         self.document = document
         self.raw = raw
         self.path = path
-        self.nesting = nesting
         self.faults: list[Gap] = []  # what reading `keywords` left out as unreadable
 
     @cached_property
@@ -92,7 +91,8 @@ class Subschema:
         return [fault for fault in self.faults if fault.keyword in REFERENCES]
 
     def child(self, raw: Any, keyword: str, step: str | int | None = None) -> Subschema:
-        return self.document.subschema(raw, self, keyword, step)
+        path = f"{self.path}/{keyword}"
+        return self.document.at(raw, path if step is None else pointer(path, step))
 
     def gap(self, keyword: str, reason: str) -> Gap:
         """Names `keyword` as the tool's author spelled it."""
@@ -124,27 +124,18 @@ class Document:
         return References(self.raw, self.draft)
 
     def at(self, raw: Any, path: str) -> Subschema:
-        return _shared(raw) or self._own(raw, path, 0)
-
-    def subschema(self, raw: Any, parent: Subschema, keyword: str, step: str | int | None) -> Subschema:
         if shared := _shared(raw):
             return shared
-        path = f"{parent.path}/{keyword}"
-        return self._own(raw, path if step is None else pointer(path, step), parent.nesting + 1)
-
-    def _own(self, raw: Any, path: str, nesting: int) -> Subschema:
-        if nesting > MAX_NESTING:
-            raise self.budget.refusal(path, f"is nested past the limit of {MAX_NESTING} levels; flatten it")
         if not isinstance(raw, dict):
-            return Subschema(self, raw, path, nesting)
+            return Subschema(self, raw, path)
         if id(raw) not in self._subschemas:
             self.budget.spend(1, path)
-            self._subschemas[id(raw)] = Subschema(self, raw, path, nesting)
+            self._subschemas[id(raw)] = Subschema(self, raw, path)
         return self._subschemas[id(raw)]
 
 
 def _only(types: Types) -> Subschema:
-    subschema = Subschema(Document({}, Budget("")), {}, "", 0)
+    subschema = Subschema(Document({}, Budget("")), {}, "")
     subschema.keywords = {} if types == ALL_TYPES else {"type": types}
     return subschema
 

@@ -10,9 +10,6 @@ MAX_STEPS = 100_000
 MAX_COMBINATIONS = 1_024
 """Alternatives for one value that come from multiplying unions together."""
 
-MAX_NESTING = 200
-"""Subschemas written inside each other."""
-
 MAX_CHAIN = 100
 """`$ref`, `allOf`, `anyOf` and `oneOf` followed in a row, with no object or array in between."""
 

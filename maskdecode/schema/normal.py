@@ -15,7 +15,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from maskdecode.errors import SchemaError
+from maskdecode.errors import LimitError, SchemaError
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, PLAIN, Document, Gap, Subschema
 from maskdecode.schema.limits import MAX_DEPTH, MAX_SHAPES, Budget
 from maskdecode.schema.objects import Keys, Names, resolve_dependents
@@ -95,8 +95,7 @@ class _Builder:
         terms = [Term(_OBJECT, parts, picks) for types, parts, picks in terms if "object" in types]
         root = self._value(terms, "", root=True)
         self._fill_pending()
-        probes = {value: self._probe(*union) for value, union in list(self._unions.items())}
-        self._fill_pending()
+        probes = self._probe_all() if self._unions else {}
         prune(self._values)
 
         gaps: list[Gap] = []
@@ -165,11 +164,16 @@ class _Builder:
         ]
         length = max((len(prefix) for prefix, _ in rules), default=0)
         self._document.budget.spend(length * len(rules), term.parts[0].path if length else "")
+        fewest, most = count_range(term, "minItems", "maxItems")
+        # A probe asks only whether some array exists, which optional items have no say in.
+        needed = fewest if term.is_probe else most
         *prefix, rest = (
             self._value_of([prefix[position] if position < len(prefix) else rest for prefix, rest in rules])
+            if needed is None or position < needed
+            else NOTHING
             for position in range(length + 1)
         )
-        return Array(prefix, rest, *count_range(term, "minItems", "maxItems"))
+        return Array(prefix, rest, fewest, most)
 
     def _objects(self, term: Term, gaps: list[Gap], root: bool) -> list[Object]:
         if len(term.parts) == 1 and _PLAIN_OBJECT.issuperset(keywords := term.parts[0].keywords):
@@ -215,18 +219,25 @@ class _Builder:
     def _passive(self) -> Document:
         return Document(self._document.raw, self._document.budget, passive=True)
 
+    def _probe_all(self) -> dict[Value, list[tuple[Value, Gap]]]:
+        """Proofs only shorten the list of gaps, so running out of steps for them refuses nothing."""
+        unions, budget = dict(self._unions), self._document.budget
+        left = budget.left
+        try:
+            probes = {value: self._probe(*union) for value, union in unions.items()}
+            self._fill_pending()
+        except LimitError:
+            probes = {value: [*map(_undecided, _by_union(terms))] for value, (terms, _) in unions.items()}
+        budget.left = left
+        return probes
+
     def _probe(self, terms: list[Term], root: bool) -> list[tuple[Value, Gap]]:
         """Values that are empty just if nothing that the mask admits meets two branches of a `oneOf`."""
-        picked: dict[Subschema, list[tuple[Term, int]]] = defaultdict(list)
-        for term in terms:
-            for union, index in sorted(term.picks, key=lambda pick: pick[0].path):
-                picked[union].append((term, index))
         probes = []
-        for union, picks in picked.items():
+        for union, picks in _by_union(terms).items():
             pairs = list(islice(suspects(union, picks, self._expander), self._probes_left + 1))
             if len(pairs) > self._probes_left:
-                gap = union.gap("oneOf", "it has too many branches to tell apart, so it is masked as anyOf")
-                probes.append((_SHARED[ANYTHING], gap))
+                probes.append(_undecided(union))
                 continue
             self._probes_left -= len(pairs)
             rivals = self._passive.at(union.raw, union.path).keywords["oneOf"] if pairs else []
@@ -248,6 +259,20 @@ class _Builder:
         shared = set(_SHARED.values())
         prune([value for value in reachable(root) if value not in shared])
         return gaps
+
+
+def _by_union(terms: list[Term]) -> dict[Subschema, list[tuple[Term, int]]]:
+    """For each `oneOf`, the terms that came through it, with the branch that they took."""
+    picked = defaultdict(list)
+    for term in terms:
+        for union, index in sorted(term.picks, key=lambda pick: pick[0].path):
+            picked[union].append((term, index))
+    return picked
+
+
+def _undecided(union: Subschema) -> tuple[Value, Gap]:
+    reason = "its branches are too many or too intricate to tell apart, so it is masked as anyOf"
+    return _SHARED[ANYTHING], union.gap("oneOf", reason)
 
 
 def _relaxed(term: Term, shape: Shape) -> list[Gap]:

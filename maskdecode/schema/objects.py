@@ -52,9 +52,13 @@ class Keys:
         """The object, with its `dependents` as they were written."""
         term = self._term
         keys = self._declared
-        if any(part.document.passive for part in term.parts):
-            keys = keys | _named_keys(term.parts)
+        required = frozenset().union(*term.values("required"))
         extra_keys = self._extra_keys()
+        if term.is_probe:
+            keys = keys | _named_keys(term.parts)
+            if not term.values("minProperties") and not term.values("dependentRequired"):
+                # Optional keys have no say in whether some object exists, and a probe asks no more.
+                keys, extra_keys = {key: None for key in keys if key in required}, None
         if extra_keys and (words := self._few_words(extra_keys)) is not None:
             keys, extra_keys = keys | dict.fromkeys(words), None
         for part in term.parts:
@@ -64,7 +68,7 @@ class Keys:
             {key: value_of(self._schemas_of(key)) for key in keys},
             value_of(self._extra_schemas() if extra_keys else [IMPOSSIBLE]),
             extra_keys or _ANY_KEY,
-            frozenset().union(*term.values("required")),
+            required,
         )
         shape.min_properties, shape.max_properties = count_range(term, "minProperties", "maxProperties")
         if extra_keys and shape.min_properties > MAX_TRACKED_KEYS:

@@ -17,6 +17,11 @@ class Term(NamedTuple):
     parts: tuple[Subschema, ...] = ()
     picks: frozenset[tuple[Subschema, int]] = frozenset()  # which branch of which `oneOf` led here
 
+    @property
+    def is_probe(self) -> bool:
+        """Whether it was made only to learn if two branches of a `oneOf` overlap."""
+        return any(part.document.passive for part in self.parts)
+
     def values(self, keyword: str) -> list[Any]:
         return [part.keywords[keyword] for part in self.parts if keyword in part.keywords]
 
