@@ -1,0 +1,1 @@
+"""The CPU benchmark: maskdecode and its peers replay the same tokens, each in a process of its own."""

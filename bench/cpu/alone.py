@@ -1,0 +1,164 @@
+"""The benchmarks of maskdecode alone, against a floor or against itself. Its catalog is the job's first."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from pytest_benchmark.fixture import BenchmarkFixture
+
+import maskdecode as md
+from bench.cpu import workloads
+from bench.cpu.jobs import Job
+from bench.cpu.timing import Call, generation, resident_bytes, time_calls
+from bench.cpu.workloads import OPENING
+
+Record = Callable[[str, Any], None]
+
+REQUIRED = md.required(max_thinking=0)
+SHORT, LONG = 1000, 100_000
+
+
+@pytest.fixture
+def guide(job: Job) -> md.Guide:
+    return md.compile(job.catalogs[0].tools, job.tokenizer, vocab_size=job.width)
+
+
+@pytest.fixture
+def turns(job: Job) -> list[list[int]]:
+    return [turn.tokens for turn in job.catalogs[0].turns]
+
+
+def test_startup(tmp_path: Path, record: Record) -> None:
+    def new_process(*options: str) -> Any:
+        command = [sys.executable, "-m", "bench.cpu.startup", *options]
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+    first = new_process("--inspect")
+    record("kernel-compile", first["seconds"])
+    record("apply-lanes", first["lanes"])
+    record("kernel-load", new_process()["seconds"])
+
+
+def test_batch(
+    benchmark: BenchmarkFixture, job: Job, guide: md.Guide, turns: list[list[int]], record: Record
+) -> None:
+    rows = list(islice(cycle(turns), 256))
+    tokens = torch.tensor([row[: min(map(len, rows))] for row in rows]).T.contiguous()
+    logits = torch.empty(len(rows), job.width)
+
+    def calls() -> Iterator[Call]:
+        for _ in range(2):
+            batch = guide.batch([REQUIRED] * len(rows))
+            for last in [None, *tokens[:-1]]:
+                yield logits.fill_, (1.0,)
+                yield batch.step, (logits, last)
+            if batch.failed.any():
+                raise ValueError("The batch refused a replayed token.")
+
+    _, (fill, step) = time_calls(benchmark, calls(), 4 * len(tokens)).reshape(2, -1, 2).mean(axis=1)
+    record("batch-step", step)
+    record("batch-fill", fill)
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_processor(benchmark: BenchmarkFixture, job: Job, record: Record, rows: int) -> None:
+    """The floor under a processor that returns a new tensor."""
+    scores = torch.ones(rows, job.width)
+    record(f"copy-{rows}", np.median(time_calls(benchmark, iter([(scores.clone, ())] * 50), 50)))
+
+
+@pytest.mark.parametrize("long_part", ["prompt", "output"])
+def test_length(
+    benchmark: BenchmarkFixture,
+    job: Job,
+    guide: md.Guide,
+    turns: list[list[int]],
+    record: Record,
+    long_part: str,
+) -> None:
+    separator = job.tokenizer.encode("\n", add_special_tokens=False)
+    calls_in_a_row = [turn[:-1] + separator for turn in turns]
+    tail, scores = list(chain.from_iterable(calls_in_a_row[:10])), torch.empty(1, job.width)
+
+    def calls(length: int) -> Iterator[Call]:
+        prompt, output = workloads.prompt(job.tokenizer, length if long_part == "prompt" else 100), []
+        for call in cycle(calls_in_a_row):
+            if long_part == "prompt" or len(output) >= length:
+                break
+            output += call
+        ids, processor = torch.tensor([prompt + output + tail]), guide.processor(REQUIRED)
+        for seen in range(len(prompt), len(prompt) + len(output)):
+            processor(ids[:, :seen], scores.fill_(1.0))
+        return generation(processor, ids, len(prompt) + len(output), scores)
+
+    lengths = (SHORT, SHORT, LONG)  # the first run warms the guide
+    seconds = time_calls(benchmark, chain.from_iterable(map(calls, lengths)), len(lengths) * len(tail))
+    _, short, long = seconds.reshape(len(lengths), -1)[:, 1:].mean(axis=1)  # the first call reads the prompt
+    record(f"{long_part}-short", short)
+    record(f"{long_part}-long", long)
+
+
+def test_soak(job: Job, record: Record) -> None:
+    tools = list(job.catalogs[0].tools)
+    for state in ("bounded-strings", "patterns", "free-json"):
+        hard = workloads.catalogs(state, job.tokenizer, None)[0].tools
+        tools += [{**tool, "name": f"{state}.{tool['name']}"} for tool in hard]
+    guide = md.compile(tools, job.tokenizer, vocab_size=job.width)
+    rng, row = random.Random(0), np.zeros(-(-job.width // 32), np.int32)
+    names = [tool["name"] for tool in tools]
+    up_to_name = job.tokenizer.encode(OPENING + '{"name": "', add_special_tokens=False)
+
+    def walk(tokens: int) -> None:
+        """Random legal tokens, so that new states keep coming."""
+        for step in range(tokens):
+            if step % 200 == 0:
+                matcher = guide.matcher(REQUIRED)
+            matcher.fill(row)
+            words = (row != 0).nonzero()[0]
+            word = words.item(rng.randrange(len(words)))
+            bits, turn = row.item(word) & 0xFFFFFFFF, rng.randrange(32)
+            rotated = (bits | bits << 32) >> turn
+            matcher.accept(32 * word + (turn + (rotated & -rotated).bit_length() - 1) % 32)
+
+    def choose(choices: int) -> None:
+        for _ in range(choices):
+            matcher = guide.matcher(md.specified(*rng.sample(names, 20), max_thinking=0))
+            for token in up_to_name:
+                matcher.accept(token)
+            matcher.fill(row)
+
+    for name, work, amount in (("tokens", walk, 1_000_000), ("choices", choose, 100_000)):
+        for half in ("first", "second"):
+            before = resident_bytes()
+            work(amount // 2)
+            record(f"{name}-{half}-half", resident_bytes() - before)
+
+
+def test_threads(job: Job, guide: md.Guide, turns: list[list[int]], record: Record) -> None:
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+
+    def masks(guide: md.Guide) -> list[int]:
+        row, digests = np.zeros(-(-job.width // 32), np.int32), []
+        for turn in turns:
+            matcher = guide.matcher(REQUIRED)
+            for token in turn:
+                matcher.fill(row)
+                digests.append(hash(row.tobytes()))
+                matcher.accept(token)
+        return digests
+
+    with ThreadPoolExecutor(8) as pool:
+        shared = np.array(list(pool.map(masks, [guide] * 8)))
+    alone = masks(md.compile(job.catalogs[0].tools, job.tokenizer, vocab_size=job.width))
+    record("thread-differences", int((shared != alone).sum()))

@@ -1,0 +1,163 @@
+"""The benchmarks that every engine runs. They run in this order, and each builds on the one before."""
+
+import gc
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import pytest
+import torch
+from pytest_benchmark.fixture import BenchmarkFixture
+
+from bench.cpu import workloads
+from bench.cpu.engines import ENGINES, Engine, Grammar, allows
+from bench.cpu.jobs import Job
+from bench.cpu.samples import Json
+from bench.cpu.startup import first_mask
+from bench.cpu.timing import Call, generation, replay, resident_bytes, time_calls
+from bench.cpu.workloads import Catalog, Turn
+
+Record = Callable[[str, Any], None]
+
+SUBSET = 20
+PROMPT_TOKENS = 1000
+SECONDS_PER_MEASURE = 1.0  # roughly; it sets the number of rounds
+
+
+@dataclass
+class Session:
+    engine: Engine = field(init=False)
+    resident: int = 0  # before the catalog was compiled
+
+
+@dataclass
+class Compiled:
+    tools: list[Json]
+    turns: list[Turn]
+    seconds: float  # the share of SECONDS_PER_MEASURE that falls to this catalog
+    grammar: Grammar = None
+    compile_seconds: float = 0.0
+    pass_seconds: float = 0.0
+    accepted: list[Turn] = field(default_factory=list)
+
+
+@pytest.fixture(scope="session")
+def session() -> Session:
+    return Session()
+
+
+@pytest.fixture(scope="module")
+def compiled(job: Job, session: Session, catalog: Catalog) -> Compiled:
+    engine = session.engine
+    turns = catalog.turns if engine.reads_tags else catalog.bare_turns
+    return Compiled(engine.adapt(catalog.tools), turns, SECONDS_PER_MEASURE / len(job.catalogs))
+
+
+@pytest.fixture
+def ready(compiled: Compiled) -> Compiled:
+    if compiled.grammar is None:
+        pytest.skip("the catalog did not compile")
+    return compiled
+
+
+@pytest.mark.always
+def test_vocabulary(benchmark: BenchmarkFixture, job: Job, session: Session, record: Record) -> None:
+    starter = workloads.starter(job.tokenizer)
+    if job.engine == "maskdecode":
+        first_mask()  # loading the kernels has a measure of its own
+
+    def prepare() -> None:
+        engine = session.engine = ENGINES[job.engine](job.tokenizer, job.width)
+        fill, accept = engine.start(engine.compile(engine.adapt(starter.tools), prose=False))
+        for token in (starter.turns if engine.reads_tags else starter.bare_turns)[0].tokens:
+            fill()
+            accept(token)
+
+    before = resident_bytes()
+    record("vocabulary", time_calls(benchmark, iter([(prepare, ())]), 1)[0])
+    session.resident = resident_bytes()
+    record("vocabulary-memory", session.resident - before)
+    gc.freeze()  # a collection during a measure then walks only what that measure made
+
+
+@pytest.mark.always
+@pytest.mark.capped
+def test_compile(
+    benchmark: BenchmarkFixture, session: Session, catalog: Catalog, compiled: Compiled, record: Record
+) -> None:
+    engine = session.engine
+
+    def to_first_mask() -> None:
+        grammar = engine.compile(compiled.tools, catalog.prose)
+        engine.start(grammar)[0]()
+        compiled.grammar = grammar
+
+    compiled.compile_seconds = time_calls(benchmark, iter([(to_first_mask, ())]), 1)[0]
+    if not catalog.prose and allows(engine.row, engine.end):
+        raise ValueError("The first mask lets the turn end before any call.")
+    record("compile", compiled.compile_seconds)
+
+
+@pytest.mark.always
+@pytest.mark.capped
+def test_first(benchmark: BenchmarkFixture, session: Session, ready: Compiled, record: Record) -> None:
+    seconds = replay(benchmark, session.engine, ready.grammar, ready.turns, passes=1)
+    ready.accepted = [turn for turn, times in zip(ready.turns, seconds, strict=True) if times is not None]
+    ready.pass_seconds = sum(times.sum() for times in seconds if times is not None)
+    record("first", seconds)
+
+
+def test_memory(job: Job, session: Session, ready: Compiled, record: Record) -> None:
+    if len(job.catalogs) == 1:  # with several, what one freed would hide what the next takes
+        record("memory", resident_bytes() - session.resident)
+
+
+def test_warm(benchmark: BenchmarkFixture, session: Session, ready: Compiled, record: Record) -> None:
+    passes = _rounds(ready.seconds / 2, ready.pass_seconds, most=10)
+    record("warm", replay(benchmark, session.engine, ready.grammar, ready.turns, passes))
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_processor(
+    benchmark: BenchmarkFixture, job: Job, session: Session, ready: Compiled, record: Record, rows: int
+) -> None:
+    if not session.engine.has_processor or not ready.accepted:
+        pytest.skip("nothing to run")
+    several = len(job.catalogs) > 1
+    prompt, scores = workloads.prompt(job.tokenizer, PROMPT_TOKENS), torch.empty(rows, job.width)
+    batches = []
+    for number in range(20 if rows == 1 and not several else 1):
+        turns = [ready.accepted[(number + row) % len(ready.accepted)].tokens for row in range(rows)]
+        steps = min(map(len, turns))  # so that no row is finished, and cheap
+        batches.append(torch.tensor([prompt + turn[:steps] for turn in turns]))
+
+    def calls(ids: torch.Tensor) -> Iterator[Call]:
+        return generation(session.engine.processor(ready.grammar), ids, len(prompt), scores)
+
+    for call, arguments in calls(batches[0][:, : len(prompt) + 2]):  # some processors compile a kernel
+        call(*arguments)
+    count = sum(ids.shape[1] - len(prompt) for ids in batches)
+    record(f"processor-{rows}", time_calls(benchmark, chain.from_iterable(map(calls, batches)), count).mean())
+
+
+@pytest.mark.capped
+def test_subset(benchmark: BenchmarkFixture, session: Session, ready: Compiled, record: Record) -> None:
+    engine, size = session.engine, min(SUBSET, len(ready.tools) // 2)
+    if size < 2:
+        pytest.skip("too few tools")
+    rng = random.Random(0)
+    draws = (tuple(sorted(rng.sample(range(len(ready.tools)), size))) for _ in range(30))
+    subsets = [[ready.tools[i] for i in draw] for draw in dict.fromkeys(draws)]
+    rounds = _rounds(ready.seconds, ready.compile_seconds * size / len(ready.tools), most=len(subsets))
+
+    def to_first_mask(tools: list[Json]) -> None:
+        engine.start(engine.narrow(ready.grammar, tools))[0]()
+
+    calls = ((to_first_mask, (tools,)) for tools in subsets[:rounds])
+    record("subset", time_calls(benchmark, calls, rounds).mean())
+
+
+def _rounds(budget: float, each: float, most: int) -> int:
+    return max(1, min(most, int(budget / max(each, 1e-9))))

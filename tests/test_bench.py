@@ -1,0 +1,86 @@
+"""The benchmark's own arithmetic and checks. The peers are not needed."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+pytest.importorskip("pytest_benchmark")
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+
+from bench.cpu import report, samples, summary  # noqa: E402
+from bench.cpu.jobs import Outcome  # noqa: E402
+from bench.cpu.workloads import Catalog, Turn  # noqa: E402
+
+
+def replayed(*microseconds):
+    turns = [None if time is None else np.array([[time * 1e-6]]) for time in microseconds]
+    return [Outcome(values={"first": {"c": turns}, "warm": {"c": turns}})]
+
+
+@pytest.fixture
+def results():
+    turns = [Turn([0], slice(None))] * 3
+    runs = {
+        "maskdecode": replayed(3, 5, 1000),
+        "glrmask": replayed(1, 3, None),
+        "outlines": [Outcome(failures={"c": {"compile": "over 15 s"}}, capped=1)],
+    }
+    workload = summary.summarise([Catalog("c", [], turns, turns)], runs)
+    setting = {"machine": "M", "versions": {}, "tokenizer": "T", "width": 32, "tools": "seeded"}
+    return setting | {"engines": list(runs), "workloads": {"tools-100": workload}}
+
+
+def test_figures_cover_only_the_calls_that_all_accept(results):
+    figures = results["workloads"]["tools-100"]["figures"]
+    assert figures["warm"] == {"maskdecode": 4e-6, "glrmask": 2e-6, "outlines": "over 15 s"}
+
+
+def test_a_winning_peer_a_missed_target_and_a_refusal_all_show(results):
+    text = report.sections(results)["tools-100"]
+    assert "| 4 µs | **2 µs** | over 15 s | 2× (glrmask wins) | ≤ 0.5×: **missed** |" in text
+    assert "Compared on 2 of 3 calls" in text
+    assert "refuses 1 of the valid calls" in text
+
+
+def test_rewriting_the_page_changes_only_its_tables(results, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("a\n<!-- bench:tools-100 -->\nold\n<!-- /bench -->\nb\n", "utf-8")
+    report.rewrite(page, results)
+    table = report.sections(results)["tools-100"]
+    assert page.read_text("utf-8") == f"a\n<!-- bench:tools-100 -->\n{table}\n<!-- /bench -->\nb\n"
+
+
+def test_the_published_tables_are_the_saved_results(tmp_path):
+    saved, published = ROOT / "bench/results/cpu.json", (ROOT / "docs/benchmarks.md").read_bytes()
+    if not saved.exists():
+        pytest.skip("no saved results")
+    page = tmp_path / "page.md"
+    page.write_bytes(published)
+    report.rewrite(page, json.loads(saved.read_bytes()))
+    assert page.read_bytes() == published
+
+
+def test_seeded_tools_repeat_and_have_valid_calls():
+    tools = samples.catalog(random.Random(0), 50)
+    assert tools == samples.catalog(random.Random(0), 50)
+    for tool in tools:
+        jsonschema.validate(samples.valid_arguments(random.Random(1), tool["parameters"]), tool["parameters"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+def test_the_command_measures_and_plots(tmp_path):
+    pytest.importorskip("matplotlib")
+    out = tmp_path / "cpu.json"
+    options = ["-e", "maskdecode", "-w", "tools-10", "-m", "warm", "subset", "--out", str(out)]
+    subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, check=True)
+    workload = json.loads(out.read_bytes())["workloads"]["tools-10"]
+    assert workload["compared"] == workload["calls"] == 10
+    assert set(workload["figures"]) == {"warm", "warm-p99", "subset"}
+    assert "<svg" in out.with_suffix(".svg").read_text("utf-8")
