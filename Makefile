@@ -1,10 +1,11 @@
 # Each target sets up what it needs in .venv. PYTHON is the interpreter to make it from (3.11 or later).
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-vllm lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -12,6 +13,10 @@ demo: $(VENV)/.demo
 # A file's tests stay on one worker, so that its fixtures are built once.
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# vLLM pins its own numba and transformers, so it gets an environment of its own (about 3 GB).
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m pytest tests/vllm_cpu/check_processor.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -34,4 +39,9 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 
 $(VENV)/.bench: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e '.[bench]'
+	touch $@
+
+$(VLLM_VENV)/.installed: pyproject.toml tests/vllm_cpu/install.py
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python tests/vllm_cpu/install.py
 	touch $@

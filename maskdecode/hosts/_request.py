@@ -1,0 +1,81 @@
+"""What a served request asks for, read from flat `maskdecode_*` arguments such as HTTP can carry."""
+
+import json
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import maskdecode as md
+
+PREFIX = "maskdecode_"
+CATALOGS = 32
+"""Compiled catalogs kept per process, least recently used first out."""
+
+_COMPILE_OPTIONS = ("format", "undeclared_keys", "key_order", "strict")
+_CHOICE_FIELDS = ("mode", "names", "exclude", "max_calls", "max_thinking")
+
+
+class Catalog(NamedTuple):
+    """Hashable, so that requests with the same catalog share one guide."""
+
+    tools: str  # JSON
+    options: tuple[tuple[str, str | int], ...]
+
+    def compile(self, tokenizer: Any, **model_options: Any) -> md.Guide:
+        try:
+            tools = json.loads(self.tools)
+        except (ValueError, RecursionError) as error:
+            raise md.ToolError(f"{PREFIX}tools is not JSON ({error}): send json.dumps(tools).") from None
+        if not isinstance(tools, list | dict):  # nothing that could be taken for a path
+            raise md.ToolError(f"{PREFIX}tools holds {tools!r:.40}: send a JSON list of tools.")
+        return md.compile(tools, tokenizer, **dict[str, Any](self.options), **model_options)
+
+
+class Request(NamedTuple):
+    catalog: Catalog
+    choice: md.Choice
+
+
+def read_request(arguments: Mapping[str, Any] | None) -> Request | None:
+    """None if the request does not use maskdecode."""
+    given = {
+        key.removeprefix(PREFIX): value for key, value in (arguments or {}).items() if key.startswith(PREFIX)
+    }
+    if not given:
+        return None
+    known = ("tools", *_CHOICE_FIELDS, *_COMPILE_OPTIONS)
+    if unknown := [key for key in given if key not in known]:
+        raise md.MaskdecodeError(
+            f"Unknown argument {PREFIX + unknown[0]!r}: use {', '.join(PREFIX + key for key in known)}."
+        )
+    if not isinstance(given.get("tools"), str):
+        raise md.ToolError(f"{PREFIX}tools must be the catalog as JSON text: send json.dumps(tools).")
+    options = tuple((key, given[key]) for key in _COMPILE_OPTIONS if key in given)
+    for key, value in options:
+        if not (value in (0, 1) if key == "strict" else isinstance(value, str)):
+            expected = "0 or 1" if key == "strict" else "one string"
+            raise md.MaskdecodeError(f"{PREFIX}{key} is {value!r:.40}: send {expected}.")
+    fields: dict[str, Any] = {"mode": "auto"} | {key: given[key] for key in _CHOICE_FIELDS if key in given}
+    return Request(Catalog(given["tools"], options), md.Choice(**fields))
+
+
+def check_request(request: Request) -> None:
+    """Raises what the worker would, but in a front end, which is given no tokenizer."""
+    _trial_guide(request.catalog).allowed(request.choice)
+
+
+@lru_cache(CATALOGS)
+def _trial_guide(catalog: Catalog) -> md.Guide:
+    return catalog.compile(_byte_tokenizer())
+
+
+@cache
+def _byte_tokenizer() -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>")

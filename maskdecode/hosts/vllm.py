@@ -1,0 +1,179 @@
+"""A logits processor for vLLM: `--logits-processors maskdecode.hosts.vllm:ToolCallProcessor`."""
+
+# ruff: noqa: E402
+from maskdecode.hosts._extras import require
+
+require("vllm", extra="vllm")
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+from vllm.logger import init_logger
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
+
+import maskdecode as md
+from maskdecode.hosts._devices import mask_device
+from maskdecode.hosts._request import CATALOGS, Catalog, check_request, read_request
+
+__all__ = ["ToolCallProcessor"]
+
+logger = init_logger("vllm.maskdecode")  # vLLM shows only the loggers below its own
+
+GROWTH = 8
+"""A catalog's first batch has this many rows, and each further one this many times more."""
+
+
+@dataclass(eq=False)
+class _Bench:
+    """One batch of one catalog. Memory follows use: few requests never pay for `max_num_seqs` rows."""
+
+    catalog: Catalog
+    guide: md.Guide
+    batch: Any
+    size: int
+    free: list[int]
+    row_of_slot: torch.Tensor  # on the device; -1 where the slot is not seated here
+
+
+class _Seat(NamedTuple):
+    bench: _Bench
+    row: int
+
+
+class ToolCallProcessor(LogitsProcessor):
+    """Masks each request that carries `maskdecode_tools` to its own catalog and choice."""
+
+    def __init__(self, vllm_config: Any, req_states: LogitsProcRequestState) -> None:
+        model = vllm_config.model_config
+        self._requests = req_states
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=model.trust_remote_code
+        )
+        # The mask may end a turn only with an id on which vLLM stops.
+        configured = model.try_get_generation_config().get("eos_token_id")
+        ends = [self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+        self._end_ids = [end for end in dict.fromkeys(ends) if end is not None]
+        self._drafts = vllm_config.num_speculative_tokens
+        self._guide = lru_cache(CATALOGS)(self._compile)
+        self._benches: dict[Catalog, list[_Bench]] = {}
+        self._seats: dict[int, _Seat] = {}
+        self._admitted: dict[int, Any] = {}  # slot -> arguments, until the request's tokens can be read
+        self._refused = np.zeros(req_states.max_num_reqs, dtype=bool)
+        self._read = np.zeros(req_states.max_num_reqs, dtype=np.int64)  # tokens taken, drafts included
+        self._warm_up()
+
+    @classmethod
+    def validate_params(cls, sampling_params: Any) -> None:
+        if request := read_request(sampling_params.extra_args):
+            if sampling_params.structured_outputs is not None:
+                raise md.ChoiceError(
+                    "maskdecode cannot share a request with vLLM's structured outputs. Drop response_format "
+                    "and any forcing tool_choice, and set maskdecode_mode instead."
+                )
+            check_request(request)
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        self._vacate(req_idx)  # vLLM does not say when a request leaves
+        arguments = sampling_params.extra_args or {}
+        if "maskdecode_tools" in arguments:
+            self._admitted[req_idx] = arguments
+        return req_idx in self._admitted
+
+    def apply_staged_writes(self) -> None:
+        while self._admitted:
+            slot, arguments = self._admitted.popitem()
+            try:
+                self._admit(slot, arguments)
+            except md.MaskdecodeError as error:  # raising here would stop the engine for everyone
+                logger.error("Ending a request with no output: %s", error)
+                self._vacate(slot)
+                self._refused[slot] = True
+
+    def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
+        seats = {slot: self._seats[slot] for slot in ctx.idx_mapping_np.tolist() if slot in self._seats}
+        if seats:
+            slots = ctx.expanded_idx_mapping
+            # A row within the prefill brings no new token. A draft of -1 is padding, and never accepted.
+            is_output = ctx.pos >= self._requests.prefill_len.gpu[slots]
+            tokens = torch.where(is_output, ctx.input_ids.clamp(min=0), -1)
+            depths = self._undo_rejected_drafts(seats, ctx) if self._drafts else 1
+            for bench in {seat.bench for seat in seats.values()}:
+                rows = bench.row_of_slot[slots]
+                for depth in range(depths):
+                    now = rows if depths == 1 else torch.where(ctx.expanded_local_pos == depth, rows, -1)
+                    bench.batch.step(logits, tokens, rows=now)
+        for slot in ctx.idx_mapping_np[self._refused[ctx.idx_mapping_np]].tolist():
+            only_end = torch.full_like(logits[0], -torch.inf)
+            only_end[self._end_ids[0]] = 0
+            logits[ctx.expanded_idx_mapping == slot] = only_end
+        return logits
+
+    def _undo_rejected_drafts(self, seats: dict[int, _Seat], ctx: LogitsContext) -> int:
+        """Returns the most rows that a request has. Only the device knows which drafts were accepted."""
+        layout = torch.stack([ctx.expanded_idx_mapping, ctx.pos, ctx.expanded_local_pos]).T.tolist()
+        undo = {seat.bench: [0] * seat.bench.size for seat in seats.values()}
+        depths = 1
+        for slot, position, depth in layout:
+            if seat := seats.get(slot):
+                start = self._requests.prefill_len.np[slot]
+                if depth == 0:
+                    undo[seat.bench][seat.row] = int(self._read[slot] - max(position, start))
+                self._read[slot] = max(position + 1, start)
+                depths = max(depths, depth + 1)
+        for bench, counts in undo.items():
+            if any(counts):
+                bench.batch.rollback(counts)
+        return depths
+
+    def _admit(self, slot: int, arguments: Any) -> None:
+        """Seats a new request, or one that was preempted and returns with output."""
+        if (request := read_request(arguments)) is None:
+            return
+        prompt, prefill = int(self._requests.prompt_len.np[slot]), int(self._requests.prefill_len.np[slot])
+        ids = self._requests.all_token_ids.gpu[slot, :prefill].tolist()
+        bench = self._bench_with_room(request.catalog)
+        self._seats[slot] = seat = _Seat(bench, bench.free.pop())
+        bench.row_of_slot[slot] = seat.row
+        bench.batch.reset(seat.row, request.choice, after=ids[:prompt], output=ids[prompt:])
+        self._read[slot] = prefill
+
+    def _vacate(self, slot: int) -> None:
+        self._admitted.pop(slot, None)
+        self._refused[slot] = False
+        if seat := self._seats.pop(slot, None):
+            bench = seat.bench
+            bench.free.append(seat.row)
+            bench.row_of_slot[slot] = -1
+            if len(bench.free) == bench.size:
+                self._benches[bench.catalog].remove(bench)
+                if not self._benches[bench.catalog]:
+                    del self._benches[bench.catalog]
+
+    def _bench_with_room(self, catalog: Catalog) -> _Bench:
+        benches = self._benches.get(catalog, [])
+        for bench in reversed(benches):  # the largest first, so that the small ones empty
+            if bench.free:
+                return bench
+        guide = benches[0].guide if benches else self._guide(catalog)
+        slots, device = self._requests.max_num_reqs, self._requests.device
+        size = min(benches[-1].size * GROWTH if benches else GROWTH, slots)
+        batch = guide.batch([md.none()] * size, device=mask_device(device), history=max(self._drafts, 1))
+        nobody = torch.full((slots,), -1, dtype=torch.int32, device=device)
+        bench = _Bench(catalog, guide, batch, size, list(range(size)), nobody)
+        self._benches[catalog] = [*benches, bench]
+        return bench
+
+    def _compile(self, catalog: Catalog) -> md.Guide:
+        return catalog.compile(
+            self._tokenizer, vocab_size=self._requests.vocab_size, eos_token_ids=self._end_ids
+        )
+
+    def _warm_up(self) -> None:
+        """Reads the tokenizer and compiles the kernels at start-up, before any request has to wait."""
+        device = self._requests.device
+        batch = self._compile(Catalog("[]", ())).batch([md.none()], device=mask_device(device))
+        batch.step(torch.zeros(1, self._requests.vocab_size, device=device))

@@ -1,0 +1,233 @@
+import copy
+import importlib
+import runpy
+import sys
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from host_support import TOOLS, random_llama
+
+import maskdecode as md
+from maskdecode.agent import Event
+
+
+def example(name):
+    return runpy.run_path(Path(__file__).parents[2] / "examples" / f"{name}.py")["main"]
+
+
+@pytest.fixture(scope="module")
+def model(tiny_tokenizer):
+    return random_llama(tiny_tokenizer)
+
+
+def recording(seen, *choices):
+    """A policy that takes the choices in turn, and keeps the events that it was last given."""
+    remaining = iter(choices)
+
+    def policy(events):
+        seen[:] = events
+        return next(remaining)
+
+    return policy
+
+
+def only(*names):
+    return md.specified(*names, max_calls=1, max_thinking=0)
+
+
+ANSWER = md.none(max_calls=1, max_thinking=0)
+
+
+def ring(bell: Literal["front", "back"]) -> str:
+    """Ring a bell.
+
+    Args:
+        bell: Which one.
+    """
+    return "Ding."
+
+
+def knock() -> str:
+    """Knock."""
+    raise RuntimeError("Nobody is in.")
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"), [("smolagents",) * 2, ("pydantic_ai", "pydantic-ai"), ("vllm",) * 2]
+)
+def test_a_missing_extra_is_named(monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, f"maskdecode.hosts.{module}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install '\.\[{extra}\]'"):
+        importlib.import_module(f"maskdecode.hosts.{module}")
+
+
+class TestOutlines:
+    @pytest.fixture(autouse=True)
+    def outlines(self):
+        return pytest.importorskip("outlines")
+
+    def test_repeated_and_batched_calls(self, outlines, model, tiny_tokenizer):
+        tokenizer = copy.deepcopy(tiny_tokenizer)  # outlines changes its padding
+        guide = md.compile(TOOLS, tokenizer)
+        processor = guide.processor(only("browser_open"))
+        generator = outlines.Generator(outlines.from_transformers(model, tokenizer), processor=processor)
+        texts = [generator(question, max_new_tokens=99) for question in ("a", "a", "bb")]
+        texts += generator.batch(["a", "a longer one"], max_new_tokens=99, do_sample=True)
+        assert [[call.name for call in guide.parse(text).calls] for text in texts] == [["browser_open"]] * 5
+
+    def test_example(self, smol_model, smol_tokenizer):
+        replies = example("outlines_generator")(smol_model, copy.deepcopy(smol_tokenizer))
+        assert [[(call.name, call.errors) for call in reply.calls] for reply in replies] == [
+            [("get_weather", [])]
+        ] * 2
+
+
+class TestSmolagents:
+    @pytest.fixture(autouse=True)
+    def smolagents(self):
+        return pytest.importorskip("smolagents")
+
+    @pytest.fixture
+    def masked(self, model, tiny_tokenizer):
+        from maskdecode.hosts.smolagents import MaskedModel
+
+        return lambda **options: MaskedModel(model, tiny_tokenizer, **options)
+
+    @pytest.fixture
+    def agent(self, smolagents, masked):
+        templates = {**smolagents.EMPTY_PROMPT_TEMPLATES, "system_prompt": "Be brief."}
+        tools = [smolagents.tool(ring), smolagents.tool(knock)]
+        return lambda **options: smolagents.ToolCallingAgent(
+            tools, masked(**options), templates, verbosity_level=-1, max_steps=3
+        )
+
+    def test_example(self, smol_model, smol_tokenizer):
+        agent = example("smolagents_agent")(smol_model, smol_tokenizer)
+        steps = agent.memory.steps[1:]
+        assert [step.tool_calls[0].name for step in steps] == ["get_weather", "final_answer"]
+        assert steps[-1].is_final_answer
+        assert agent.model.stats.reused >= steps[0].token_usage.input_tokens - 10
+
+    def test_the_policy_sees_failures_and_successes(self, agent):
+        seen = []
+        policy = recording(seen, only("knock"), only("ring"), ANSWER)
+        result = agent(policy=policy, finish=True, max_new_tokens=80).run("Get in.", return_full_result=True)
+        assert result.state == "success"
+        assert seen == [
+            Event("user"),
+            *(Event("call", "knock"), Event("failure", "knock")),
+            *(Event("call", "ring"), Event("success", "ring")),
+        ]
+
+    def test_tool_choice(self, smolagents, masked):
+        tools, messages = [smolagents.tool(ring), smolagents.tool(knock)], [{"role": "user", "content": "Hi"}]
+        local = masked(tool_choice=only("knock"), policy=lambda events: md.auto(exclude=["ring"]))
+        (call,) = local.generate(messages, tools_to_call_from=tools).tool_calls
+        assert (call.function.name, call.function.arguments) == ("knock", {})
+        with pytest.raises(md.ChoiceError, match="no reply is both"):
+            local.generate(messages, tools_to_call_from=tools, tool_choice={"type": "tool", "name": "ring"})
+
+    def test_an_unfinished_call_is_reported_and_not_run(self, agent):
+        runner = agent(tool_choice=only("ring"), max_new_tokens=6)
+        runner.run("Get in.", max_steps=1)
+        assert "max_new_tokens" in str(runner.memory.steps[1].error)
+        assert runner.memory.steps[1].tool_calls is None
+
+    def test_a_request_without_tools_is_text_up_to_the_stop(self, masked):
+        local = masked(policy=lambda events: md.required(), tool_choice=ANSWER, max_new_tokens=20)
+        messages = [{"role": "user", "content": "Plan."}]
+        whole = local.generate(messages).content
+        stop = next(letter for letter in whole[3:] if letter.isascii())
+        assert local.generate(messages, stop_sequences=[stop]).content == whole.partition(stop)[0]
+
+    def test_bad_input(self, masked):
+        with pytest.raises(md.MaskdecodeError, match="temprature"):
+            masked(temprature=1)
+        with pytest.raises(md.MaskdecodeError, match="text only"):
+            masked().generate([{"role": "user", "content": [{"type": "image", "image": None}]}])
+
+
+class TestPydanticAi:
+    @pytest.fixture(autouse=True)
+    def pydantic_ai(self):
+        return pytest.importorskip("pydantic_ai")
+
+    @pytest.fixture
+    def masked(self, model, tiny_tokenizer):
+        from maskdecode.hosts.pydantic_ai import MaskedModel
+
+        return lambda **options: MaskedModel(model, tiny_tokenizer, **options)
+
+    def test_example(self, smol_model, smol_tokenizer):
+        result = example("pydantic_ai_agent")(smol_model, smol_tokenizer)
+        first, second = (message for message in result.all_messages() if message.kind == "response")
+        assert [call.tool_name for call in first.tool_calls + second.tool_calls] == [
+            "get_weather",
+            "final_result",
+        ]
+        assert type(result.output).__name__ == "Forecast"
+        assert second.usage.cache_read_tokens >= first.usage.input_tokens - 10
+
+    def test_the_policy_sees_failures_and_successes(self, pydantic_ai, masked):
+        def knock() -> str:
+            raise pydantic_ai.ModelRetry("Nobody is in.")
+
+        seen = []
+        local = masked(policy=recording(seen, only("knock"), only("ring"), ANSWER))
+        agent = pydantic_ai.Agent(local, tools=[ring, knock], output_type=bool, instructions="Be brief.")
+        assert agent.run_sync("Get in.").output in (True, False)
+        assert seen == [
+            Event("user"),
+            *(Event("call", "knock"), Event("failure", "knock")),
+            *(Event("call", "ring"), Event("success", "ring")),
+        ]
+
+    def test_tool_choice(self, pydantic_ai, masked, monkeypatch):
+        from pydantic_ai.direct import model_request_sync
+        from pydantic_ai.models import ModelRequestParameters
+        from pydantic_ai.settings import ToolOrOutput
+
+        local, asked = masked(max_new_tokens=1), []
+        stream = local._local.decoder.stream
+
+        def spy(prompt, choice, guide, **options):
+            asked.append((choice.mode in ("auto", "none"), "".join(guide.allowed(choice))))
+            return stream(prompt, choice, guide=guide, **options)
+
+        monkeypatch.setattr(local._local.decoder, "stream", spy)
+        a, b, z = (pydantic_ai.ToolDefinition(name=name) for name in "abz")
+        for tool_choice, outputs, expected in [
+            (None, [], (True, "ab")),
+            ("auto", [z], (False, "abz")),
+            ("none", [], (True, "")),
+            ([], [z], (False, "z")),
+            ("required", [z], (False, "ab")),
+            (["b"], [z], (False, "b")),
+            (ToolOrOutput(["b"]), [], (True, "b")),
+            (ToolOrOutput(["b"]), [z], (False, "bz")),
+        ]:
+            parameters = ModelRequestParameters(
+                function_tools=[a, b],
+                output_tools=outputs,
+                output_mode="tool" if outputs else "text",
+                allow_text_output=not outputs,
+            )
+            model_request_sync(
+                local,
+                [pydantic_ai.ModelRequest.user_text_prompt("Hi")],
+                model_settings={"tool_choice": tool_choice},
+                model_request_parameters=parameters,
+            )
+            assert asked.pop() == expected, tool_choice
+
+    def test_streaming_and_sampling(self, pydantic_ai, masked):
+        agent = pydantic_ai.Agent(masked(), output_type=bool)
+        settings = {"temperature": 0.7, "parallel_tool_calls": False, "thinking": False}
+        assert agent.run_stream_sync("Well?", model_settings=settings).get_output() in (True, False)
+
+    def test_only_text_is_read(self, pydantic_ai, masked):
+        image = pydantic_ai.BinaryContent(b"\x89PNG", media_type="image/png")
+        with pytest.raises(md.MaskdecodeError, match="text only"):
+            pydantic_ai.Agent(masked()).run_sync(["What is this?", image])

@@ -1,0 +1,274 @@
+"""Our processor inside vLLM's real loader, request state and sampler, on the CPU: `make test-vllm`.
+
+The file is not named test_*, since it needs an environment of its own.
+"""
+
+import os
+
+os.environ.update(
+    TRITON_INTERPRET="1",
+    CUDA_VISIBLE_DEVICES="",  # no GPU is wanted, so vLLM keeps Triton although it finds no driver
+    VLLM_TARGET_DEVICE="cpu",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  (it must patch torch before the rest loads)
+
+import json
+import random
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hosts.host_support import TOOLS, finite, legal_after, random_llama
+from vllm.config import ModelConfig
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.worker.gpu.sample import logits_processor as loader
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.states import RequestState
+
+import maskdecode as md
+from maskdecode.hosts._request import CATALOGS
+
+NAME = "maskdecode.hosts.vllm:ToolCallProcessor"
+CPU = torch.device("cpu")
+OTHER_TOOLS = [{"name": "user", "parameters": {"properties": {"on": {"type": "boolean"}}}}]
+validate = loader.build_custom_logits_processors_params_validator([NAME])
+
+
+def arguments(tools, *names):
+    return {
+        "maskdecode_tools": json.dumps(tools),
+        "maskdecode_mode": "specified" if names else "required",
+        "maskdecode_names": list(names),
+        "maskdecode_max_calls": 1,
+        "maskdecode_max_thinking": 0,
+    }
+
+
+class Request:
+    def __init__(self, tokenizer, tools=None, *names, turn=""):
+        text = f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n{turn}"
+        self.prompt, self.output = tokenizer.encode(text), []
+        self.guide = tools and md.compile(tools, tokenizer, eos_token_ids=[tokenizer.eos_token_id])
+        self.choice = md.Choice("specified" if names else "required", names, (), 1, 0)
+        self.params = SamplingParams(extra_args=tools and arguments(tools, *names))
+
+    @property
+    def ids(self):
+        return self.prompt + self.output
+
+    @property
+    def finished(self):
+        return bool(self.output) and self.output[-1] in self.guide.eos_token_ids
+
+    def legal(self, *drafts):
+        return legal_after(self.guide, self.choice, self.prompt, [*self.output, *drafts])
+
+    def called(self):
+        (call,) = self.guide.parse(self.ids).calls
+        assert self.finished and not call.errors
+        return call.name
+
+
+class Worker:
+    """Drives the sampler in the order in which vLLM's model runner does, with random logits for a model."""
+
+    def __init__(self, folder, slots, drafts=0):
+        model = ModelConfig(str(folder), dtype="float32", max_model_len=256, logits_processors=[NAME])
+        # The fields that the sampler and the processor read. A whole VllmConfig would set up an engine.
+        config = SimpleNamespace(model_config=model, num_speculative_tokens=drafts, reasoning_config=None)
+        self.width = model.get_vocab_size()
+        self.states = RequestState(slots, 256, 256, drafts, self.width, CPU)
+        processors = loader.build_custom_logits_processors(
+            config, self.states, False, model.logits_processors
+        )
+        (self.processor,) = processors
+        self.sampler = Sampler(
+            config, slots, self.width, CPU, self.states, custom_logits_processors=processors
+        )
+        torch.manual_seed(0)
+
+    def admit(self, *requests):
+        for request in requests:
+            validate(request.params)
+            self.states.add_request(str(id(request)), len(request.prompt), request.ids, 0, 128)
+            request.slot = self.states.req_id_to_index[str(id(request))]
+            self.sampler.add_request(request.slot, request.params)
+        self.states.apply_staged_writes()
+        self.sampler.apply_staged_writes()
+
+    def remove(self, request):
+        self.states.remove_request(str(id(request)))
+
+    def sample(self, requests, drafts=None, unread=0):
+        """One row per request and draft position. `unread` prefill tokens are left for a later chunk."""
+        rows = [
+            (request.slot, len(request.ids) - 1 - unread + depth, token, depth)
+            for request, draft in zip(requests, drafts or [[]] * len(requests), strict=True)
+            for depth, token in enumerate([request.ids[-1 - unread], *draft])
+        ]
+        slot, position, token, depth = torch.tensor(rows).T.contiguous()
+        slots = np.array([request.slot for request in requests])
+        lengths = np.array([len(request.ids) for request in requests])
+        logits = torch.randn(len(rows), self.width)
+        tokens, masked = self.sampler.sample(
+            logits, slot, torch.from_numpy(slots), slots, position, token.int(), depth.int(), lengths
+        )
+        return tokens.tolist(), [finite(row) for row in masked]
+
+    def step(self, requests):
+        for request, token, mask in zip(requests, *self.sample(requests), strict=True):
+            assert mask == (request.legal() if request.guide else set(range(self.width)))
+            request.output.append(token)
+
+    def finish(self, requests, beside=()):
+        rng = random.Random(0)
+        while running := [request for request in requests if not request.finished]:
+            scheduled = rng.sample([*running, *beside], rng.randint(1, len(running) + len(beside)))
+            self.step(scheduled)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tiny_tokenizer):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_tokenizer.save_pretrained(folder)
+    random_llama(tiny_tokenizer).save_pretrained(folder)
+    return folder
+
+
+def test_catalogs_choices_and_plain_requests_share_a_batch(folder, tiny_tokenizer):
+    worker, plain = Worker(folder, 4), Request(tiny_tokenizer)
+    requests = [
+        Request(tiny_tokenizer, TOOLS, "browser_open", turn="<tool_call>\n"),
+        Request(tiny_tokenizer, TOOLS, "get_*"),
+        Request(tiny_tokenizer, OTHER_TOOLS),
+    ]
+    worker.admit(plain, *requests)
+    worker.finish(requests, beside=[plain])
+    assert [request.called() for request in requests] == ["browser_open", "get_file", "user"]
+
+
+def test_a_recycled_slot_keeps_nothing(folder, tiny_tokenizer):
+    worker, neighbour = Worker(folder, 2), Request(tiny_tokenizer, TOOLS)
+    worker.admit(neighbour)
+    for catalog in [(TOOLS, "get_file"), (TOOLS, "browser_*"), (), (OTHER_TOOLS,)]:
+        request = Request(tiny_tokenizer, *catalog, turn='<tool_call>\n{"name": "')
+        worker.admit(request)
+        for _ in range(3):
+            worker.step([request, neighbour])
+        worker.remove(request)
+        assert request.slot == 0
+
+
+def test_preemption_and_chunked_prefill(folder, tiny_tokenizer):
+    worker, request = Worker(folder, 2), Request(tiny_tokenizer, TOOLS, "get_file")
+    worker.admit(request)
+    for _ in range(12):
+        worker.step([request])
+    worker.remove(request)
+    worker.admit(Request(tiny_tokenizer, TOOLS, "browser_open"), request)
+    for unread in (20, 5, 1):
+        worker.sample([request], unread=unread)
+    worker.finish([request])
+    assert request.called() == "get_file"
+
+
+def test_draft_rows(folder, tiny_tokenizer):
+    worker, rng = Worker(folder, 4, drafts=3), random.Random(0)
+    requests = [Request(tiny_tokenizer, *each) for each in [(TOOLS,), (TOOLS, "get_file"), (OTHER_TOOLS,)]]
+    worker.admit(*requests)
+    while running := [request for request in requests if not request.finished]:
+        rng.shuffle(running)
+        drafts = [[] for _ in running]
+        for request, draft in zip(running, drafts, strict=True):
+            for _ in range(rng.randint(0, 3)):
+                draft.append(rng.choice(sorted(request.legal(*draft))) if rng.random() < 0.7 else 7)
+        rows = zip(*worker.sample(running, drafts), strict=True)
+        for request, draft in zip(running, drafts, strict=True):
+            tokens, masks = zip(*(next(rows) for _ in range(len(draft) + 1)), strict=True)
+            assert list(masks) == [request.legal(*draft[:depth]) for depth in range(len(draft) + 1)]
+            for proposed, sampled, mask in zip([*draft, None], tokens, masks, strict=True):
+                accepted = proposed in mask and rng.random() < 0.8
+                request.output.append(proposed if accepted else sampled)
+                if not accepted or request.finished:
+                    break
+    assert [request.called() for request in requests][1:] == ["get_file", "user"]
+
+
+def test_more_requests_than_a_first_batch_holds(folder, tiny_tokenizer):
+    worker = Worker(folder, 12)
+    requests = [
+        Request(tiny_tokenizer, TOOLS, tool["name"], turn='<tool_call>\n{"name": ') for tool in TOOLS * 4
+    ]
+    worker.admit(*requests)
+    for _ in range(3):
+        worker.step(requests)
+    assert [bench.size for (benches) in worker.processor._benches.values() for bench in benches] == [8, 12]
+
+
+def test_guides_are_shared_and_bounded(folder, tiny_tokenizer):
+    worker = Worker(folder, 1)
+    for number in [0, 0, *range(1, CATALOGS + 4)]:
+        request = Request(tiny_tokenizer, [{"name": f"tool{number}"}])
+        worker.admit(request)
+        worker.remove(request)
+    cache = worker.processor._guide.cache_info()
+    assert (cache.hits, cache.currsize, len(worker.processor._benches)) == (1, CATALOGS, 1)
+
+
+def test_a_prefill_that_the_choice_forbids_ends_only_its_own_request(folder, tiny_tokenizer):
+    worker, good = Worker(folder, 2), Request(tiny_tokenizer, TOOLS)
+    bad = Request(tiny_tokenizer, TOOLS, "get_file", turn='<tool_call>\n{"name": "browser_')
+    worker.admit(good, bad)
+    assert worker.sample([bad, good])[1] == [{tiny_tokenizer.eos_token_id}, good.legal()]
+    worker.remove(bad)
+    worker.admit(successor := Request(tiny_tokenizer, TOOLS))
+    worker.step([good, successor])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"maskdecode_tools": "[{"}, "not JSON"),
+        ({"maskdecode_tools": "[" * 100_000}, "not JSON"),
+        ({"maskdecode_tools": '"tools.json"'}, "JSON list"),
+        ({"maskdecode_tools": ["get_file"]}, "json.dumps"),
+        ({"maskdecode_tools": json.dumps(TOOLS * 2)}, "browser_open"),
+        ({"maskdecode_names": ["get_fil"]}, "get_file"),
+        ({"maskdecode_mode": "requird"}, "required"),
+        ({"maskdecode_max_calls": 0}, "max_calls"),
+        ({"maskdecode_format": "herms"}, "hermes"),
+        ({"maskdecode_format": ["hermes"]}, "one string"),
+        ({"maskdecode_strict": "no"}, "0 or 1"),
+        ({"maskdecode_name": "get_file"}, "maskdecode_names"),
+    ],
+)
+def test_a_bad_request_is_refused_at_admission(change, message):
+    with pytest.raises(VLLMValidationError, match=message):
+        validate(SamplingParams(extra_args=arguments(TOOLS, "get_file") | change))
+
+
+def test_structured_outputs_are_refused_beside_the_mask():
+    params = SamplingParams(
+        extra_args=arguments(TOOLS), structured_outputs=StructuredOutputsParams(regex="a")
+    )
+    with pytest.raises(VLLMValidationError, match="structured outputs"):
+        validate(params)
+
+
+def test_the_example_request(folder, tiny_tokenizer):
+    body = runpy.run_path(Path(__file__).parents[2] / "examples" / "vllm_request.py")["request_body"]()
+    request = Request(tiny_tokenizer, body["tools"], "lights_*", turn="<tool_call>")
+    request.params = ChatCompletionRequest.model_validate_json(json.dumps(body)).to_sampling_params(128, {})
+    worker = Worker(folder, 1)
+    worker.admit(request)
+    worker.finish([request])
+    assert request.called().startswith("lights_")
