@@ -18,6 +18,9 @@ AWKWARD_TEXT = (
     *("true", "null", "None", "False", "-0.5", "12", "1e-7", "[]", '{"a": 1}'),
 )
 
+_TOKENS = weakref.WeakKeyDictionary()  # by vocabulary
+_PATTERN_WORDS = weakref.WeakKeyDictionary()  # by guide
+
 
 def mask_row(matcher, vocab_size: int) -> np.ndarray:
     row = np.empty(-(-vocab_size // 32), np.int32)
@@ -85,8 +88,6 @@ def _is_set(row: np.ndarray, token: int) -> bool:
 class _Tokens:
     """A vocabulary's tokens, grouped the ways that a walk picks them."""
 
-    _of = weakref.WeakKeyDictionary()
-
     def __init__(self, spellings: list[bytes]) -> None:
         self.spelled = defaultdict(list)
         for token, spelling in enumerate(spellings):
@@ -101,14 +102,12 @@ class _Tokens:
 
     @classmethod
     def of(cls, vocabulary) -> "_Tokens":
-        if vocabulary not in cls._of:
-            cls._of[vocabulary] = cls(vocabulary.spellings)
-        return cls._of[vocabulary]
+        if vocabulary not in _TOKENS:
+            _TOKENS[vocabulary] = cls(vocabulary.spellings)
+        return _TOKENS[vocabulary]
 
 
 class _Walker:
-    _pattern_words = weakref.WeakKeyDictionary()
-
     def __init__(self, guide, matcher, rng: random.Random) -> None:
         self.guide, self.matcher, self.rng = guide, matcher, rng
         self.tokens = _Tokens.of(guide._vocabulary)
@@ -169,9 +168,9 @@ class _Walker:
         ]
 
     def _words_of_patterns(self) -> list[str]:
-        if self.guide not in self._pattern_words:
+        if self.guide not in _PATTERN_WORDS:
             schemas = json.dumps([tool.parameters for tool in self.guide.tools])
             patterns = map(json.loads, re.findall(r'"pattern": ("(?:[^"\\]|\\.)*")', schemas))
             runs = re.findall(r"(?:\\\W|[^\\^$.|?*+()\[\]{}\n])+", "\n".join(patterns))
-            self._pattern_words[self.guide] = ["", *sorted({run.replace("\\", "") for run in runs})]
-        return self._pattern_words[self.guide]
+            _PATTERN_WORDS[self.guide] = ["", *sorted({run.replace("\\", "") for run in runs})]
+        return _PATTERN_WORDS[self.guide]

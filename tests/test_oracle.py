@@ -1,0 +1,181 @@
+"""Whole masks against the oracle's, token by token. MASKDECODE_EFFORT=100 walks a hundred times as far."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from oracle import Oracle
+from samples import (
+    CALLS,
+    FORMATS,
+    OPEN_CALLS,
+    OPEN_SCHEMAS,
+    SCHEMAS,
+    array,
+    record,
+    several,
+    tools_of,
+    written,
+)
+from tiny import CONTROL, PIECES, build_tiny_tokenizer
+from walks import encode, mask_row, spell, walk
+
+import maskdecode as md
+
+pytestmark = pytest.mark.filterwarnings("ignore::maskdecode.errors.MaskdecodeWarning")
+
+EFFORT = int(os.environ.get("MASKDECODE_EFFORT", "1"))
+EVERY_SCHEMA = SCHEMAS | OPEN_SCHEMAS
+
+# Each with the tools that it allows (None: all), so that the oracle need not trust maskdecode's patterns.
+CHOICES = [
+    (md.required(), None),
+    (md.required(max_calls=1, max_thinking=0), None),
+    (md.auto(max_thinking=3), None),
+    (md.auto("get*", max_calls=2, max_thinking=1), ["get", "get_file"]),
+    (md.auto(exclude="*"), []),
+    (md.specified("browser_*", "get", "天气", max_calls=2), ["browser_open", "browser_click", "get", "天气"]),
+    (md.specified("get*", "union", exclude="get"), ["get_file", "union"]),
+    (md.none(), []),
+]
+
+
+class Comparison:
+    def __init__(self, tokenizer, format, schemas, vocab_size=None, **reading):
+        self.guide = md.compile(tools_of(schemas), tokenizer, format=format, vocab_size=vocab_size, **reading)
+        self.schemas, self.reading = schemas, reading
+        self.rng = random.Random(f"{format} {len(tokenizer)} {reading}")
+
+    def choose(self, choice, allowed=None):
+        self.choice = choice
+        self.oracle = Oracle(
+            {name: self.schemas[name] for name in (self.schemas if allowed is None else allowed)},
+            self.guide._vocabulary,
+            format=self.guide.format,
+            mode=choice.mode,
+            end_ids=self.guide.eos_token_ids,
+            width=self.guide.vocab_size,
+            max_calls=choice.max_calls,
+            max_thinking=choice.max_thinking,
+            **self.reading,
+        )
+        return self
+
+    def along_walks(self, count):
+        for _ in range(count):
+            matcher = self.guide.matcher(self.choice)
+            self._along(matcher, walk(self.guide, matcher, self.rng))
+
+    def along(self, text):
+        """Along a turn that must be legal."""
+        matcher = self.guide.matcher(self.choice)
+
+        def tokens():
+            for token in [*encode(self.guide, text), self.guide.eos_token_ids[0]]:
+                yield token
+                assert matcher.accept(token), text
+
+        self._along(matcher, tokens())
+
+    def _along(self, matcher, tokens):
+        self.oracle.restart()
+        ids = []
+        for token in tokens:
+            assert self._same_mask(matcher, ids)[token], f"both refuse the end of {self._show([*ids, token])}"
+            self.oracle.accept(token)
+            ids.append(token)
+        self._same_mask(matcher, ids)
+
+    def _same_mask(self, matcher, ids):
+        expected = self.oracle.mask()
+        row = mask_row(matcher, self.guide.vocab_size)
+        bits = np.unpackbits(row.view(np.uint8), bitorder="little").astype(bool)
+        actual, beyond = np.split(bits, [len(expected)])
+        assert not beyond.any()
+        if not np.array_equal(actual, expected):
+            extra, missing = (
+                [self._show([token]) for token in np.flatnonzero(tokens)[:10]]
+                for tokens in (actual & ~expected, expected & ~actual)
+            )
+            pytest.fail(f"{self.choice} after {self._show(ids)}: wrongly allows {extra} and blocks {missing}")
+        # `accept` does not read the mask, so it could be wrong alone. It must also leave the state as it is.
+        token = self.rng.randrange(len(expected))
+        assert expected[token] or not matcher.accept(token), f"accept takes {self._show([*ids, token])}"
+        return expected
+
+    def _show(self, ids):
+        return spell(self.guide, ids) if max(ids, default=0) < len(self.guide._vocabulary.spellings) else ids
+
+
+def turns(format, calls):
+    yield from (written(format, [call]) for call in calls)
+    yield "<think>\nHm <tool </thin\n</think>\n\n" + written(format, several(format, calls[:2]))
+
+
+def straddling_tokenizer(format):
+    """Tokens cut at random from real turns, so that many span several parts of a call. Tags are control."""
+    rng = random.Random(format)
+    text = "".join(turns(format, CALLS + OPEN_CALLS)).encode()
+    text += text.replace(b", ", b",").replace(b": ", b":")
+    pieces = {text[at : at + rng.randint(2, 24)] for at in rng.sample(range(len(text) - 24), 700)}
+    tags = ["[TOOL_CALLS]", "[ARGS]"]
+    return build_tiny_tokenizer(sorted(pieces | set(PIECES)), control=[*tags, *CONTROL], chat_template=None)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("straddling", [False, True])
+def test_every_choice_on_small_vocabularies(tiny_tokenizer, format, straddling):
+    comparison = Comparison(
+        straddling_tokenizer(format) if straddling else tiny_tokenizer, format, EVERY_SCHEMA
+    )
+    for choice, allowed in CHOICES:
+        comparison.choose(choice, allowed).along_walks(2 * EFFORT)
+    comparison.choose(md.auto())
+    for text in turns(format, CALLS + OPEN_CALLS):
+        comparison.along(text)
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen-xml"])
+@pytest.mark.parametrize("reading", [{}, {"key_order": "declared"}, {"undeclared_keys": "allow"}], ids=str)
+def test_each_tool_under_each_reading_of_its_schema(tiny_tokenizer, format, reading):
+    comparison = Comparison(tiny_tokenizer, format, EVERY_SCHEMA, **reading)
+    for name in EVERY_SCHEMA:
+        comparison.choose(md.specified(name, max_calls=1, max_thinking=0), [name]).along_walks(2 * EFFORT)
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen-xml"])
+def test_the_limits_on_digits_and_nesting(tiny_tokenizer, format):
+    chain = {"$ref": "#/$defs/link"}
+    link = record({"next": chain, "leaf": array(array({"type": "null"}), minItems=1)}, "leaf")
+    schema = record({"any": {}, "n": array({"type": "number"}), "chain": chain}) | {"$defs": {"link": link}}
+    lists, links = [], {"leaf": [[]]}
+    for _ in range(62):
+        lists = [lists]
+    for _ in range(60):
+        links = {"next": links, "leaf": [[]]}
+    numbers = [10**40 - 1, 1.7976931348623157e308, -5e-324, 0.30000000000000004]
+    comparison = Comparison(tiny_tokenizer, format, {"f": schema}).choose(md.required())
+    comparison.along(written(format, [("f", {"any": lists, "n": numbers, "chain": links})]))
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "width", "format"),
+    [
+        ("smol", None, "hermes"),
+        ("qwen", 151_936, "hermes"),
+        ("qwen", 151_936, "qwen-xml"),
+        ("smol", None, "llama3"),
+        ("mistral", None, "mistral"),
+        ("mistral", None, "mistral-v13"),
+        ("mistral", None, "llama3"),
+    ],
+)
+def test_real_vocabularies(request, vocabulary, width, format):
+    tokenizer = request.getfixturevalue(f"{vocabulary}_tokenizer")
+    comparison = Comparison(tokenizer, format, EVERY_SCHEMA if EFFORT > 1 else SCHEMAS, vocab_size=width)
+    comparison.choose(md.auto(max_thinking=4))
+    for calls in (CALLS[1:3], CALLS[3:7]):
+        comparison.along(written(format, several(format, calls)))
+    comparison.along_walks(1 + EFFORT // 4)
+    comparison.choose(*CHOICES[5]).along_walks(1 + EFFORT // 4)
