@@ -60,8 +60,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """`json` alone would keep the last of two members, and with it lose a constraint or a whole list."""
     members: dict[str, Any] = {}
     for key, value in pairs:
-        if members.setdefault(key, value) != value:
+        if key in members and members[key] != value:
             raise ToolError(f"the key {key!r:.60} has two different values in one object. Keep one.")
+        members[key] = value
     return members
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks of the agent loop. docs/agent-benchmarks.md has their commands."""

@@ -1,0 +1,53 @@
+"""What the agent benchmarks share: options, the model, and where results go."""
+
+import argparse
+import json
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+RESULTS = Path(__file__).resolve().parents[1] / "results"
+OURS, OTHER = "#1f6fb2", "#c8682b"
+
+
+def options(description: str | None, *, bfcl: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    if bfcl:
+        parser.add_argument("bfcl", type=Path, help="a folder with multiple.jsonl and possible_answer/")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
+    return parser
+
+
+def load(args: argparse.Namespace) -> tuple[Any, Any]:
+    torch.set_num_threads(args.threads)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
+    return model, AutoTokenizer.from_pretrained(args.model)
+
+
+def save(args: argparse.Namespace, name: str, results: dict[str, Any], figure: Figure | None = None) -> None:
+    """Write `name`.json and its plot, and print the summary."""
+    setup = {
+        "model": args.model,
+        "threads": args.threads,
+        "processor": _processor(),
+        **{package: version(package) for package in ("torch", "transformers")},
+    }
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / f"{name}.json").write_text(json.dumps({"setup": setup, **results}, indent=1) + "\n")
+    if figure:
+        figure.savefig(args.out / f"{name}.png", dpi=110)
+    print(json.dumps(results["summary"], indent=1))
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())

@@ -1,0 +1,90 @@
+"""The speed of decoding a call: jump-forward against `generate` with xgrammar's processor.
+
+Both start from the same prefilled cache and compiled grammar, so the clock covers decoding alone.
+"""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+import maskdecode as md
+from bench.agent import common
+from bench.agent.bfcl import Question, read_questions, xgrammar_processors
+from maskdecode.agent import Decoder
+
+MAX_NEW_TOKENS = 80
+
+
+@contextmanager
+def timed(model: Any, totals: Counter[str]) -> Iterator[None]:
+    hook = model.register_forward_pre_hook(lambda *_: totals.update(passes=1))
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    totals.update({"seconds": time.perf_counter() - wall, "cpu seconds": time.process_time() - cpu})
+    hook.remove()
+
+
+def race(
+    question: Question, model: Any, tokenizer: Any, xgrammar: Any, limit: int
+) -> dict[str, Counter[str]]:
+    guide = md.compile(question.tools, tokenizer)
+    prompt = guide.prompt(question.messages, md.auto())
+    decoder = Decoder(model, guide, do_sample=False)
+    decoder._cached.feed(prompt[:-1])
+    cache, processor = copy.deepcopy(decoder._cached._cache), xgrammar(question.tools)
+    ids = torch.tensor([prompt])
+    ours, theirs = Counter[str](), Counter[str]()
+    with timed(model, ours):
+        ours["tokens"] = len(decoder.generate(prompt, md.required(max_calls=1), max_new_tokens=limit).ids)
+    with timed(model, theirs):
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            logits_processor=[processor],
+            max_new_tokens=limit,
+            do_sample=False,
+            **{decoder._cached._cache_keyword: cache},
+        )
+    theirs["tokens"] = output.shape[1] - len(prompt)
+    return {"maskdecode": ours, "xgrammar": theirs}
+
+
+def main() -> None:
+    parser = common.options(__doc__, bfcl=True)
+    parser.add_argument("--prompts", type=int, default=10)
+    args = parser.parse_args()
+    questions = read_questions(args.bfcl, args.prompts)
+    model, tokenizer = common.load(args)
+    xgrammar = xgrammar_processors(tokenizer, model.config.vocab_size)
+
+    race(questions[0], model, tokenizer, xgrammar, limit=16)  # loads the kernels of both
+    races = [race(question, model, tokenizer, xgrammar, MAX_NEW_TOKENS) for question in questions]
+    summary: dict[str, Any] = {}
+    for name in ("maskdecode", "xgrammar"):
+        totals = sum((each[name] for each in races), Counter[str]())
+        summary[name] = {
+            "tokens": totals["tokens"],
+            "passes per token": round(totals["passes"] / totals["tokens"], 3),
+            "tokens per second": round(totals["tokens"] / totals["seconds"], 2),
+            "tokens per cpu second": round(totals["tokens"] / totals["cpu seconds"], 2),
+        }
+    figure = Figure(figsize=(7, 1.8), layout="constrained")
+    for axes, measure in zip(
+        figure.subplots(1, 2, sharey=True), ("tokens per second", "passes per token"), strict=True
+    ):
+        values = [each[measure] for each in summary.values()]
+        axes.bar_label(axes.barh(list(summary), values, color=[common.OURS, common.OTHER]))
+        axes.set(title=measure, xlim=(0, max(values) * 1.2))
+    ours, theirs = (each["tokens per second"] for each in summary.values())
+    summary["speed-up"] = round(ours / theirs, 2)
+    common.save(args, "agent-decoding", {"summary": summary, "prompts": races}, figure)
+
+
+if __name__ == "__main__":
+    main()

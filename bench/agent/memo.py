@@ -1,0 +1,56 @@
+"""Many greedy decodes of one prompt for little more than the price of one. Never used for timing.
+
+The methods under test mostly write the same tokens. So logits are remembered by the ids that led to them,
+and each pass also covers a guess at what follows, which costs a CPU little. A wrong guess is never read.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from maskdecode.agent import Decoder
+from maskdecode.agent.cache import CachedModel
+
+_CONTEXT, _GUESS = 3, 12
+
+
+class MemoModel(CachedModel):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._real = CachedModel(model)
+        self._known: dict[tuple[int, ...], torch.Tensor] = {}
+        self._followers: dict[tuple[int, ...], list[int]] = {}
+
+    def decoder(self, guide: Any) -> Decoder:
+        """The library's decoder, running on these logits."""
+        decoder = Decoder(self.model, guide, do_sample=False)
+        decoder._cached = self
+        return decoder
+
+    def learn(self, ids: list[int]) -> None:
+        """Let later guesses continue as `ids` did."""
+        for end in range(_CONTEXT, len(ids)):
+            self._followers[tuple(ids[end - _CONTEXT : end])] = ids[end : end + _GUESS]
+
+    def rewind(self, ids: Sequence[int]) -> int:
+        self.ids = list(ids)
+        return len(self.ids)
+
+    def feed(self, tokens: Sequence[int], last: int = 1) -> torch.Tensor:
+        self.ids += tokens
+        ids, first = self.ids, len(self.ids) - last + 1
+        keys = [tuple(ids[:end]) for end in range(first, len(ids) + 1)]
+        if not all(key in self._known for key in keys):
+            guessed = ids + self._followers.get(tuple(ids[-_CONTEXT:]), [])
+            seen = self._real.rewind(ids[: first - 1])
+            for end, row in enumerate(self._real.feed(guessed[seen:], len(guessed) - first + 1), first):
+                self._known.setdefault(tuple(guessed[:end]), row)
+        return torch.stack([self._known[key] for key in keys])
+
+
+def store_weights_by_column(model: Any) -> None:
+    """The same numbers, in the layout that a CPU multiplies by one or two rows fastest."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight = torch.nn.Parameter(module.weight.t().contiguous().t(), requires_grad=False)

@@ -1,0 +1,34 @@
+"""A small shop as an MCP server over stdio. mcp_agent.py starts it."""
+
+from typing import Annotated, Literal
+
+from mcp.server.mcpserver import MCPServer
+from pydantic import Field
+
+Item = Literal["apples", "bread", "milk"]
+
+server = MCPServer("shop", log_level="WARNING")
+stock = {"apples": 12, "bread": 4, "milk": 0}
+
+
+@server.tool()
+def stock_list() -> str:
+    """List the items that the shop sells."""
+    return ", ".join(stock)
+
+
+@server.tool()
+def stock_count(item: Item) -> str:
+    """Count how many of an item are in stock."""
+    return f"{stock[item]} {item} in stock"
+
+
+@server.tool()
+def order_place(item: Item, quantity: Annotated[int, Field(ge=1, le=50)]) -> str:
+    """Order more of an item."""
+    stock[item] += quantity
+    return f"Ordered {quantity} {item}."
+
+
+if __name__ == "__main__":
+    server.run()

@@ -1,0 +1,92 @@
+"""A bounded cache from states to masks.
+
+Entries are appended to a ring, where the newest overwrite the oldest, and are found through a small
+hash index of their positions. Positions only grow, so an overwritten entry is known by its age.
+"""
+
+import numpy as np
+
+from maskdecode_kernels.context import CACHE_WORDS, INDEX_SLOTS, Array, Size, int64s, length_of
+from maskdecode_kernels.jit import Words, constants, inlined, shared
+from maskdecode_kernels.layout import Phase, State
+from maskdecode_kernels.memory import copy, tail
+
+WAYS = 4  # index slots in which an entry may be
+ANY_CHOICE = 0
+GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+@constants
+class Entry:
+    """The state follows it, and then the patches: a word's index above 32 bits to set in that word."""
+
+    HASH = 0
+    SERIAL = 1  # of the allowed set that the mask depends on, or ANY_CHOICE
+    PATCHES = 2
+    SIZE = 3
+
+
+@inlined
+def hash_state(state: Words, serial: int) -> int:
+    # Only names set choices apart here; in other states a mask seldom depends on the choice.
+    mixed = np.uint64(serial if state[State.PHASE] == Phase.NAME else 0)
+    for index in range(state[State.TOP]):
+        mixed = np.uint64(33) * mixed + (mixed >> np.uint64(47) ^ np.uint64(state[index]))
+    return np.int64(np.multiply(mixed, GOLDEN_RATIO) >> np.uint64(24))  # type: ignore[return-value]
+
+
+@inlined
+def _entry_at(context: Words, position: int) -> Words:
+    return tail(int64s(context, Array.CACHE), position & CACHE_WORDS - 1)
+
+
+@inlined
+def _bucket(context: Words, state_hash: int) -> Words:
+    return tail(int64s(context, Array.INDEX), state_hash >> 20 & INDEX_SLOTS - WAYS)
+
+
+@inlined
+def find(context: Words, state: Words, serial: int, state_hash: int) -> int:
+    """The position of this state's entry, or 0."""
+    # The entry being written overwrites the oldest before the head moves, so those count as gone.
+    largest_entry = length_of(context, Array.CACHE) - CACHE_WORDS
+    oldest = max(int64s(context, Array.SIZES)[Size.CACHE_HEAD] - CACHE_WORDS + largest_entry, 1)
+    bucket = _bucket(context, state_hash)
+    for way in range(WAYS):
+        entry = _entry_at(context, bucket[way])
+        if bucket[way] >= oldest and entry[Entry.HASH] == state_hash and entry[Entry.SERIAL] in (ANY_CHOICE, serial):
+            difference = 0
+            for index in range(state[State.TOP]):
+                difference |= entry[Entry.SIZE + index] ^ state[index]
+            if not difference:
+                return bucket[way]
+    return 0
+
+
+@inlined
+def patches_of(context: Words, position: int) -> tuple[Words, int]:
+    entry = _entry_at(context, position)
+    return tail(entry, Entry.SIZE + entry[Entry.SIZE + State.TOP]), entry[Entry.PATCHES]
+
+
+@shared
+def begin_entry(context: Words, state: Words, state_hash: int) -> Words:
+    """Start an entry, and return where its patches go. The ring has room past its end for a whole one."""
+    entry = _entry_at(context, int64s(context, Array.SIZES)[Size.CACHE_HEAD])
+    entry[Entry.HASH] = state_hash
+    copy(tail(entry, Entry.SIZE), state, state[State.TOP])
+    return tail(entry, Entry.SIZE + state[State.TOP])
+
+
+@shared
+def end_entry(context: Words, patches: int, serial: int) -> None:
+    sizes = int64s(context, Array.SIZES)
+    position = sizes[Size.CACHE_HEAD]
+    entry = _entry_at(context, position)
+    entry[Entry.SERIAL], entry[Entry.PATCHES] = serial, patches
+    sizes[Size.CACHE_HEAD] += Entry.SIZE + entry[Entry.SIZE + State.TOP] + patches
+    bucket, oldest = _bucket(context, entry[Entry.HASH]), 0
+    for way in range(1, WAYS):
+        if bucket[way] < bucket[oldest]:
+            oldest = way
+    bucket[oldest] = position

@@ -1,0 +1,143 @@
+"""The CPU kernels' entry points. Importing this module compiles them, or loads them from disk.
+
+`context` is a Context's address; `allowed` and `state` are the addresses of those records. Whatever comes
+from a user, such as a token id or a row's length, is checked here or by the caller.
+"""
+
+import numpy as np
+
+from maskdecode_kernels.characters import Byte
+from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of, open_context, uint8s
+from maskdecode_kernels.jit import Words, constants, inlined, kernel, shared, word
+from maskdecode_kernels.layout import NO_TOKEN, Header, Markup, Phase, Row, State, Token
+from maskdecode_kernels.logits import mask_row
+from maskdecode_kernels.lookahead import byte_class, expected_classes
+from maskdecode_kernels.machine import advance, end_turn, step
+from maskdecode_kernels.masks import fill_mask
+from maskdecode_kernels.memory import copy, tail, view
+
+
+@constants
+class Verdict:
+    OUT_OF_RANGE = -1
+    REFUSED = 0
+    ACCEPTED = 1
+
+
+@inlined
+def _open(context_address: int, allowed_address: int, state_address: int) -> tuple[Words, Words, Words]:
+    context = open_context(context_address)
+    allowed = view(allowed_address, int64s(context, Array.SIZES)[Size.ALLOWED_WORDS], np.int64)
+    return context, allowed, view(state_address, int64s(context, Array.TABLES)[Header.STATE_WORDS], np.int64)
+
+
+@shared
+def _take(context: Words, allowed: Words, state: Words, token: int) -> bool:
+    tables, offsets = int64s(context, Array.TABLES), int32s(context, Array.OFFSETS)
+    kind = uint8s(context, Array.KINDS)[token] if 0 <= token < length_of(context, Array.KINDS) else Token.NEVER
+    if kind == Token.TEXT:
+        spellings = uint8s(context, Array.SPELLINGS)
+        return advance(tables, state, allowed, spellings, word(offsets[token]), word(offsets[token + 1]))
+    return kind == Token.END and end_turn(tables, state)
+
+
+@kernel("int64(int64, int64, int64, int64)")
+def accept(context_address: int, allowed_address: int, state_address: int, token: int) -> int:
+    """Advance by a token, or leave the state as it was."""
+    context, allowed, state = _open(context_address, allowed_address, state_address)
+    if not 0 <= token < length_of(context, Array.KINDS):
+        return Verdict.OUT_OF_RANGE
+    trial = int64s(context, Array.STATES)
+    copy(trial, state, state[State.TOP])
+    if not _take(context, allowed, trial, token):
+        return Verdict.REFUSED
+    copy(state, trial, trial[State.TOP])
+    return Verdict.ACCEPTED
+
+
+@kernel("boolean(int64, int64, int64, int32[::1])")
+def fill(context_address: int, allowed_address: int, state_address: int, row: Words) -> bool:
+    """Write the state's mask, unless `row` has the wrong length."""
+    context, allowed, state = _open(context_address, allowed_address, state_address)
+    if len(row) != length_of(context, Array.ROW):
+        return False
+    fill_mask(context, allowed, state, view(word(row.ctypes.data), len(row), np.int32))
+    return True
+
+
+@shared
+def _only_byte(tables: Words, state: Words, allowed: Words, trial: Words) -> int:
+    phase = state[State.PHASE]
+    if phase == Phase.MARKUP:
+        return tables[state[State.NODE] + Markup.USUAL_BYTE]
+    if phase in (Phase.KEY_OR_SPACE, Phase.VALUE_OR_SPACE):
+        return Byte.SPACE
+    classes, found = expected_classes(tables, state), -1
+    for byte in range(256):
+        if classes >> byte_class(byte) & 1:
+            copy(trial, state, state[State.TOP])
+            if step(tables, trial, allowed, byte):
+                if found >= 0:
+                    return -1
+                found = byte
+    return found
+
+
+@kernel("int64(int64, int64, int64, uint8[::1])")
+def forced_bytes(context_address: int, allowed_address: int, state_address: int, out: Words) -> int:
+    """Write the bytes that must come next, with the template's spacing, and return how many."""
+    context, allowed, state = _open(context_address, allowed_address, state_address)
+    tables, ahead = int64s(context, Array.TABLES), int64s(context, Array.STATES)
+    copy(ahead, state, state[State.TOP])
+    for count in range(len(out)):
+        byte = _only_byte(tables, ahead, allowed, tail(ahead, tables[Header.STATE_WORDS]))
+        if byte < 0:
+            return count
+        step(tables, ahead, allowed, byte)
+        out[count] = byte
+    return len(out)
+
+
+@kernel("void(int64[::1], int64, int64, int64, int64)", nogil=True)
+def apply_masks(scores: Words, rows: int, masks_address: int, mask_stride: int, words: int) -> None:
+    for row in range(rows):
+        mask = view(masks_address + 4 * row * mask_stride, words, np.int32)
+        mask_row(view(word(scores.ctypes.data), len(scores), np.int64), row, mask, words, False)
+
+
+@kernel("void(int64, int64[:, ::1], int64[::1], int64[::1], int64[::1], int64, int64)", nogil=True)
+def step_rows(
+    context_address: int, records: Words, rows: Words, tokens: Words, scores: Words, first: int, end: int
+) -> None:
+    """For score rows `first` to `end`: advance the batch row by its token, and mask the scores."""
+    context = open_context(context_address)
+    mask, words = int32s(context, Array.ROW), length_of(context, Array.ROW)
+    state_words = int64s(context, Array.TABLES)[Header.STATE_WORDS]
+    ring_start = Row.SIZE + int64s(context, Array.SIZES)[Size.ALLOWED_WORDS]
+    ring_slots = (records.shape[1] - ring_start) // state_words
+    for index in range(first, end):
+        record = view(word(records.ctypes.data) + rows[index] * records.strides[0], records.shape[1], np.int64)
+        allowed = tail(record, Row.SIZE)
+        state = tail(record, ring_start + record[Row.SLOT] * state_words)
+        if tokens[index] != NO_TOKEN:
+            record[Row.SLOT] = (record[Row.SLOT] + 1) % ring_slots
+            record[Row.UNDOABLE] = min(record[Row.UNDOABLE] + 1, ring_slots - 1)
+            previous, state = state, tail(record, ring_start + record[Row.SLOT] * state_words)
+            copy(state, previous, previous[State.TOP])
+            if state[State.PHASE] >= Phase.MARKUP and not _take(context, allowed, state, tokens[index]):
+                state[State.PHASE] = Phase.FAILED
+        while True:
+            fill_mask(context, allowed, state, mask)
+            if _any(mask, words):
+                break
+            state[State.PHASE] = Phase.FAILED  # the vocabulary cannot spell what must come next
+        if mask_row(view(word(scores.ctypes.data), len(scores), np.int64), index, mask, words, True):
+            record[Row.OVERRULED] = 1
+
+
+@inlined
+def _any(mask: Words, words: int) -> bool:
+    index = 0
+    while index < words and not mask[index]:
+        index += 1
+    return index < words

@@ -1,0 +1,59 @@
+"""How functions become numba code."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Namespace = TypeVar("Namespace", bound=type)
+
+Words = Any
+"""Integers that can be indexed: a pointer in compiled code, an array under bounds checks or without the JIT."""
+
+word: Callable[[Any], int] = np.int64  # type: ignore[assignment]
+"""Widens a narrow integer, so that the function it is passed to is compiled for one type only."""
+
+BOUNDS_CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
+
+# Nothing here allocates or divides by zero, so reference counts and division checks are left out.
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+# numba's cache notices a change to a kernel's own file, but not to the files that it calls.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_BUILD = hashlib.sha256(_SOURCES + bytes([BOUNDS_CHECKED])).hexdigest()[:12]
+
+
+def constants(namespace: Namespace) -> Namespace:
+    """Turn a class of integers into a module, whose attributes numba folds at compile time."""
+    module = ModuleType(namespace.__name__, namespace.__doc__)
+    vars(module).update({name: value for name, value in vars(namespace).items() if name.isupper()})
+    return cast(Namespace, module)
+
+
+def shared(function: Function) -> Function:
+    """Plain Python that is compiled into whichever CPU or CUDA kernel calls it."""
+    return cast(Function, register_jitable(**OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """Like `shared`, for the few small functions on the hottest paths."""
+    return cast(Function, register_jitable(forceinline=True, **OPTIONS)(function))
+
+
+def kernel(signature: Any, **options: bool) -> Callable[[Function], Function]:
+    """An entry point from Python, compiled at once and kept on disk where a folder is writable."""
+
+    def compile_kernel(function: Function) -> Function:
+        function.__qualname__ += f"_{_BUILD}"
+        try:
+            return numba.njit(signature, cache=True, **OPTIONS | options)(function)
+        except RuntimeError:  # no writable cache folder
+            return numba.njit(signature, **OPTIONS | options)(function)
+
+    return compile_kernel

@@ -1,0 +1,280 @@
+"""The records that the compiler writes and the machine reads.
+
+A guide's *tables* are one array of int64 words, and an *address* is an index into it; 0 means none.
+A sequence's *state* is another such array. Each class below gives the offsets of one record's fields.
+
+A JSON value may have several *shapes* at once, as in `anyOf`. They are followed side by side as the
+bits of one word, so the machine is deterministic and never backtracks.
+"""
+
+from maskdecode_kernels.jit import constants
+
+MAX_DEPTH = 64  # nested arrays and objects, the arguments included
+MAX_SHAPES = 63  # the bits of a non-negative word
+REMEMBERED_KEYS = 64  # undeclared keys whose hashes are kept, over all open objects
+UNBOUNDED = 1 << 60
+NO_TOKEN = -1
+
+SET_SHIFT = 5  # sets of keys, tools and tokens have 32 members to a word
+
+
+@constants
+class Header:
+    """At address 0."""
+
+    STATE_WORDS = 0  # the most that a state can need
+    NAMES = 1  # Lexeme whose leaves are the tools
+    TOOLS = 2  # a Member with one Need for each leaf of NAMES
+    ARGUMENTS_PHASE = 3  # VALUE, VALUE_OR_SPACE or RAW_KEY
+    AFTER_NAME = 4  # Markup, as are the next three
+    AFTER_CALL = 5
+    AFTER_LAST_CALL = 6
+    AFTER_XML_VALUE = 7
+    SIZE = 8
+
+
+@constants
+class Edge:
+    """A Node or Markup is followed by its edges, sorted and disjoint."""
+
+    FIRST = 0  # code points for a Node, bytes for Markup
+    LAST = 1
+    TARGET = 2  # relative to the node that the edge leaves
+    SIZE = 3
+
+
+@constants
+class Markup:
+    """A position in everything around names and arguments: prose, thinking, tags and separators."""
+
+    EDGES = 0
+    ROLE = 1
+    MAY_END = 2
+    FREE = 3  # whether every token that completes no tag is legal
+    USUAL_BYTE = 4  # the one byte that the model's template would write next, or -1
+    HURRIED = 5  # while thinking: where to go on once the budget is spent
+    SIZE = 6
+
+
+@constants
+class Role:
+    TAG = 0
+    PROSE = 1
+    THINKING = 2
+    NAME_FOLLOWS = 3
+    ARGUMENTS_FOLLOW = 4
+    KEY_FOLLOWS = 5
+
+
+@constants
+class Lexeme:
+    """An automaton over characters, for a name, key, string or number. Its Guards follow it."""
+
+    START = 0  # the first Node, relative to this record
+    LISTED = 1  # whether it is only a trie; then printable ASCII may not be escaped
+    GUARDS = 2
+    LENGTH_CAP = 3  # the length register stops here
+    MODULUS = 4  # of the remainder register; 1 if no shape has a multiple
+    SETTLED = 5  # from this length on, no minimum matters
+    ROOMY = 6  # up to this length, no maximum matters
+    SIZE = 7
+
+
+@constants
+class Guard:
+    """A condition on one shape that is kept in a register, so that no table grows with its bound."""
+
+    SHAPE = 0  # as a bit
+    MIN_LENGTH = 1
+    MAX_LENGTH = 2
+    MULTIPLE = 3  # 1 for a length guard
+    SIZE = 4
+
+
+@constants
+class Node:
+    """A state of a Lexeme. Its edges follow it, and then an Outlook for each Guard."""
+
+    EDGES = 0
+    ACCEPTS = 1  # the shapes that may end here, or IS_LEAF
+    REACHES = 2  # the shapes that may end here or further on
+    FREE = 3  # the shapes for which any text may follow
+    FIRST_LEAF = 4  # the tools or declared keys at or below this node, in sorted order
+    END_LEAF = 5
+    SIZE = 6
+
+    IS_LEAF = -1  # FIRST_LEAF ends here
+
+
+@constants
+class Outlook:
+    """What lies ahead of a Node for one guarded shape."""
+
+    SHORTEST = 0  # for a length: the fewest and the most characters still to come
+    LONGEST = 1
+    TIGHT = 0  # for a multiple: whether one is known to lie ahead,
+    FREE_DIGITS = 1  # and else how many arbitrary digits may follow, or -1
+    SIZE = 2
+
+
+@constants
+class Kind:
+    """A Value is one Branch for each of these."""
+
+    STRING = 0  # in XML arguments, every scalar
+    BARE = 1  # numbers, true, false and null
+    OBJECT = 2
+    ARRAY = 3
+    COUNT = 4
+
+
+@constants
+class Branch:
+    ADDRESS = 0  # Lexeme or Group
+    SHIFT = 1  # where its shapes lie among the value's
+    SHAPES = 2  # all of them, unshifted
+    SIZE = 3
+
+
+@constants
+class Group:
+    """The object shapes, or the array shapes, of a value. A Variant for each follows it."""
+
+    KEYS = 0  # Lexeme: declared keys as leaves, other keys as one shape per variant; 0 for arrays
+    SLOTS = 1  # declared keys or prefix items; one more slot stands for all the rest
+    MEMBERS = 2  # a Member for each slot
+    MEMBER_WORDS = 3
+    SEEN_WORDS = 4
+    COUNT_CAP = 5  # the count register stops here
+    ORDERED = 6
+    CLOSER = 7  # in XML arguments, the leaf that ends them; else -1
+    SIZE = 8
+
+
+@constants
+class Variant:
+    MIN_COUNT = 0
+    MAX_COUNT = 1
+    DEPTH = 2  # the least nesting that completes it
+    REQUIRED = 3  # a set of slots
+    DEPENDENCIES = 4  # pairs of slots: the first needs the second
+    DEPENDENCIES_END = 5
+    SIZE = 6
+
+
+@constants
+class Member:
+    """What may stand in one slot. A Need for each variant follows it."""
+
+    VALUE = 0
+    SIZE = 1
+
+
+@constants
+class Need:
+    SHAPES = 0  # those of the value's shapes that satisfy this variant; none if it forbids the slot
+    DEPTH = 1
+    RANK = 2  # the key's place in this variant's declared order, or -1
+    SIZE = 3
+
+
+@constants
+class State:
+    """The registers. A stack of Frames follows them; words from TOP on mean nothing."""
+
+    TOP = 0
+    PHASE = 1
+    THINKING_LEFT = 2  # tokens, or -1
+    CALLS_LEFT = 3  # or -1
+    FRAME = 4  # the innermost one
+    DEPTH = 5
+    REMEMBERED = 6
+    NODE = 7  # Node or Markup. This and the rest are zero between lexemes, so equal states look equal.
+    LEXEME = 8
+    SHAPES = 9
+    LENGTH = 10
+    REMAINDER = 11
+    PENDING = 12  # see characters.py
+    CODE = 13
+    KEY_HASH = 14
+    SIZE = 15
+
+
+@constants
+class Frame:
+    """An open array or object. The set of seen slots follows it, and then the hashes of undeclared keys.
+
+    The outermost frame stands for the call: it has no group, and its member is the tool.
+    """
+
+    PARENT = 0
+    GROUP = 1
+    ALIVE = 2  # the variants that fit so far; each of them can still be completed
+    COUNT = 3
+    MEMBER = 4  # the one being written
+    SIZE = 5
+
+
+@constants
+class Phase:
+    ENDED = 0
+    FAILED = 1
+    MARKUP = 2
+    FIRST_KEY = 3
+    KEY_OR_SPACE = 4
+    KEY_QUOTE = 5
+    COLON = 6
+    FIRST_ITEM = 7
+    VALUE_OR_SPACE = 8
+    VALUE = 9
+    AFTER_VALUE = 10
+    # From here on a lexeme is being read.
+    BARE = 11
+    KEY = 12
+    STRING = 13
+    # These have no quotes or escapes, and end with a terminator that is part of their language.
+    NAME = 14
+    RAW_KEY = 15
+    RAW_VALUE = 16
+
+
+@constants
+class Allowed:
+    """The run-time half of a choice. The set of allowed leaves of Header.NAMES follows it."""
+
+    SERIAL = 0  # positive, and never shared by different sets
+    SIZE = 1
+
+
+@constants
+class Token:
+    """What a token id is to a guide."""
+
+    NEVER = 0
+    TEXT = 1
+    END = 2
+
+
+@constants
+class Slice:
+    """A kind of state in which most tokens are known to be legal without stepping through them."""
+
+    NONE = 0
+    PROSE = 1
+    STRING = 2
+    RAW = 3
+    COUNT = 4
+
+    # A token's cost in a slice is the number of characters that it begins, or one of these.
+    TRY = -1
+    NEVER = -2
+
+
+@constants
+class Row:
+    """A sequence of a batch. Its Allowed follows it, and then a ring of its latest states."""
+
+    SLOT = 0  # the current state's place in the ring
+    UNDOABLE = 1  # how many earlier states the ring still holds
+    OVERRULED = 2  # whether its legal scores have ever all been -inf
+    SIZE = 3

@@ -1,0 +1,110 @@
+"""What a driver can know about a state without stepping, so that it steps through few tokens."""
+
+from maskdecode_kernels.characters import Byte, Pending
+from maskdecode_kernels.jit import Words, inlined, shared
+from maskdecode_kernels.layout import (
+    UNBOUNDED,
+    Edge,
+    Guard,
+    Header,
+    Lexeme,
+    Markup,
+    Node,
+    Outlook,
+    Phase,
+    Slice,
+    State,
+)
+from maskdecode_kernels.lexemes import edges_end
+
+CONTROL_CLASS, NON_ASCII_CLASS = 3, 4  # shared with "#" and "$", which are seldom expected
+
+
+@inlined
+def byte_class(byte: int) -> int:
+    """One of 63 classes, so that a set of them is a word. The two cases of a letter share one."""
+    if byte < Byte.SPACE:
+        return CONTROL_CLASS
+    if byte >= Byte.NON_ASCII:
+        return NON_ASCII_CLASS
+    return min(byte - (0x40 if byte >= 0x60 else 0x20), 62)
+
+
+def _classes(text: bytes) -> int:
+    return sum({1 << byte_class(byte) for byte in text})
+
+
+ALL_CLASSES = (1 << 63) - 1
+IN_QUOTES = _classes(b'"\\')
+AFTER_VALUE = _classes(b",]}")
+BEFORE_KEY = _classes(b' "}')
+BEFORE_VALUE = _classes(b' "{[]-0123456789tfn')
+AFTER_KEY = _classes(b":")
+
+
+@shared
+def _edge_classes(tables: Words, node: int) -> int:
+    classes = 0
+    for edge in range(node + Node.SIZE, edges_end(tables, node), Edge.SIZE):
+        first, last = min(tables[edge + Edge.FIRST], Byte.NON_ASCII), min(tables[edge + Edge.LAST], Byte.NON_ASCII)
+        if last - first > 26:
+            return ALL_CLASSES
+        for byte in range(first, last + 1):
+            classes |= 1 << byte_class(byte)
+    return classes
+
+
+@shared
+def expected_classes(tables: Words, state: Words) -> int:
+    """A set of byte classes that holds every byte which `step` would take, and few others."""
+    phase, node = state[State.PHASE], state[State.NODE]
+    if phase >= Phase.BARE:
+        if state[State.PENDING] != Pending.NOTHING:
+            return ALL_CLASSES if state[State.PENDING] > Pending.HEX else 1 << NON_ASCII_CLASS
+        if tables[node + Node.FREE]:
+            return ALL_CLASSES
+        endings = AFTER_VALUE if phase == Phase.BARE else IN_QUOTES if phase < Phase.NAME else 0
+        return endings | _edge_classes(tables, node)
+    if phase <= Phase.MARKUP:
+        return _edge_classes(tables, node) if phase == Phase.MARKUP else 0
+    if phase == Phase.AFTER_VALUE:
+        return AFTER_VALUE
+    if phase == Phase.COLON:
+        return AFTER_KEY
+    if phase <= Phase.KEY_QUOTE:
+        return BEFORE_KEY
+    return ALL_CLASSES if phase == Phase.VALUE and tables[Header.ARGUMENTS_PHASE] == Phase.RAW_KEY else BEFORE_VALUE
+
+
+@shared
+def slice_of(tables: Words, state: Words) -> tuple[int, int]:
+    """The Slice that applies, and the greatest cost at which its tokens are legal."""
+    phase, node = state[State.PHASE], state[State.NODE]
+    if phase == Phase.MARKUP and tables[node + Markup.FREE]:
+        return Slice.PROSE, UNBOUNDED
+    if phase not in (Phase.STRING, Phase.KEY, Phase.RAW_VALUE) or state[State.PENDING] != Pending.NOTHING:
+        return Slice.NONE, 0
+    lexeme, free = state[State.LEXEME], state[State.SHAPES] & tables[node + Node.FREE]
+    budget, unlimited = 0, free
+    for index in range(tables[lexeme + Lexeme.GUARDS]):
+        guard = lexeme + Lexeme.SIZE + index * Guard.SIZE
+        if free & tables[guard + Guard.SHAPE] and tables[guard + Guard.MAX_LENGTH] != UNBOUNDED:
+            unlimited &= ~tables[guard + Guard.SHAPE]
+            shortest = tables[edges_end(tables, node) + index * Outlook.SIZE + Outlook.SHORTEST]
+            budget = max(budget, tables[guard + Guard.MAX_LENGTH] - state[State.LENGTH] - shortest)
+    has_leaves = tables[node + Node.FIRST_LEAF] < tables[node + Node.END_LEAF]
+    if unlimited:
+        budget = UNBOUNDED
+    elif not free or free != state[State.SHAPES] or has_leaves:  # something else may take a longer token
+        return Slice.NONE, 0
+    return (Slice.RAW if phase == Phase.RAW_VALUE else Slice.STRING), budget
+
+
+@shared
+def forget_distant_limits(tables: Words, state: Words, horizon: int) -> None:
+    """Reset the counters that cannot matter within `horizon` bytes, so that more states share a mask."""
+    state[State.THINKING_LEFT] = 0
+    if state[State.PHASE] >= Phase.BARE:
+        settled = tables[state[State.LEXEME] + Lexeme.SETTLED]
+        if settled <= state[State.LENGTH] <= tables[state[State.LEXEME] + Lexeme.ROOMY] - horizon:
+            state[State.LENGTH] = settled

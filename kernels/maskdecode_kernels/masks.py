@@ -1,0 +1,116 @@
+"""A state's mask on the CPU.
+
+The obvious way steps through every token. A trie shares the steps of common prefixes and drops a subtree
+at its first refused byte; `expected_classes` skips most of the bytes that would be refused; a slice supplies
+the tokens that stay inside a string or prose; and a cache keeps what the walk added to the slice.
+"""
+
+import numpy as np
+
+from maskdecode_kernels import cache
+from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of
+from maskdecode_kernels.jit import Words, inlined, shared, word
+from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Phase, Slice, State
+from maskdecode_kernels.lookahead import expected_classes, forget_distant_limits, slice_of
+from maskdecode_kernels.machine import may_end, step
+from maskdecode_kernels.memory import clear, copy, tail
+from maskdecode_kernels.vocabulary import Twig
+
+# A stack item is a trie node, the level of its parent's state, and whether it may overwrite that state.
+LEVEL_SHIFT, NODE_SHIFT = 1, 32
+
+
+@inlined
+def _bit(token: int) -> int:
+    return np.int32(np.int64(1) << (token & 31))  # type: ignore[return-value]
+
+
+@inlined
+def _push_children(trie: Words, node: int, classes: int, level: int, stack: Words, height: int) -> int:
+    is_last = min(level, 1)  # the first pushed is visited last; level 0 is kept for the next walk
+    for child in range(trie[node + Twig.CHILDREN], trie[node + Twig.SIZE + Twig.CHILDREN], Twig.SIZE):
+        if classes >> trie[child + Twig.CLASS] & 1:
+            stack[height] = child << NODE_SHIFT | level << LEVEL_SHIFT | is_last
+            height += 1
+            is_last = 0
+    return height
+
+
+@shared
+def _walk(
+    context: Words, allowed: Words, trie: Words, base: Words, row: Words, touched: Words, count: int
+) -> tuple[int, bool]:
+    """Add to `row` the trie's tokens that are legal from the state at level 0.
+
+    Appends to `touched` each word that comes to differ from `base`. Returns the new count of those, and
+    whether the allowed tools had a say.
+    """
+    tables, twins = int64s(context, Array.TABLES), int32s(context, Array.TWINS)
+    states, stack = int64s(context, Array.STATES), int64s(context, Array.STACK)
+    state_words, met_names = tables[Header.STATE_WORDS], False
+    height = _push_children(trie, 0, expected_classes(tables, states), 0, stack, 0)
+    while height:
+        height -= 1
+        node, level = stack[height] >> NODE_SHIFT, (stack[height] & 0xFFFFFFFF) >> LEVEL_SHIFT
+        state = tail(states, level * state_words)
+        if not stack[height] & 1:
+            parent, state = state, tail(state, state_words)
+            copy(state, parent, parent[State.TOP])
+            level += 1
+        met_names |= state[State.PHASE] == Phase.NAME
+        if not step(tables, state, allowed, word(trie[node + Twig.BYTE])):
+            continue
+        token = word(trie[node + Twig.TOKEN])
+        while token >= 0:
+            index = token >> SET_SHIFT
+            touched[count] = index
+            count += row[index] == base[index]
+            row[index] |= _bit(token)
+            token = word(twins[token]) if trie[node + Twig.HAS_TWINS] else -1
+        if trie[node + Twig.CHILDREN] < trie[node + Twig.SIZE + Twig.CHILDREN]:
+            height = _push_children(trie, node, expected_classes(tables, state), level, stack, height)
+    return count, met_names
+
+
+@shared
+def _walk_and_cache(context: Words, allowed: Words, part: int, base: Words, row: Words, state_hash: int) -> None:
+    patches = cache.begin_entry(context, int64s(context, Array.STATES), state_hash)
+    count, serial = 0, cache.ANY_CHOICE
+    for trie in (Array.TRIES + part, Array.TAGS):
+        count, met_names = _walk(context, allowed, int32s(context, trie), base, row, patches, count)
+        if met_names:
+            serial = allowed[Allowed.SERIAL]
+    for patch in range(count):
+        index = patches[patch]
+        patches[patch] = index << 32 | word(row[index] ^ base[index]) & 0xFFFFFFFF
+    cache.end_entry(context, count, serial)
+
+
+@shared
+def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
+    tables, sizes = int64s(context, Array.TABLES), int64s(context, Array.SIZES)
+    part, budget = slice_of(tables, state)
+    stored = sizes[Size.STORED_WORDS]
+    base = tail(int32s(context, Array.MASKS + part), min(budget, sizes[Size.LAST_ROWS + part]) * stored)
+    copied = 0 if part == Slice.NONE else min(stored, length_of(context, Array.ROW))
+    copy(row, base, copied)
+    clear(tail(row, copied), length_of(context, Array.ROW) - copied)
+
+    key = int64s(context, Array.STATES)
+    copy(key, state, state[State.TOP])
+    forget_distant_limits(tables, key, sizes[Size.HORIZONS + part])
+    state_hash = cache.hash_state(key, allowed[Allowed.SERIAL])
+    position = cache.find(context, key, allowed[Allowed.SERIAL], state_hash)
+    if position:
+        patches, count = cache.patches_of(context, position)
+        for patch in range(count):
+            row[patches[patch] >> 32] |= np.int32(patches[patch])
+    else:
+        _walk_and_cache(context, allowed, part, base, row, state_hash)
+
+    ends, is_legal = int32s(context, Array.ENDS), may_end(tables, state)
+    for index in range(length_of(context, Array.ENDS)):
+        token = word(ends[index])
+        row[token >> SET_SHIFT] &= ~_bit(token)
+        if is_legal:
+            row[token >> SET_SHIFT] |= _bit(token)

@@ -1,0 +1,192 @@
+"""Generated schemas: the mask agrees with plain `jsonschema` in both directions.
+
+Set MASKDECODE_EXAMPLES for a longer run, which is then not seeded.
+"""
+
+import json
+import os
+import random
+
+from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
+from schemas import as_argument, errors, guide_for, passes, walked_calls
+
+import maskdecode as md
+
+EXAMPLES = os.environ.get("MASKDECODE_EXAMPLES")
+
+KEYS = ["a", "b", "ab", "é"]
+SCALARS = [
+    None,
+    True,
+    False,
+    0,
+    1,
+    2,
+    3,
+    6,
+    -2,
+    0.5,
+    2.5,
+    -1.5,
+    10**20,
+    "",
+    "a",
+    "b",
+    "ab",
+    "abab",
+    'a"\n',
+    "🦉é",
+]
+TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
+PATTERNS = ["a", "^a", "b$", "^[ab]*$", "^(ab)+$", "^(a|b|ab)$", "^[^a]{1,2}$"]
+
+keys = st.sampled_from(KEYS)
+key_lists = st.lists(keys, max_size=2, unique=True)
+counts = st.integers(0, 3)
+bounds = st.sampled_from([-2, 0, 0.5, 1, 2.5, 3, 6, 10**20])
+patterns = st.sampled_from(PATTERNS)
+constants = st.recursive(
+    st.sampled_from(SCALARS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@st.composite
+def some_of(draw, keywords, most):
+    chosen = draw(st.lists(st.sampled_from(sorted(keywords)), min_size=1, max_size=most, unique=True))
+    return {keyword: draw(keywords[keyword]) for keyword in chosen}
+
+
+def typed(name, keywords, most):
+    return st.builds(
+        lambda head, rest: head | rest, st.sampled_from([{"type": name}, {}]), some_of(keywords, most)
+    )
+
+
+STRING_KEYWORDS = {"minLength": counts, "maxLength": counts, "pattern": patterns}
+NUMBER_KEYWORDS = {
+    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], bounds),
+    "multipleOf": st.sampled_from([1, 2, 3, 0.5]),
+}
+strings = typed("string", STRING_KEYWORDS, 3)
+enums = st.fixed_dictionaries({"enum": st.lists(constants, min_size=1, max_size=4)})
+leaves = st.one_of(
+    st.fixed_dictionaries({"type": st.lists(st.sampled_from(TYPES), min_size=1, max_size=2, unique=True)}),
+    strings,
+    typed("integer", NUMBER_KEYWORDS, 3),
+    typed("number", NUMBER_KEYWORDS, 3),
+    enums,
+    st.fixed_dictionaries({"const": constants}),
+    st.booleans(),
+)
+
+
+def composites(inner):
+    # A reference only ever stands below a key or an item, so every cycle describes a value.
+    below = st.one_of(inner, inner, inner, st.just({"$ref": "#/properties/v"}))
+    properties = st.dictionaries(keys, below, min_size=1, max_size=3)
+    branches = st.lists(inner, min_size=1, max_size=3)
+    array_keywords = {
+        "items": below,
+        "prefixItems": st.lists(below, min_size=1, max_size=2),
+        "minItems": counts,
+        "maxItems": counts,
+    }
+    object_keywords = {
+        "properties": properties,
+        "required": key_lists,
+        "additionalProperties": below,
+        "propertyNames": strings | st.fixed_dictionaries({"enum": key_lists}),
+        "patternProperties": st.dictionaries(patterns, below, min_size=1, max_size=2),
+        "dependentRequired": st.dictionaries(keys, key_lists, max_size=2),
+        "minProperties": counts,
+        "maxProperties": counts,
+    }
+    relaxed = {"not": inner, "if": inner, "then": inner, "contains": below, "uniqueItems": st.booleans()}
+    plain = st.one_of(
+        typed("array", array_keywords, 3),
+        typed("object", object_keywords, 4),
+        st.fixed_dictionaries({"type": st.just("object"), "properties": properties, "required": key_lists}),
+    )
+    unions = some_of(dict.fromkeys(["allOf", "anyOf", "oneOf"], branches), 2)
+    beside = st.one_of(unions, unions, enums, some_of(relaxed, 2))
+    return st.one_of(plain, unions, st.builds(lambda first, second: first | second, plain, beside))
+
+
+schemas = composites(st.recursive(leaves, composites, max_leaves=6)) | leaves
+
+
+def near(schema, rng, depth=0):
+    """A value that follows the outline of `schema`, so that it is often valid and often nearly so."""
+    if not isinstance(schema, dict) or depth > 4 or rng.random() < 0.1:
+        return rng.choice([*SCALARS, [], {}])
+    for union in ("allOf", "anyOf", "oneOf"):
+        if union in schema and rng.random() < 0.7 and isinstance(branch := rng.choice(schema[union]), dict):
+            return near({key: value for key, value in schema.items() if key != union} | branch, rng, depth)
+    if "const" in schema or schema.get("enum"):
+        return shuffled(rng.choice(schema.get("enum") or [schema["const"]]), rng)
+    described = str(schema.get("type", [*schema])).lower()
+    if any(word in described for word in ("object", "propert", "required")):
+        names = {*schema.get("required", ()), *rng.sample([*KEYS, "zz"], rng.randrange(4))}
+        declared, other = schema.get("properties", {}), schema.get("additionalProperties")
+        return shuffled({key: near(declared.get(key, other), rng, depth + 1) for key in sorted(names)}, rng)
+    if "array" in described or "items" in described:
+        items = schema.get("prefixItems", []) + [schema.get("items")] * 4
+        return [near(item, rng, depth + 1) for item in items[: rng.randrange(5)]]
+    kinds = str if "string" in described else (int, float) if "mum" in str(schema) else object
+    return rng.choice([value for value in SCALARS if isinstance(value, kinds)])
+
+
+def shuffled(value, rng):
+    return dict(rng.sample([*value.items()], len(value))) if isinstance(value, dict) else value
+
+
+def judge_of(parameters):
+    """Python's `$` also matches before a last newline; its `\\Z` is ECMAScript's `$`."""
+    return Draft202012Validator(json.loads(json.dumps(parameters).replace('$"', '\\\\Z"')))
+
+
+@settings(
+    max_examples=int(EXAMPLES or 150),
+    derandomize=not EXAMPLES,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    schema=schemas,
+    seed=st.integers(0, 2**32),
+    options=st.sampled_from(
+        [
+            {"undeclared_keys": "allow"},
+            {"undeclared_keys": "allow"},
+            {"undeclared_keys": "allow", "key_order": "declared"},
+            {"undeclared_keys": "forbid"},
+        ]
+    ),
+)
+def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, options):
+    parameters = as_argument(schema)
+    try:
+        guide = guide_for(parameters, tiny_tokenizer, **options)
+    except md.LimitError:  # unions that recur under allOf can multiply without end
+        reject()
+    judge, rng = judge_of(parameters), random.Random(seed)
+    offered = "f" in guide.allowed(md.required())
+    exact = not offered or not guide.unenforced
+
+    for arguments in [{"v": near(schema, rng)} for _ in range(12)]:
+        valid, passed = judge.is_valid(arguments), passes(guide, arguments)
+        if options == {"undeclared_keys": "allow"}:  # the other options refuse some valid calls on purpose
+            assert passed or not valid, arguments
+        if passed:
+            assert valid or not exact, arguments
+        if passed or options["undeclared_keys"] == "allow":
+            assert valid == (not errors(guide, arguments)), arguments
+
+    for call in walked_calls(guide, "f", range(seed, seed + 3) if offered else ()):
+        assert not (exact and call.errors), call.arguments
+        assert call.errors or judge.is_valid(call.arguments), call.arguments
