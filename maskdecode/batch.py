@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -89,7 +90,7 @@ class Batch(ABC):
         """
 
     @abstractmethod
-    def _write(self, row: int, allowed: np.ndarray, state: np.ndarray) -> None:
+    def _write(self, row: int, allowed: array, state: array) -> None:
         """Give `row` this Allowed record and this state, with no history and no flag."""
 
     @abstractmethod

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from maskdecode.chat import encode_rendered, render
 from maskdecode.choice import Choice, as_choice
 from maskdecode.errors import MaskdecodeWarning
-from maskdecode.formats import THINK_CLOSE, THINK_OPEN, Format
-from maskdecode.turns import open_turn, written_name
+from maskdecode.formats import THINK_CLOSE, THINK_OPEN, Format, written_name
+from maskdecode.turns import open_turn
 from maskdecode.vocabulary import tokenizer_name
 
 if TYPE_CHECKING:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from maskdecode.errors import MaskError
-from maskdecode.formats import THINK_CLOSE, THINK_OPEN
+from maskdecode.formats import THINK_OPEN, written_name
 from maskdecode.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class _Layout:
 
     def __init__(self, guide: Guide) -> None:
         vocabulary = self.vocabulary = guide._vocabulary
-        self.tags = (*guide._wire.tags, THINK_OPEN, THINK_CLOSE)
+        self.tags = guide._tags
         self.ends = frozenset(guide.eos_token_ids)
         self.padding = guide.tokenizer.pad_token_id
         self.boundaries = vocabulary.control - {vocabulary.markup.get(tag) for tag in self.tags} | self.ends
@@ -204,11 +203,6 @@ def _trailing_prefill(guide: Guide, layout: _Layout, ids: Any, start: int) -> li
         if whole.encode().replace(b" ", b"").startswith(written):
             return layout.skip(tokens, found)
     return []
-
-
-def written_name(name: str, middle: str) -> str:
-    """A tool's name as it stands before a format's `middle`: escaped if it is in a JSON string."""
-    return json.dumps(name, ensure_ascii=False)[1:-1] if middle.startswith('"') else name
 
 
 def _last_turn_of_text(guide: Guide, layout: _Layout, text: str) -> Turn:

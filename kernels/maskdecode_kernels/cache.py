@@ -42,7 +42,7 @@ def _entry_at(context: Words, position: int) -> Words:
 
 @inlined
 def _bucket(context: Words, state_hash: int) -> Words:
-    return tail(int64s(context, Array.INDEX), state_hash >> 20 & INDEX_SLOTS - WAYS)
+    return tail(int64s(context, Array.INDEX), state_hash >> 24 & INDEX_SLOTS - WAYS)
 
 
 @inlined
@@ -54,7 +54,11 @@ def find(context: Words, state: Words, serial: int, state_hash: int) -> int:
     bucket = _bucket(context, state_hash)
     for way in range(WAYS):
         entry = _entry_at(context, bucket[way])
-        if bucket[way] >= oldest and entry[Entry.HASH] == state_hash and entry[Entry.SERIAL] in (ANY_CHOICE, serial):
+        if (
+            bucket[way] >= oldest
+            and entry[Entry.HASH] == state_hash
+            and entry[Entry.SERIAL] in (ANY_CHOICE, serial)
+        ):
             difference = 0
             for index in range(state[State.TOP]):
                 difference |= entry[Entry.SIZE + index] ^ state[index]

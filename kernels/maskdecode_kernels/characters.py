@@ -10,7 +10,7 @@ from maskdecode_kernels.jit import constants, inlined, shared
 @constants
 class Byte:
     BACKSPACE, TAB, NEWLINE, FORM_FEED, RETURN = b"\b\t\n\f\r"
-    SPACE, QUOTE, COMMA, COLON, SLASH, BACKSLASH, TILDE = b' ",:/\\~'
+    SPACE, QUOTE, COMMA, COLON, SLASH, BACKSLASH, TILDE, GREATER = b' ",:/\\~>'
     OPEN_BRACE, CLOSE_BRACE, OPEN_BRACKET, CLOSE_BRACKET = b"{}[]"
     ZERO, NINE, A, B, F, N, R, T, U = b"09abfnrtu"
     NON_ASCII = 0x80

@@ -92,7 +92,9 @@ def closing_variants(tables: Words, state: Words) -> int:
         rules = _variant(group, variant)
         if alive >> variant & 1 and state[frame + Frame.COUNT] >= tables[rules + Variant.MIN_COUNT]:
             complete = _missing_keys(tables, state, rules) == 0
-            for pair in range(tables[rules + Variant.DEPENDENCIES], tables[rules + Variant.DEPENDENCIES_END], 2):
+            for pair in range(
+                tables[rules + Variant.DEPENDENCIES], tables[rules + Variant.DEPENDENCIES_END], 2
+            ):
                 if has(state, seen, tables[pair]) and not has(state, seen, tables[pair + 1]):
                     complete = False
             if complete:
@@ -213,11 +215,19 @@ def pop(tables: Words, state: Words) -> None:
 
 
 @shared
+def is_repeated_key(tables: Words, state: Words) -> bool:
+    """Whether the open object already has the undeclared key that has been read so far."""
+    word = _key_hashes(tables, state)
+    while word < state[State.TOP] and state[word] != state[State.KEY_HASH]:
+        word += 1
+    return word < state[State.TOP]
+
+
+@shared
 def note_undeclared_key(tables: Words, state: Words) -> bool:
     """Remember the key just read, if there is room. Returns whether it is new."""
-    for word in range(_key_hashes(tables, state), state[State.TOP]):
-        if state[word] == state[State.KEY_HASH]:
-            return False
+    if is_repeated_key(tables, state):
+        return False
     # A repeat must never count towards minProperties, so those keys have room of their own.
     frame, group = state[State.FRAME], open_group(state)
     alive, counts = state[frame + Frame.ALIVE], False

@@ -67,7 +67,9 @@ class Context:
         self._arrays = [
             tables,
             *lexicon[:-1],
-            np.array([allowed_words, slices[0].masks.shape[1], 1, *horizons, *(len(s.masks) - 1 for s in slices)]),
+            np.array(
+                [allowed_words, slices[0].masks.shape[1], 1, *horizons, *(len(s.masks) - 1 for s in slices)]
+            ),
             np.empty(levels * tables[Header.STATE_WORDS], np.int64),
             np.empty(levels * 256, np.int64),
             np.empty(len(lexicon.kinds) + 31 >> SET_SHIFT, np.int32),

@@ -1,4 +1,4 @@
-"""The CPU kernels' entry points. Importing this module compiles them, or loads them from disk.
+"""The CPU kernels' entry points.
 
 `context` is a Context's address; `allowed` and `state` are the addresses of those records. Whatever comes
 from a user, such as a token id or a row's length, is checked here or by the caller.
@@ -34,7 +34,9 @@ def _open(context_address: int, allowed_address: int, state_address: int) -> tup
 @shared
 def _take(context: Words, allowed: Words, state: Words, token: int) -> bool:
     tables, offsets = int64s(context, Array.TABLES), int32s(context, Array.OFFSETS)
-    kind = uint8s(context, Array.KINDS)[token] if 0 <= token < length_of(context, Array.KINDS) else Token.NEVER
+    kind = (
+        uint8s(context, Array.KINDS)[token] if 0 <= token < length_of(context, Array.KINDS) else Token.NEVER
+    )
     if kind == Token.TEXT:
         spellings = uint8s(context, Array.SPELLINGS)
         return advance(tables, state, allowed, spellings, word(offsets[token]), word(offsets[token + 1]))
@@ -105,39 +107,51 @@ def apply_masks(scores: Words, rows: int, masks_address: int, mask_stride: int, 
         mask_row(view(word(scores.ctypes.data), len(scores), np.int64), row, mask, words, False)
 
 
+@inlined
+def _advance_row(context: Words, record: Words, ring: Words, slots: int, token: int) -> Words:
+    """The row's state after `token`, in the next slot of its ring."""
+    state_words = int64s(context, Array.TABLES)[Header.STATE_WORDS]
+    previous = tail(ring, record[Row.SLOT] * state_words)
+    if token == NO_TOKEN:
+        return previous
+    record[Row.SLOT] = (record[Row.SLOT] + 1) % slots
+    record[Row.UNDOABLE] = min(record[Row.UNDOABLE] + 1, slots - 1)
+    state = tail(ring, record[Row.SLOT] * state_words)
+    if slots > 1:
+        copy(state, previous, previous[State.TOP])
+    if state[State.PHASE] >= Phase.MARKUP and not _take(context, tail(record, Row.SIZE), state, token):
+        state[State.PHASE] = Phase.FAILED
+    return state
+
+
+@inlined
+def _is_empty(mask: Words, words: int) -> bool:
+    index = 0
+    while index < words and not mask[index]:
+        index += 1
+    return index == words
+
+
 @kernel("void(int64, int64[:, ::1], int64[::1], int64[::1], int64[::1], int64, int64)", nogil=True)
 def step_rows(
     context_address: int, records: Words, rows: Words, tokens: Words, scores: Words, first: int, end: int
 ) -> None:
     """For score rows `first` to `end`: advance the batch row by its token, and mask the scores."""
-    context = open_context(context_address)
+    context, described = open_context(context_address), view(word(scores.ctypes.data), len(scores), np.int64)
     mask, words = int32s(context, Array.ROW), length_of(context, Array.ROW)
-    state_words = int64s(context, Array.TABLES)[Header.STATE_WORDS]
     ring_start = Row.SIZE + int64s(context, Array.SIZES)[Size.ALLOWED_WORDS]
-    ring_slots = (records.shape[1] - ring_start) // state_words
+    slots = (records.shape[1] - ring_start) // int64s(context, Array.TABLES)[Header.STATE_WORDS]
     for index in range(first, end):
-        record = view(word(records.ctypes.data) + rows[index] * records.strides[0], records.shape[1], np.int64)
-        allowed = tail(record, Row.SIZE)
-        state = tail(record, ring_start + record[Row.SLOT] * state_words)
-        if tokens[index] != NO_TOKEN:
-            record[Row.SLOT] = (record[Row.SLOT] + 1) % ring_slots
-            record[Row.UNDOABLE] = min(record[Row.UNDOABLE] + 1, ring_slots - 1)
-            previous, state = state, tail(record, ring_start + record[Row.SLOT] * state_words)
-            copy(state, previous, previous[State.TOP])
-            if state[State.PHASE] >= Phase.MARKUP and not _take(context, allowed, state, tokens[index]):
-                state[State.PHASE] = Phase.FAILED
+        if rows[index] < 0:
+            continue
+        record = view(
+            word(records.ctypes.data) + rows[index] * records.strides[0], records.shape[1], np.int64
+        )
+        state = _advance_row(context, record, tail(record, ring_start), slots, tokens[index])
         while True:
-            fill_mask(context, allowed, state, mask)
-            if _any(mask, words):
+            fill_mask(context, tail(record, Row.SIZE), state, mask)
+            if not _is_empty(mask, words):
                 break
             state[State.PHASE] = Phase.FAILED  # the vocabulary cannot spell what must come next
-        if mask_row(view(word(scores.ctypes.data), len(scores), np.int64), index, mask, words, True):
+        if mask_row(described, index, mask, words, True) and state[State.PHASE] >= Phase.MARKUP:
             record[Row.OVERRULED] = 1
-
-
-@inlined
-def _any(mask: Words, words: int) -> bool:
-    index = 0
-    while index < words and not mask[index]:
-        index += 1
-    return index < words

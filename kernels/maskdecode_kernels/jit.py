@@ -1,6 +1,8 @@
 """How functions become numba code."""
 
+import contextlib
 import hashlib
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -43,17 +45,34 @@ def shared(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """Like `shared`, for the few small functions on the hottest paths."""
-    return cast(Function, register_jitable(forceinline=True, **OPTIONS)(function))
+    return cast(Function, register_jitable(**OPTIONS)(function))
 
 
-def kernel(signature: Any, **options: bool) -> Callable[[Function], Function]:
-    """An entry point from Python, compiled at once and kept on disk where a folder is writable."""
+_unloaded: list[tuple[Any, str]] = []
+_loading = threading.Lock()
 
-    def compile_kernel(function: Function) -> Function:
+
+def kernel(signature: str, **options: bool) -> Callable[[Function], Function]:
+    """An entry point from Python, kept on disk where a folder is writable. Call `load_kernels` before it."""
+
+    def declare(function: Function) -> Function:
+        if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+            return function
         function.__qualname__ += f"_{_BUILD}"
-        try:
-            return numba.njit(signature, cache=True, **OPTIONS | options)(function)
-        except RuntimeError:  # no writable cache folder
-            return numba.njit(signature, **OPTIONS | options)(function)
+        dispatcher = numba.njit(**OPTIONS | options)(function)
+        with contextlib.suppress(RuntimeError):  # no writable cache folder
+            dispatcher.enable_caching()
+        _unloaded.append((dispatcher, signature))
+        return cast(Function, dispatcher)
 
-    return compile_kernel
+    return declare
+
+
+def load_kernels() -> None:
+    """Compile the kernels, or load them from disk. From then on they refuse arguments of other types."""
+    with _loading:
+        while _unloaded:
+            dispatcher, signature = _unloaded[-1]
+            dispatcher.compile(signature)
+            dispatcher.disable_compile()
+            _unloaded.pop()

@@ -30,7 +30,8 @@ class Header:
     AFTER_CALL = 5
     AFTER_LAST_CALL = 6
     AFTER_XML_VALUE = 7
-    SIZE = 8
+    FRAME_WORDS = 8  # the most that one byte can add to a state
+    SIZE = 9
 
 
 @constants

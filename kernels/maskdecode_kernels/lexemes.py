@@ -144,7 +144,8 @@ def _read_character(tables: Words, state: Words, allowed: Words, character: int)
     shapes = _live_shapes(tables, state, node, length, remainder)
     if not shapes and not has_live_leaf(tables, state, allowed, node):
         return False
-    if shapes and state[State.PHASE] in (Phase.KEY, Phase.RAW_KEY):
+    is_raw_key = state[State.PHASE] == Phase.RAW_KEY and character not in (Byte.GREATER, Byte.NEWLINE)
+    if shapes and (state[State.PHASE] == Phase.KEY or is_raw_key):
         carry, low = state[State.KEY_HASH] >> HASH_SPLIT, state[State.KEY_HASH] & (1 << HASH_SPLIT) - 1
         state[State.KEY_HASH] = low * HASH_MULTIPLIER + carry + character + 1
     state[State.NODE] = node

@@ -3,7 +3,7 @@
 import numpy as np
 
 from maskdecode_kernels.jit import Words, constants, inlined, shared
-from maskdecode_kernels.memory import LANES, blend, tail, view
+from maskdecode_kernels.memory import LANES, blend, copy, tail, view
 
 
 @constants
@@ -11,7 +11,7 @@ class Scores:
     """Where a batch of scores is read and written: an int64 record. Strides are in items."""
 
     WIDTH = 0
-    ITEM_BYTES = 1  # 2 or 4
+    ITEM_BYTES = 1  # 2 or 4; 0 if the target is to get the masks themselves
     BANNED = 2  # the bits of -inf
     SOURCE, SOURCE_ROW_STRIDE, SOURCE_STRIDE = 3, 4, 5
     TARGET, TARGET_ROW_STRIDE, TARGET_STRIDE = 6, 7, 8
@@ -39,7 +39,9 @@ def _mask_items(scores: Words, row: int, mask: Words, words: int, dtype: type, r
         elif bits != -1 or source_address != target_address:
             blend(tail(target, start), tail(source, start), bits, banned)
     for token in range(whole_words * LANES, width):
-        target[token * target_stride] = source[token * source_stride] if _is_legal(mask, words, token) else banned
+        target[token * target_stride] = (
+            source[token * source_stride] if _is_legal(mask, words, token) else banned
+        )
     if not revive:
         return False
 
@@ -57,6 +59,10 @@ def _mask_items(scores: Words, row: int, mask: Words, words: int, dtype: type, r
 @shared
 def mask_row(scores: Words, row: int, mask: Words, words: int, revive: bool) -> bool:
     """Ban what `mask` lacks. With `revive`, if that leaves nothing, zero the legal scores and return True."""
+    if scores[Scores.ITEM_BYTES] == 0:
+        address = scores[Scores.TARGET] + row * scores[Scores.TARGET_ROW_STRIDE] * 4
+        copy(view(address, words, np.int32), mask, words)
+        return False
     if scores[Scores.ITEM_BYTES] == 4:
         return _mask_items(scores, row, mask, words, np.int32, revive)
     return _mask_items(scores, row, mask, words, np.int16, revive)

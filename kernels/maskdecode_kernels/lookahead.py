@@ -46,7 +46,10 @@ AFTER_KEY = _classes(b":")
 def _edge_classes(tables: Words, node: int) -> int:
     classes = 0
     for edge in range(node + Node.SIZE, edges_end(tables, node), Edge.SIZE):
-        first, last = min(tables[edge + Edge.FIRST], Byte.NON_ASCII), min(tables[edge + Edge.LAST], Byte.NON_ASCII)
+        first, last = (
+            min(tables[edge + Edge.FIRST], Byte.NON_ASCII),
+            min(tables[edge + Edge.LAST], Byte.NON_ASCII),
+        )
         if last - first > 26:
             return ALL_CLASSES
         for byte in range(first, last + 1):
@@ -73,7 +76,11 @@ def expected_classes(tables: Words, state: Words) -> int:
         return AFTER_KEY
     if phase <= Phase.KEY_QUOTE:
         return BEFORE_KEY
-    return ALL_CLASSES if phase == Phase.VALUE and tables[Header.ARGUMENTS_PHASE] == Phase.RAW_KEY else BEFORE_VALUE
+    return (
+        ALL_CLASSES
+        if phase == Phase.VALUE and tables[Header.ARGUMENTS_PHASE] == Phase.RAW_KEY
+        else BEFORE_VALUE
+    )
 
 
 @shared

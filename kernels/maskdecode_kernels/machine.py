@@ -11,6 +11,7 @@ from maskdecode_kernels.containers import (
     branch_of,
     closing_variants,
     end_member,
+    is_repeated_key,
     note_undeclared_key,
     open_group,
     pop,
@@ -240,6 +241,8 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
                 return _end_scalar(tables, state, Kind.STRING)
             if phase == Phase.KEY:
                 return _end_key(tables, state, allowed) and _enter(state, Phase.COLON)
+        if byte == Byte.GREATER and phase == Phase.RAW_KEY and is_repeated_key(tables, state):
+            state[State.SHAPES] &= ~tables[state[State.NODE] + Node.FREE]  # it must grow into another key
         if read_byte(tables, state, allowed, byte):
             if phase >= Phase.NAME and tables[state[State.NODE] + Node.EDGES] == 0:
                 _end_raw(tables, state, allowed)

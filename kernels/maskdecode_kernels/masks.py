@@ -73,7 +73,9 @@ def _walk(
 
 
 @shared
-def _walk_and_cache(context: Words, allowed: Words, part: int, base: Words, row: Words, state_hash: int) -> None:
+def _walk_and_cache(
+    context: Words, allowed: Words, part: int, base: Words, row: Words, state_hash: int
+) -> None:
     patches = cache.begin_entry(context, int64s(context, Array.STATES), state_hash)
     count, serial = 0, cache.ANY_CHOICE
     for trie in (Array.TRIES + part, Array.TAGS):

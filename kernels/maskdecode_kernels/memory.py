@@ -16,7 +16,7 @@ from numba.extending import intrinsic, overload
 from maskdecode_kernels.jit import BOUNDS_CHECKED, OPTIONS, Words
 
 LANES = 32  # the bits of a mask word
-_INLINE = {"forceinline": True, **OPTIONS}
+_INLINE = OPTIONS
 
 
 def view(address: int, length: int, dtype: type) -> Words:
@@ -52,7 +52,9 @@ def _pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def _offset(_: Any, pointer: Any, start: Any) -> Any:
-    return pointer(pointer, types.int64), lambda context, builder, _, arguments: builder.gep(*arguments[:1], arguments[1:])
+    return pointer(pointer, types.int64), lambda context, builder, _, arguments: builder.gep(
+        *arguments[:1], arguments[1:]
+    )
 
 
 @intrinsic
@@ -83,7 +85,9 @@ def _select(_: Any, target: Any, source: Any, bits: Any, banned: Any) -> Any:
         fillers = builder.shuffle_vector(fillers, fillers, ir.VectorType(ir.IntType(32), LANES)(None))
         scores = builder.load(builder.bitcast(read, vector.as_pointer()), align=1)
         kept = builder.bitcast(mask, ir.VectorType(ir.IntType(1), LANES))
-        builder.store(builder.select(kept, scores, fillers), builder.bitcast(written, vector.as_pointer()), align=1)
+        builder.store(
+            builder.select(kept, scores, fillers), builder.bitcast(written, vector.as_pointer()), align=1
+        )
 
     return types.void(target, source, types.int32, target.dtype), generate
 

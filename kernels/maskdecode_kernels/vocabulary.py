@@ -23,8 +23,10 @@ class Twig:
     SIZE = 5
 
 
-@kernel("int64(uint8[::1], int32[::1], int32[::1], int32[::1], int32[:, ::1])")
-def _grow_trie(spellings: Words, offsets: Words, tokens: Words, trie: Words, spans: Words) -> int:
+@kernel("int64(uint8[::1], int32[::1], int32[::1], int32[::1], int32[::1], int32[:, ::1])")
+def _grow_trie(
+    spellings: Words, offsets: Words, tokens: Words, twins: Words, trie: Words, spans: Words
+) -> int:
     spans[0, 0], spans[0, 1], spans[0, 2] = 0, len(tokens), 0
     node, count = 0, 1
     while node < count:
@@ -37,6 +39,8 @@ def _grow_trie(spellings: Words, offsets: Words, tokens: Words, trie: Words, spa
             if position == offsets[tokens[index] + 1]:
                 trie[node * Twig.SIZE + Twig.TOKEN] = tokens[first]
                 trie[node * Twig.SIZE + Twig.HAS_TWINS] = index > first
+                if index > first:
+                    twins[tokens[index - 1]] = tokens[index]
                 continue
             byte = word(spellings[position])
             if byte != previous:
@@ -50,11 +54,13 @@ def _grow_trie(spellings: Words, offsets: Words, tokens: Words, trie: Words, spa
     return count
 
 
-def build_trie(spellings: np.ndarray, offsets: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """The trie of `tokens`, which are sorted by spelling."""
+def build_trie(
+    spellings: np.ndarray, offsets: np.ndarray, tokens: np.ndarray, twins: np.ndarray
+) -> np.ndarray:
+    """The trie of `tokens`, which are sorted by spelling. Those that share one are linked in `twins`."""
     most_nodes = int(np.diff(offsets)[tokens].sum()) + 2
     trie = np.zeros(most_nodes * Twig.SIZE, np.int32)
-    count = _grow_trie(spellings, offsets, tokens, trie, np.empty((most_nodes, 3), np.int32))
+    count = _grow_trie(spellings, offsets, tokens, twins, trie, np.empty((most_nodes, 3), np.int32))
     return trie[: (count + 1) * Twig.SIZE].copy()
 
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from maskdecode.chat import Message, encode_rendered, render
 from maskdecode.errors import TokenizerError
-from maskdecode.schema.shapes import Object
 from maskdecode.tools import Tool
 
 if TYPE_CHECKING:
@@ -99,7 +98,7 @@ def _stand_in(results: Sequence[Message]) -> list[Message]:
 
 def _canonical(tool: Tool, guide: "Guide") -> Tool:
     """With sorted keys. Properties keep their order only where the mask holds the model to it."""
-    ordered = any(isinstance(shape, Object) and shape.ordered for shape in guide._roots[tool.name].shapes)
+    ordered = guide._key_order == "declared"
 
     def arranged(value: Any, parent: str = "") -> Any:
         if isinstance(value, dict):

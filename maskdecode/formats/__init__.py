@@ -1,5 +1,6 @@
 """Wire formats. Each is a description that the one machine and the one parser both follow."""
 
+import json
 from dataclasses import dataclass
 
 from maskdecode.errors import MaskdecodeError
@@ -107,3 +108,8 @@ def format_named(name: str) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         raise MaskdecodeError(f"Unknown format {name!r}: pass one of {', '.join(map(repr, FORMATS))}.")
     return FORMATS[name]
+
+
+def written_name(name: str, middle: str) -> str:
+    """A tool's name as it stands before a format's `middle`: escaped if it is in a JSON string."""
+    return json.dumps(name, ensure_ascii=False)[1:-1] if middle.startswith('"') else name

@@ -30,7 +30,7 @@ class Processor(LogitsProcessor):
 
     supports_continuous_batching = False
 
-    def __init__(self, guide: Guide, choice: Any) -> None:
+    def __init__(self, guide: Guide, choice: Any, finish_within: int | None = None) -> None:
         choices = choice if isinstance(choice, list | tuple) else [choice]
         if not choices:
             raise ChoiceError("The list of choices is empty: pass one choice, or one per prompt.")

@@ -45,6 +45,7 @@ def _shared_values() -> dict[Subschema, Value]:
 
 
 _SHARED = _shared_values()
+ANY_VALUE = _SHARED[ANYTHING]
 
 
 def normalise(
@@ -272,7 +273,7 @@ def _by_union(terms: list[Term]) -> dict[Subschema, list[tuple[Term, int]]]:
 
 def _undecided(union: Subschema) -> tuple[Value, Gap]:
     reason = "its branches are too many or too intricate to tell apart, so it is masked as anyOf"
-    return _SHARED[ANYTHING], union.gap("oneOf", reason)
+    return ANY_VALUE, union.gap("oneOf", reason)
 
 
 def _relaxed(term: Term, shape: Shape) -> list[Gap]:

@@ -80,13 +80,15 @@ def multiple_hints(shape: Number) -> list[tuple[bool, int]]:
                 any_digit |= some[target]
                 each_digit &= every[target]
                 digits += last - first + 1
-        some[state] = any_digit << 1 | (state in language.accepting)
-        every[state] = (each_digit if digits == 10 else 0) << 1 | (state in language.accepting)
+        # In XML a number ends with a closing tag, which starts on a new line.
+        may_end = state in language.accepting or language.edges[state][0][0] == ord("\n")
+        some[state] = any_digit << 1 | may_end
+        every[state] = (each_digit if digits == 10 else 0) << 1 | may_end
     hints = [(a != b, b.bit_length() - 1) for a, b in zip(some, every, strict=True)]
     hints[0] = (True, hints[0][1])
     for edges in language.edges:
         for first, _, target in edges:
-            if chr(first) == ".":  # the value is complete, so it must be a multiple already
+            if chr(first) not in "-0123456789":  # the value is complete, so it must be a multiple already
                 hints[target] = (False, 0)
     return hints
 

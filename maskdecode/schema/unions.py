@@ -39,6 +39,20 @@ def _structure(shape: Shape) -> Hashable:
     return shape
 
 
+def cover(shapes: list, anything: Value) -> Shape:
+    """One shape that admits all of `shapes`, which are of one class, and perhaps much more."""
+    match shapes[0]:
+        case Literals() | Strings():
+            return simplify(shapes)[0]
+        case Object():
+            return Object({}, anything)
+        case Array():
+            return Array([], anything)
+        case Number():
+            return next(shape for shape in anything.shapes if isinstance(shape, Number))
+    return _ANY_STRING
+
+
 class Widener:
     """Merges satisfiable shapes, like with like, into fewer that admit all they did and a little more."""
 

@@ -1,0 +1,77 @@
+"""A string or number shape as the kernels follow it: an automaton, and what its registers are held to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Edge, length_ranges
+from maskdecode.schema.numbers import multiple_hints
+from maskdecode.schema.shapes import Number, Text
+from maskdecode_kernels.layout import UNBOUNDED
+
+_CHARACTERS = sum(last - first + 1 for first, last in SCALAR_RANGES)
+
+
+class Limits(NamedTuple):
+    """The fields of a Guard."""
+
+    min_length: int = 0
+    max_length: int = UNBOUNDED
+    multiple: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    language: Dfa
+    limits: Limits | None
+    outlooks: Sequence[tuple[int, int]]  # by state, if there are limits: the fields of an Outlook
+    free: frozenset[int]  # the states from which any text may follow, as far as the limits allow
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.limits is not None and self.limits.max_length != UNBOUNDED
+
+
+@lru_cache(maxsize=1024)
+def track_of(shape: Text | Number, stops: str = "") -> Track:
+    """`stops` are the characters that may begin to end a raw text. "Any text" has none of them."""
+    language = shape.language
+    if isinstance(shape, Number):
+        if shape.multiple_of == 1:
+            return Track(language, None, (), frozenset())
+        return Track(language, Limits(multiple=shape.multiple_of), multiple_hints(shape), frozenset())
+
+    free = _free_states(language, stops, in_place=shape.max_length is not None)
+    if not shape.min_length and shape.max_length is None:
+        return Track(language, None, (), free)
+    outlooks = [(fewest, UNBOUNDED if most is None else most) for fewest, most in length_ranges(language)]
+    most_characters = UNBOUNDED if shape.max_length is None else shape.max_length
+    return Track(language, Limits(shape.min_length, most_characters), outlooks, free)
+
+
+def _free_states(language: Dfa, stops: str, in_place: bool) -> frozenset[int]:
+    """Where no text is refused. Under a maximum, the text must also leave the way to the end as it is."""
+    codes = [ord(stop) for stop in stops]
+
+    def width(edge: Edge) -> int:
+        first, last, _ = edge
+        return last - first + 1 - sum(first <= code <= last for code in codes)
+
+    targets = {
+        state: {edge[2] for edge in edges if width(edge)}
+        for state, edges in enumerate(language.edges)
+        if edges
+        and edges[-1][1] == SCALAR_RANGES[-1][1]
+        and sum(map(width, edges)) == _CHARACTERS - len(codes)
+    }
+    if in_place:
+        return frozenset(state for state, reached in targets.items() if reached == {state})
+    sources: dict[int, list[int]] = {}
+    for state, reached in targets.items():
+        for target in reached:
+            sources.setdefault(target, []).append(state)
+    refusing = list(sources.keys() - targets.keys())
+    for state in refusing:
+        refusing += [source for source in sources.get(state, ()) if targets.pop(source, None)]
+    return frozenset(targets)

@@ -1,0 +1,75 @@
+"""Logits as hosts hand them over: checked, and described to the CPU kernels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskdecode.errors import MaskError
+
+# By the name of its type: the bytes of a score, and the bits of -inf as a signed integer.
+_TYPES = {"float32": (4, -0x800000), "float16": (2, -0x400), "bfloat16": (2, -0x80)}
+_known: dict[Any, tuple[int, int]] = {}
+
+
+class Memory(NamedTuple):
+    """Where a two-dimensional array or tensor is. Strides are in items."""
+
+    address: int
+    row_stride: int
+    stride: int
+
+
+def score_type(logits: Any) -> tuple[int, int]:
+    dtype = getattr(logits, "dtype", None)
+    if dtype not in _known:
+        if (name := str(dtype).removeprefix("torch.")) not in _TYPES:
+            given = type(logits).__name__ if dtype is None else name
+            raise MaskError(f"Logits are a tensor or array of float32, float16 or bfloat16, not {given}.")
+        _known[dtype] = _TYPES[name]
+    return _known[dtype]
+
+
+def check_logits(logits: Any, width: int) -> None:
+    """They must be of shape (rows, at least `width`), and of a type that the kernels take."""
+    score_type(logits)
+    if logits.ndim != 2:
+        raise MaskError(f"Logits have the shape (rows, vocabulary), not {tuple(logits.shape)}.")
+    if logits.shape[1] < width:
+        raise MaskError(
+            f"The logits are {logits.shape[1]:,} wide, but the guide has {width:,} tokens. Use the model's own "
+            f"tokenizer, and if it has more tokens than the model, compile with vocab_size={logits.shape[1]}."
+        )
+
+
+def check_out(out: Any, logits: Any) -> None:
+    if type(out) is not type(logits) or (out.shape, out.dtype, out.device) != (
+        logits.shape,
+        logits.dtype,
+        logits.device,
+    ):
+        raise MaskError(
+            "`out` must have the shape, type and device of the logits. Use torch.empty_like(logits)."
+        )
+
+
+def is_on_cpu(logits: Any) -> bool:
+    return isinstance(logits, np.ndarray) or logits.is_cpu
+
+
+def memory_of(items: Any, *, written: bool = False) -> Memory:
+    if isinstance(items, np.ndarray):
+        if min(items.strides) < 0 or not items.flags.aligned or (written and not items.flags.writeable):
+            raise MaskError("The array is read-only, reversed or unaligned. Pass a copy of it.")
+        memory = Memory(items.ctypes.data, *(stride // items.itemsize for stride in items.strides))
+    else:
+        memory = Memory(items.data_ptr(), *items.stride())
+    if written and 0 in memory and any(n > 1 and not s for n, s in zip(items.shape, memory[1:], strict=True)):
+        raise MaskError("The logits are expanded, so their items share memory. Pass a copy of them.")
+    return memory
+
+
+def describe(source: Any, target: Any) -> tuple[int, ...]:
+    """A Scores record."""
+    written = memory_of(target, written=True)
+    read = written if source is target else memory_of(source)
+    return (source.shape[1], *score_type(source), *read, *written)
