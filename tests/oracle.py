@@ -126,7 +126,8 @@ class Grammar:
     def after_call(self, symbol, left):
         yield (*markup(self.wire.closing), END)
         if left != 0:
-            yield (*markup(self.wire.between), (self.call, left))
+            space = " " * (self.vocabulary.adds_space and self.wire.between == self.wire.opening)
+            yield (*markup(self.wire.between + space), (self.call, left))
 
 
 class State(dict):

@@ -236,7 +236,11 @@ def may_follow(schema, room, seen, key):
     declared = list(schema.get("properties", {}))
     if schema.root.key_order == "declared" and key in declared:
         at = declared.index(key)
-        return missing.isdisjoint(declared[:at]) and set(seen).isdisjoint(declared[at:])
+        later = [one for one in declared[at + 1 :] if schema.member(one).fits(room)]
+        # The keys that this one skips are lost, and those that are left must still reach minProperties.
+        enough = len({*seen, key, *later, *missing}) >= schema.get("minProperties", 0)
+        in_order = missing.isdisjoint(declared[:at]) and set(seen).isdisjoint(declared[at:])
+        return in_order and (enough or schema.member(None).fits(room))
     return True
 
 

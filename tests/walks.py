@@ -9,8 +9,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from maskdecode.formats import written_name
+from maskdecode.schema.shapes import Array, Object
+
 MAX_STEPS = 20_000
 """Far more than a walk needs: one that gets here is in a state that it cannot leave."""
+
+MAX_EXPLORING = 180
+"""A member takes three tokens or more, so a walk stays under the 64 undeclared keys that a mask remembers."""
 
 AWKWARD_TEXT = (
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]", "\n</parameter"),
@@ -67,7 +73,7 @@ def walk(guide, matcher, rng: random.Random) -> Iterator[int]:
     It explores for a random number of steps, and then leans towards whatever closes something.
     """
     walker = _Walker(guide, matcher, rng)
-    exploring = int(rng.expovariate(1 / 60))
+    exploring = min(int(rng.expovariate(1 / 60)), MAX_EXPLORING)
     ids: list[int] = []
     while not matcher.finished:
         assert len(ids) < MAX_STEPS, f"the walk does not end: {spell(guide, ids)[:2000]!r}"
@@ -83,6 +89,21 @@ def walk(guide, matcher, rng: random.Random) -> Iterator[int]:
 
 def _is_set(row: np.ndarray, token: int) -> bool:
     return bool(int(row[token >> 5]) >> (token & 31) & 1)
+
+
+def _demanded_keys(root) -> list[str]:
+    """The keys that open objects under `root` demand. The mask does not lead to them: any key is legal."""
+    keys, seen, values = set(), set(), [root]
+    while values:
+        for shape in set(values.pop().shapes) - seen:
+            seen.add(shape)
+            if isinstance(shape, Array):
+                values += [*shape.prefix, shape.rest]
+            elif isinstance(shape, Object):
+                values += [*shape.properties.values(), shape.extra]
+                if shape.extra.shapes:
+                    keys.update(shape.required, *shape.dependents.values())
+    return sorted(keys)
 
 
 class _Tokens:
@@ -112,16 +133,25 @@ class _Walker:
         self.guide, self.matcher, self.rng = guide, matcher, rng
         self.tokens = _Tokens.of(guide._vocabulary)
         self.phrase = b""  # what the next tokens spell, for as long as the mask lets them
-        self.started = False
+        self.written = b""
+        self.demanded = None  # within arguments: the keys that their open objects may demand
 
     def choose(self, row: np.ndarray, hurry: bool) -> int:
+        if self.matcher.part != "arguments":
+            self.demanded = None
+        elif self.demanded is None:
+            self.demanded = _demanded_keys(self.guide._roots[self._latest_tool()])
+        token = self._pick(row, hurry)
+        self.written += spell(self.guide, [token])
+        return token
+
+    def _pick(self, row: np.ndarray, hurry: bool) -> int:
         rng = self.rng
         ends = [token for token in self.guide.eos_token_ids if _is_set(row, token)]
-        if not self.phrase:
+        if not self._tokens_that_start(self.phrase, row):
             if ends and rng.random() < (0.8 if hurry else 0.03):
                 return rng.choice(ends)
             self.phrase = self._next_phrase(row, hurry).encode()
-            self.started = True
         if options := self._tokens_that_start(self.phrase, row):
             token = rng.choice(options)
             self.phrase = self.phrase[len(self.guide._vocabulary.spellings[token]) :]
@@ -140,15 +170,19 @@ class _Walker:
     def _next_phrase(self, row: np.ndarray, hurry: bool) -> str:
         """Random tokens would hardly ever spell a tag, or the text that an unanchored pattern asks for."""
         rng, wire, part = self.rng, self.guide._wire, self.matcher.part
-        if not self.started and rng.random() < 0.5:
+        if not self.written and rng.random() < 0.5:
             return rng.choice(["<think>", wire.opening])
+        if self.demanded and rng.random() < (0.95 if hurry else 0.2) and (key := self._rest_of_a_key()):
+            return key
         if rng.random() < (0.7 if hurry else 0.15):
             if part == "thinking":
                 return "</think>"
             if part == "text":
                 return wire.opening
-            if wire.xml and self._fits(wire.xml.value_close):
-                return wire.xml.value_close + (wire.xml.end if hurry else "")
+            if (xml := wire.xml) and self._fits(xml.value_close):
+                return xml.value_close + (xml.end if hurry else "")
+            if xml and (closer := next(filter(self._fits, [xml.end + wire.tail, xml.key_close]), None)):
+                return closer
             brackets = [bracket for bracket in "}]" if self._tokens_that_start(bracket.encode(), row)]
             if hurry and len(brackets) == 1:  # both are legal only inside a string
                 return brackets[0]
@@ -156,6 +190,26 @@ class _Walker:
         if hurry:
             return rng.choice(self._words_of_patterns()) if rng.random() < 0.4 else ""
         return rng.choice(AWKWARD_TEXT) if rng.random() < 0.15 else ""
+
+    def _latest_tool(self) -> str:
+        middle = self.guide._wire.middle
+
+        def end_and_length(name: str) -> tuple[int, int]:
+            spelling = (written_name(name, middle) + middle[0]).encode()
+            found = self.written.rfind(spelling)
+            return (found + len(spelling) if found >= 0 else -1), len(spelling)
+
+        return max(self.guide._roots, key=end_and_length)
+
+    def _rest_of_a_key(self) -> str | None:
+        """Where a key begins, what completes a demanded one that the object still lacks."""
+        xml, keys = self.guide._wire.xml, self.rng.sample(self.demanded, len(self.demanded))
+        rests = []
+        if start := re.search(rb'[{,] ?("?)\Z', self.written[-3:]):
+            rests = [json.dumps(key, ensure_ascii=False)[len(start[1]) :] + ":" for key in keys]
+        elif xml and xml.key_open.encode().startswith(line := self.written.rpartition(b"\n")[2]):
+            rests = [xml.key_open[len(line) :] + key + xml.key_close for key in keys]
+        return next(filter(self._fits, rests), None)
 
     def _fits(self, text: str) -> bool:
         trial = self.matcher.fork()
