@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from maskdecode.arguments import is_always_string, read_json, type_raw_values, without_duplicates
-from maskdecode.formats import ID_CHARACTER, THINK_CLOSE, THINK_OPEN, XmlArguments
+from maskdecode.formats import ID_MEMBER, THINK_CLOSE, THINK_OPEN, XmlArguments
 from maskdecode.reply import Call, Reply
 from maskdecode.scanner import WHITESPACE, Scanner, Stopped, Unexpected, Waiting
 from maskdecode.schema.shapes import Object
@@ -26,7 +26,6 @@ Delta = dict[str, Any]
 """The `delta` of an OpenAI chat completion chunk."""
 
 ID_LENGTH = 9  # the one shape of id that every format's template takes
-_ID_MEMBER = re.compile(f'(, "\\w+": ")({ID_CHARACTER}+)"')
 
 
 def parse(guide: Guide, ids_or_text: Any) -> Reply:
@@ -85,8 +84,9 @@ class TurnParser:
         self._ids: set[str] = set()
         self._draft = _Draft()
         self._ended = self._stopped_inside = False
-        self._id_member = _ID_MEMBER.match(self._wire.tail)
+        self._id_member = ID_MEMBER.match(self._wire.tail)
         self._closing_tag = next((tag for tag in self._wire.tags if self._wire.tail.endswith(tag)), None)
+        self._sign_of_another_call = (self._wire.separator or "").strip() or self._wire.head.strip()
         self._reader = self._turn()
 
     def feed(self, data: bytes) -> None:
@@ -138,18 +138,17 @@ class TurnParser:
 
     def _call_list(self) -> Waiting[None]:
         source, wire = self._source, self._wire
-        separator = (wire.separator or "").strip()
+        separator, closing = wire.separator, wire.closing.strip()
         before = wire.opening + wire.lead
         while (yield from self._call(before)):
             yield from source.whitespace()
-            if separator and (yield from source.sees(separator)):
+            if separator is not None and (yield from source.sees_markup(self._sign_of_another_call)):
                 before = separator
                 continue
-            if separator and source.stops_inside(separator):
-                raise Stopped
-            if wire.closing:
+            if closing:
                 yield from source.peek()
-                yield from source.accept(wire.closing.strip())
+                if (yield from source.sees_markup(closing)):
+                    yield from source.expect(closing)
             return
 
     # One call
@@ -189,15 +188,16 @@ class TurnParser:
             name = yield from self._word(self._wire.middle, self._guide._roots)
             name = name if name in self._guide._roots else name.strip()
         self._draft.name = name
-        if (
-            not self._id_member
-        ):  # clients want the id in a call's first delta, so one that comes last delays it
+        # Clients want the id in a call's first delta, so an id that comes last delays that delta.
+        if not self._id_member:
             self._announce()
 
     def _word(self, after: str, known: Iterable[str]) -> Waiting[str]:
         """An unquoted name or key, up to the markup `after` it."""
-        stop = after.strip()
-        for word in sorted((word for word in known if stop in word), key=len, reverse=True):
+        after = after.partition(" ")[0]  # a space is optional, so only this much is sure to follow
+        stop = after.strip() or after
+        holding_stop = (word for word in known if (word + after).find(stop) < len(word))
+        for word in sorted(holding_stop, key=len, reverse=True):
             if (yield from self._source.sees(word + after)):
                 return self._source.take(len(word))
         pieces: list[str] = []

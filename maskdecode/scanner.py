@@ -66,6 +66,23 @@ class Scanner:
             self.take(len(literal))
         return found
 
+    def sees_markup(self, markup: str) -> Waiting[bool]:
+        """Whether `markup`, whose spaces are optional, comes next. The text may not stop inside it."""
+        ahead = 0
+        for character in markup:
+            while self._at + ahead == len(self._text):
+                if not self.closed:
+                    yield
+                elif ahead:
+                    raise Stopped
+                else:
+                    return False
+            if self._text[self._at + ahead] == character:
+                ahead += 1
+            elif character != " ":
+                return False
+        return True
+
     def stops_inside(self, literal: str) -> bool:
         return self.closed and self._at < len(self._text) and self._holds_only_start_of(literal)
 

@@ -50,8 +50,8 @@ WIRES = {
 
 
 def markup(text):
-    special = {" ": SPACE, "#": frozenset((string.ascii_letters + string.digits).encode())}
-    return tuple(special.get(character, ord(character)) for character in text)
+    special = {ord(" "): SPACE, ord("#"): frozenset((string.ascii_letters + string.digits).encode())}
+    return tuple(special.get(byte, byte) for byte in text.encode())
 
 
 def padding(symbol, byte, most):

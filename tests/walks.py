@@ -207,8 +207,9 @@ class _Walker:
         rests = []
         if start := re.search(rb'[{,] ?("?)\Z', self.written[-3:]):
             rests = [json.dumps(key, ensure_ascii=False)[len(start[1]) :] + ":" for key in keys]
-        elif xml and xml.key_open.encode().startswith(line := self.written.rpartition(b"\n")[2]):
-            rests = [xml.key_open[len(line) :] + key + xml.key_close for key in keys]
+        elif xml and (start := re.search(rb"\n(?:</parameter|<function=.*)>\n(.*)\Z", self.written)):
+            tags = ((xml.key_open + key + xml.key_close).encode() for key in keys)
+            rests = [tag[len(start[1]) :].decode(errors="ignore") for tag in tags if tag.startswith(start[1])]
         return next(filter(self._fits, rests), None)
 
     def _fits(self, text: str) -> bool:

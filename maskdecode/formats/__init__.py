@@ -1,6 +1,7 @@
 """Wire formats. Each is a description that the one machine and the one parser both follow."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from maskdecode.errors import MaskdecodeError
@@ -9,6 +10,9 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 ID_CHARACTER = "#"
 """Stands for one ASCII letter or digit in a format's text."""
+
+ID_MEMBER = re.compile(f'(, "\\w+": ")({ID_CHARACTER}+)"')
+"""How a `tail` starts if the model writes an id for each call."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,22 @@ class Format:
     tags: tuple[str, ...] = ()  # control tokens that this format reads as their text
     prose_first: bool = True  # False: `opening` opens a call only at the very start of a turn
     xml: XmlArguments | None = None  # None: the arguments are a JSON object
+
+    def __post_init__(self) -> None:
+        """Refuse what the mask and the parser could not read alike."""
+        member = ID_MEMBER.match(self.tail)
+        tail = self.tail[member.end() :] if member else self.tail
+        if not self.opening[:1].strip():
+            fault = "start `opening` with a visible character"
+        elif not self.middle[:1].strip(" "):
+            fault = "start `middle` with what ends a name, which cannot be an optional space"
+        elif self.separator is not None and not (self.separator + self.head).strip():
+            fault = "give `separator` or `head` a visible character, to tell a further call from text"
+        elif ID_CHARACTER in f"{self.lead}{self.head}{self.middle}{tail}{self.separator}{self.closing}":
+            fault = f'use {ID_CHARACTER} only for an id, in a `tail` that starts like \', "id": "####"\''
+        else:
+            return
+        raise MaskdecodeError(f"Format {self.name!r} cannot be followed: {fault}.")
 
 
 HERMES = Format(

@@ -119,7 +119,9 @@ class _Writer:
         self._tags = tags
         self._nodes: dict[_Ways, int] = {}
         # Every other byte behaves as NUL does, which saves trying them all.
-        self._special = {*repr(wire).encode(), *_THINK_CLOSE, *_ID_BYTES, _NEWLINE}
+        texts = (wire.opening, wire.lead, wire.head, wire.middle, wire.tail, wire.separator, wire.closing)
+        written = "".join(filter(None, (*texts, wire.xml and wire.xml.value_close, THINK_CLOSE)))
+        self._special = {*written.encode(), *_ID_BYTES, _SPACE, _NEWLINE}
 
     def add(self, ways: _Ways) -> int:
         """The address of this state's Markup."""
