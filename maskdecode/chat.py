@@ -40,7 +40,7 @@ To call a tool, write its name and arguments like this:
 {example}"""
 
 
-def render(guide: Guide, messages: Any, tools: Iterable[Tool] | None = None, **options: Any) -> str:
+def render(guide: Guide, messages: Any, tools: Iterable[Tool] | None = None, /, **options: Any) -> str:
     """The chat template's text, for `encode_rendered`. `tools` are the guide's unless given.
 
     `options` go to the template, `add_generation_prompt` among them.

@@ -86,7 +86,7 @@ def test_any_kind_of_sequence(guide, kind):
 
 def test_only_the_end_of_a_long_prompt_is_read(guide):
     unreadable = [None] * 100_000
-    assert open_turn(guide, unreadable + encode(guide, ASKED + "Hi")) == list(b"Hi")
+    assert open_turn(guide, unreadable + encode(guide, ASKED * 3 + "Hi")) == list(b"Hi")
 
 
 @pytest.mark.parametrize("ids", [None, b"Hi", [[1, 2]], [1.0], [-1], [400], torch.zeros(2, 3, dtype=int)])
