@@ -47,7 +47,12 @@ def main(model, tokenizer):
         guide = md.compile(portal.call(client.list_tools), tokenizer)
         handlers = {tool.name: partial(call_tool, tool.name) for tool in guide.tools}
         conversation = md.Conversation(
-            model, guide, policy=POLICY, on_text=partial(print, end="", flush=True)
+            model,
+            guide,
+            policy=POLICY,
+            on_text=partial(print, end="", flush=True),
+            # A model this small would open its answer by imitating a tag. Forced tokens pass any ban.
+            begin_suppress_tokens=[token for text, token in tokenizer.get_vocab().items() if text[0] in "<{"],
         )
         print(TASK)
         conversation.run(TASK, handlers, on_call=show, max_steps=6, max_new_tokens=64)

@@ -1,11 +1,9 @@
 """A small shop as an MCP server over stdio. mcp_agent.py starts it."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from mcp.server.mcpserver import MCPServer
 from pydantic import Field
-
-Item = Literal["apples", "bread", "milk"]
 
 server = MCPServer("shop", log_level="WARNING")
 stock = {"apples": 12, "bread": 4, "milk": 0}
@@ -18,13 +16,13 @@ def stock_list() -> str:
 
 
 @server.tool()
-def stock_count(item: Item) -> str:
+def stock_count(item: str) -> str:
     """Count how many of an item are in stock."""
     return f"{stock[item]} {item} in stock"
 
 
 @server.tool()
-def order_place(item: Item, quantity: Annotated[int, Field(ge=1, le=50)]) -> str:
+def order_place(item: str, quantity: Annotated[int, Field(ge=1, le=50)]) -> str:
     """Order more of an item."""
     stock[item] += quantity
     return f"Ordered {quantity} {item}."

@@ -1,6 +1,6 @@
 """Valid calls, right tool and right arguments on BFCL by five methods, and whether a note of the tools helps.
 
-Each prompt's outcome is appended to a .jsonl file as it ends. Run the command again to resume.
+Each prompt's outcome is saved as it ends. If the run is stopped, the same command resumes it.
 """
 
 import json
@@ -21,8 +21,12 @@ from maskdecode.agent.conversation import tool_note
 
 MAX_NEW_TOKENS = 80
 MAX_PROSE_TOKENS = 40  # an unmasked reply that has opened no call by then is scored as having none
-METHODS = ("unmasked", "prefill only", "xgrammar", "maskdecode", "maskdecode, jump-forward")
+JUMP_FORWARD = "maskdecode, jump-forward"
+METHODS = ("unmasked", "prefill only", "xgrammar", "maskdecode", JUMP_FORWARD)
+DECLARED = "maskdecode, declared key order"  # xgrammar's grammar, to tell why the two differ
 NOTE_METHODS = ("subset", "subset, note")
+ANSWER_METHODS = ("answer", "answer, note")
+ANSWER_TOKENS = 3  # enough to tell prose from the start of a call
 SCORES = ("finished", "valid", "right tool", "right arguments")
 
 
@@ -75,14 +79,17 @@ def answer(
         model.learn(prompt[-8:] + output)
         outcome[method] = score(question, guide, prompt, output) | counts
 
-    def jump_forward(method: str, prompt: list[int], choice: md.Choice) -> None:
+    def jump_forward(method: str, prompt: list[int], choice: md.Choice) -> md.Reply:
         turn = model.decoder(guide).generate(prompt, choice, max_new_tokens=MAX_NEW_TOKENS)
         steering = next((call.steering for call in turn.reply.calls), None)
         record(method, prompt, turn.ids, tokens=len(turn.ids), passes=turn.passes, steering=steering)
+        return turn.reply
 
-    jump_forward("maskdecode, jump-forward", plain, choice)
+    reply = jump_forward(JUMP_FORWARD, plain, choice)
     record("maskdecode", plain, greedy(model, guide, plain, guide.processor(choice)))
     record("xgrammar", plain, greedy(model, guide, plain, xgrammar(question.tools)))
+    declared = md.compile(question.tools, tokenizer, key_order="declared")
+    record(DECLARED, plain, greedy(model, declared, plain, declared.processor(choice)))
     record("prefill only", prefilled, greedy(model, guide, prefilled))
     record("unmasked", plain, greedy(model, guide, plain))
 
@@ -93,19 +100,59 @@ def answer(
         subset = md.specified(*allowed, max_calls=1)
         jump_forward("subset", plain, subset)
         jump_forward("subset, note", guide.prompt([*question.messages, note], md.auto()), subset)
+    return outcome | (answers_after(reply, question, model, guide) if reply.calls else {})
+
+
+def answers_after(reply: md.Reply, question: Question, model: MemoModel, guide: md.Guide) -> dict[str, Any]:
+    """With every tool masked after a call, does the model turn to prose, or imitate another call?"""
+    result = {"role": "tool", "tool_call_id": reply.calls[0].id, "content": "42"}
+    history = [*question.messages, reply.to_message(), result]
+    note = {"role": "user", "content": tool_note((), len(guide.tools))}
+    outcome = {}
+    for method, messages in zip(ANSWER_METHODS, (history, [*history, note]), strict=True):
+        prompt = guide.prompt(messages, md.none())
+        text = model.decoder(guide).generate(prompt, md.none(), max_new_tokens=ANSWER_TOKENS).reply.text
+        outcome[method] = {"prose": text.lstrip()[:1].isalnum(), "text": text}
     return outcome
 
 
 def summarise(outcomes: list[dict[str, Any]]) -> dict[str, Any]:
-    summary: dict[str, Any] = {}
-    for method in (*METHODS, *NOTE_METHODS):
-        rows = [outcome[method] for outcome in outcomes if method in outcome]
-        summary[method] = {"prompts": len(rows), **{name: sum(row[name] for row in rows) for name in SCORES}}
-        if calls := [row for row in rows if row.get("steering") is not None]:
-            passes, tokens = (sum(row[count] for row in calls) for count in ("passes", "tokens"))
-            summary[method]["passes per token of a call"] = round(passes / tokens, 3)
-            summary[method]["mean steering"] = round(statistics.mean(row["steering"] for row in calls), 3)
-    return summary
+    def rows(method: str) -> list[dict[str, Any]]:
+        return [outcome[method] for outcome in outcomes if method in outcome]
+
+    def counts(method: str, scores: tuple[str, ...] = SCORES) -> dict[str, int]:
+        return {"prompts": len(rows(method))} | {
+            name: sum(row[name] for row in rows(method)) for name in scores
+        }
+
+    def against_xgrammar(method: str) -> dict[str, int]:
+        pairs = [(outcome[method], outcome["xgrammar"]) for outcome in outcomes]
+        gains = [ours["right arguments"] - theirs["right arguments"] for ours, theirs in pairs]
+        return {
+            "same text as xgrammar": sum(ours["text"] == theirs["text"] for ours, theirs in pairs),
+            "right where xgrammar is not": gains.count(1),
+            "wrong where xgrammar is not": gains.count(-1),
+        }
+
+    def steering(method: str) -> dict[str, float]:
+        shares = [row["steering"] for row in rows(method) if row["finished"]]
+        return {"mean steering": statistics.mean(shares)} if shares else {}
+
+    calls = [row for row in rows(JUMP_FORWARD) if row["finished"]]
+    tokens, passes = (sum(row[count] for row in calls) for count in ("tokens", "passes"))
+    work = {
+        "calls": len(calls),
+        "tokens": tokens,
+        "passes": passes,
+        "passes per token": passes / max(tokens, 1),
+    }
+    return {
+        "method": {method: counts(method) for method in (*METHODS, DECLARED)},
+        "ours": {method: against_xgrammar(method) for method in ("maskdecode", JUMP_FORWARD, DECLARED)},
+        "decoder": {JUMP_FORWARD: work},
+        "choice": {method: counts(method) | steering(method) for method in NOTE_METHODS},
+        "turn": {method: counts(method, ("prose",)) for method in ANSWER_METHODS},
+    }
 
 
 def plot(summary: dict[str, Any]) -> Figure:
@@ -113,7 +160,9 @@ def plot(summary: dict[str, Any]) -> Figure:
     colours = [common.OURS if method.startswith("maskdecode") else common.OTHER for method in METHODS]
     panels = figure.subplots(1, 3, sharey=True)
     for axes, name in zip(panels, SCORES[1:], strict=True):
-        axes.bar_label(axes.barh(METHODS, [summary[method][name] for method in METHODS], color=colours))
+        axes.bar_label(
+            axes.barh(METHODS, [summary[method][name] for method in METHODS], color=colours), padding=3
+        )
         axes.set(title=name, xlim=(0, summary["unmasked"]["prompts"] * 1.12), xlabel="prompts")
     panels[0].invert_yaxis()
     return figure
@@ -130,7 +179,7 @@ def main() -> None:
     xgrammar = xgrammar_processors(tokenizer, model.config.vocab_size)
 
     args.out.mkdir(parents=True, exist_ok=True)
-    log = args.out / f"agent-accuracy-{args.model.rstrip('/').rpartition('/')[2]}.jsonl"
+    log = args.out / f"agent-accuracy-{args.model.rstrip('/').rpartition('/')[2]}.partial"
     log.touch()
     done = {outcome["id"]: outcome for outcome in map(json.loads, log.read_bytes().splitlines())}
     for number, question in enumerate(questions, 1):
@@ -140,7 +189,8 @@ def main() -> None:
                 print(json.dumps(done[question.id]), file=file)
             print(f"{number} of {len(questions)}", flush=True)
     summary = summarise([done[question.id] for question in questions])
-    common.save(args, "agent-accuracy", {"summary": summary}, plot(summary))
+    common.save(args, "agent-accuracy", {"summary": summary}, plot(summary["method"]))
+    log.replace(args.out / "agent-accuracy.jsonl")
 
 
 if __name__ == "__main__":

@@ -42,15 +42,15 @@ def main() -> None:
     parser.add_argument("tokenizer", help="a Qwen3 tokenizer's name or folder")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--out", type=Path, default=common.RESULTS)
-    parser.set_defaults(model="random Qwen3, 2 layers", threads=1)
+    parser.set_defaults(model="A random Qwen3 of two layers", threads=1)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     model = Qwen3ForCausalLM(Qwen3Config(num_hidden_layers=2, head_dim=16, **sizes)).eval()
     guide = md.compile(house.TOOLS, AutoTokenizer.from_pretrained(args.tokenizer))
-    summary = {f"thinking {name}": run(model, guide, args.steps, name == "on") for name in ("on", "off")}
-    common.save(args, "agent-append-only", {"summary": summary})
+    runs = {name: run(model, guide, args.steps, name == "on") for name in ("on", "off")}
+    common.save(args, "agent-append-only", {"summary": {"thinking": runs}})
 
 
 if __name__ == "__main__":

@@ -45,8 +45,8 @@ def main() -> None:
     questions = read_questions(args.bfcl, args.prompts)
     model, tokenizer = common.load(args)
     store_weights_by_column(model)
-    summary = {question.id: sweep(question, MemoModel(model), tokenizer) for question in questions}
-    common.save(args, "agent-budgets", {"summary": summary})
+    sweeps = {question.id: sweep(question, MemoModel(model), tokenizer) for question in questions}
+    common.save(args, "agent-budgets", {"summary": {"prompt": sweeps}})
 
 
 if __name__ == "__main__":

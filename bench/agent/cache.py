@@ -3,6 +3,7 @@
 Both sides use the same decoder, which keeps whatever prefix two prompts share, and the same history.
 """
 
+import statistics
 import time
 from typing import Any
 
@@ -70,21 +71,24 @@ def plot(runs: dict[str, list[Step]]) -> Figure:
 def main() -> None:
     parser = common.options(__doc__)
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--time-every", type=int, default=10, help="time every nth step with tools removed")
+    parser.add_argument("--time-every", type=int, default=5, help="time every nth step with tools removed")
     args = parser.parse_args()
     model, tokenizer = common.load(args)
     steps, replies, verdict = masked(model, tokenizer, args.steps)
     runs = {"masked": steps, "removed": removed(model, tokenizer, replies, min(args.time_every, args.steps))}
     timed = [index for index, step in enumerate(runs["removed"]) if "seconds" in step]
-    summary = {
+    costs = {
         name: {
-            "prompt tokens prefilled": sum(step["prefilled"] for step in run),
-            "mean seconds of the timed steps": round(sum(run[at]["seconds"] for at in timed) / len(timed), 2),
-            "seconds of the last timed step": round(run[timed[-1]]["seconds"], 2),
+            f"prompt tokens through the model, all {args.steps} steps": sum(
+                step["prefilled"] for step in run
+            ),
+            f"seconds a step, mean of {len(timed)}": statistics.mean(run[at]["seconds"] for at in timed),
+            f"seconds of step {timed[-1] + 1}": run[timed[-1]]["seconds"],
         }
         for name, run in runs.items()
     }
-    common.save(args, "agent-cache", {"summary": summary | {"check": verdict}, "steps": runs}, plot(runs))
+    summary = {"tools": costs, "run": {"masked": verdict}}
+    common.save(args, "agent-cache", {"summary": summary, "steps": runs}, plot(runs))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ import torch
 from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-RESULTS = Path(__file__).resolve().parents[1] / "results"
+from bench.agent.report import PAGE, RESULTS, filled
+
 OURS, OTHER = "#1f6fb2", "#c8682b"
 
 
@@ -32,17 +33,19 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def save(args: argparse.Namespace, name: str, results: dict[str, Any], figure: Figure | None = None) -> None:
-    """Write `name`.json and its plot, and print the summary."""
+    """Write `name`.json and its plot, and print the summary. In the default folder, update the docs too."""
     setup = {
         "model": args.model,
         "threads": args.threads,
         "processor": _processor(),
-        **{package: version(package) for package in ("torch", "transformers")},
+        "versions": ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "xgrammar")),
     }
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{name}.json").write_text(json.dumps({"setup": setup, **results}, indent=1) + "\n")
     if figure:
         figure.savefig(args.out / f"{name}.png", dpi=110)
+    if args.out == RESULTS:
+        PAGE.write_text(filled(PAGE.read_text("utf-8"), RESULTS), "utf-8")
     print(json.dumps(results["summary"], indent=1))
 
 

@@ -19,6 +19,7 @@ from bench.agent.bfcl import Question, read_questions, xgrammar_processors
 from maskdecode.agent import Decoder
 
 MAX_NEW_TOKENS = 80
+OURS, THEIRS = "maskdecode, jump-forward", "generate, xgrammar"
 
 
 @contextmanager
@@ -52,7 +53,27 @@ def race(
             **{decoder._cached._cache_keyword: cache},
         )
     theirs["tokens"] = output.shape[1] - len(prompt)
-    return {"maskdecode": ours, "xgrammar": theirs}
+    return {OURS: ours, THEIRS: theirs}
+
+
+def summarise(totals: Counter[str]) -> dict[str, float]:
+    return {
+        "tokens": totals["tokens"],
+        "passes per token": totals["passes"] / totals["tokens"],
+        "tokens per second": totals["tokens"] / totals["seconds"],
+    }
+
+
+def plot(decoders: dict[str, dict[str, float]]) -> Figure:
+    figure = Figure(figsize=(9, 1.7), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, measure in zip(panels, ("tokens per second", "passes per token"), strict=True):
+        values = [each[measure] for each in decoders.values()]
+        bars = axes.barh(list(decoders), values, color=[common.OURS, common.OTHER])
+        axes.bar_label(bars, fmt="%.3g", padding=3)
+        axes.set(title=measure, xlim=(0, max(values) * 1.15))
+    panels[0].invert_yaxis()
+    return figure
 
 
 def main() -> None:
@@ -65,25 +86,10 @@ def main() -> None:
 
     race(questions[0], model, tokenizer, xgrammar, limit=16)  # loads the kernels of both
     races = [race(question, model, tokenizer, xgrammar, MAX_NEW_TOKENS) for question in questions]
-    summary: dict[str, Any] = {}
-    for name in ("maskdecode", "xgrammar"):
-        totals = sum((each[name] for each in races), Counter[str]())
-        summary[name] = {
-            "tokens": totals["tokens"],
-            "passes per token": round(totals["passes"] / totals["tokens"], 3),
-            "tokens per second": round(totals["tokens"] / totals["seconds"], 2),
-            "tokens per cpu second": round(totals["tokens"] / totals["cpu seconds"], 2),
-        }
-    figure = Figure(figsize=(7, 1.8), layout="constrained")
-    for axes, measure in zip(
-        figure.subplots(1, 2, sharey=True), ("tokens per second", "passes per token"), strict=True
-    ):
-        values = [each[measure] for each in summary.values()]
-        axes.bar_label(axes.barh(list(summary), values, color=[common.OURS, common.OTHER]))
-        axes.set(title=measure, xlim=(0, max(values) * 1.2))
-    ours, theirs = (each["tokens per second"] for each in summary.values())
-    summary["speed-up"] = round(ours / theirs, 2)
-    common.save(args, "agent-decoding", {"summary": summary, "prompts": races}, figure)
+    decoders = {name: summarise(sum((each[name] for each in races), Counter[str]())) for name in races[0]}
+    for figures in decoders.values():
+        figures["speed-up"] = figures["tokens per second"] / decoders[THEIRS]["tokens per second"]
+    common.save(args, "agent-decoding", {"summary": {"decoder": decoders}, "prompts": races}, plot(decoders))
 
 
 if __name__ == "__main__":

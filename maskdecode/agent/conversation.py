@@ -22,6 +22,7 @@ Handlers = Mapping[str, Callable[..., Any]]
 
 _CUT_SHORT = "Not run: the call was closed early to fit the token limit. Call again with shorter arguments."
 _CUT_OFF = "Your last call was cut off by the token limit and did not run. Call again with shorter arguments."
+_NO_RESULT = "The run was stopped before this call had a result. It may or may not have taken effect."
 
 
 class Conversation:
@@ -52,13 +53,15 @@ class Conversation:
 
         self._guide = guide
         self._choose = bind_policy(policy, guide)
-        self._provided = _provided_handlers(guide, workspace=workspace, plan=plan)
+        self._provided = _provided_handlers(guide, Workspace, workspace) | _provided_handlers(
+            guide, Plan, plan
+        )
         self._workspace, self._plan, self._variation = workspace, plan, variation
         self._note_tools, self._on_text = note_tools, on_text
         self._decoder = Decoder(model, guide, jump_forward=jump_forward, seed=seed, **sampling)
         self._transcript = Transcript(Template(guide, system, template_options or {}))
         self._events: list[Event] = []
-        self._unanswered: dict[str, int] = {}  # from a call's id to its place in the latest reply
+        self._unanswered: dict[str, tuple[int, Call]] = {}  # by id, with their places in the latest reply
         self._steps = 0
         self._noted: tuple[str, ...] | None = None  # the tools in the latest note
         self._stopped_in_call = False
@@ -113,7 +116,7 @@ class Conversation:
         self._transcript = transcript.close_turn(turn.ids)
         self._steps += 1
         self._noted, self._stopped_in_call = allowed, turn.stopped_in_call
-        self._unanswered = {call.id: rank for rank, call in enumerate(turn.reply.calls)}
+        self._unanswered = {call.id: (rank, call) for rank, call in enumerate(turn.reply.calls)}
         self._events += [Event("call", call.name) for call in turn.reply.calls]
         if not turn.reply.calls and not turn.stopped_in_call:
             self._events.append(Event("text"))
@@ -135,7 +138,7 @@ class Conversation:
             text = self._variation.lay_out(call.name, text)
         message = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
         # Templates put the results of parallel calls in one turn, so those are written out together.
-        transcript = self._transcript.hold(self._unanswered[call.id], message)
+        transcript = self._transcript.hold(self._unanswered[call.id][0], message)
         self._commit(transcript if len(self._unanswered) > 1 else transcript.add())
         del self._unanswered[call.id]
         failed = failed or isinstance(result, BaseException)
@@ -158,6 +161,8 @@ class Conversation:
         """
         require_count("max_steps", max_steps)
         handlers = self._provided | _checked(handlers)
+        for _, call in list(self._unanswered.values()):  # running one again could repeat its effect
+            self.observe(call, InterruptedError(_NO_RESULT))
         if task is not None:
             self.user(task)
         for _ in range(max_steps):
@@ -229,17 +234,16 @@ def _checked(handlers: Handlers) -> dict[str, Callable[..., Any]]:
     return dict(handlers)
 
 
-def _provided_handlers(guide: "Guide", **parts: Workspace | Plan | None) -> dict[str, Callable[..., Any]]:
-    names = {tool.name for tool in guide.tools}
-    handlers: dict[str, Callable[..., Any]] = {}
-    for option, part in parts.items():
-        if part is not None and not isinstance(part, Workspace | Plan):
-            raise MaskdecodeError(f"Pass {option}=maskdecode.agent.{option.title()}(folder), not {part!r}.")
-        for function in part.tools if part else ():
-            if function.__name__ not in names:
-                raise ToolError(
-                    f"The {option} needs its tool {function.__name__!r} in the catalog. Compile the guide "
-                    f"with [*tools, *{option}.tools]."
-                )
-            handlers[function.__name__] = function
+def _provided_handlers(guide: "Guide", kind: type[Workspace | Plan], part: Any) -> dict[str, Any]:
+    if part is None:
+        return {}
+    option = kind.__name__.lower()
+    if not isinstance(part, kind):
+        raise MaskdecodeError(f"Pass {option}=maskdecode.agent.{kind.__name__}(folder), not {part!r}.")
+    handlers = {function.__name__: function for function in part.tools}
+    if missing := handlers.keys() - {tool.name for tool in guide.tools}:
+        raise ToolError(
+            f"The {option} needs its tool {min(missing)!r} in the catalog. Compile the guide with "
+            f"[*tools, *{option}.tools]."
+        )
     return handlers

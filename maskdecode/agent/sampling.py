@@ -10,10 +10,20 @@ from maskdecode.errors import MaskdecodeError
 
 # Each with its neutral value: these need several sequences, or a pass for every token, or stop mid-call.
 _UNSUPPORTED = {"num_beams": 1, "num_return_sequences": 1, "guidance_scale": 1, "stop_strings": None}
+# The decoder ends a turn itself, so it would pass over these in silence.
+_SET_ELSEWHERE = {
+    "max_new_tokens": "Pass max_new_tokens to each step, run or generate.",
+    "max_length": "Pass max_new_tokens to each step, run or generate.",
+    "max_time": "Pass max_new_tokens to each step, run or generate.",
+    "eos_token_id": "Compile the guide with eos_token_ids.",
+}
 
 
 def sampling_config(model: Any, settings: Mapping[str, Any]) -> GenerationConfig:
     """The model's generation config with `settings` laid over it."""
+    for name, advice in _SET_ELSEWHERE.items():
+        if name in settings:
+            raise MaskdecodeError(f"{name} is no sampling setting. {advice}")
     config, unknown = model._prepare_generation_config(None, **settings)
     if unknown:
         raise MaskdecodeError(

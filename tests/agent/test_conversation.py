@@ -68,7 +68,7 @@ def test_no_token_is_fed_twice_and_the_logits_are_those_of_an_uncached_run(reque
 
     ids, fed, stats = conversation.ids, list(itertools.chain(*passes)), conversation.stats
     assert fed == ids[: len(fed)]
-    assert ids.count(think) == (0 if fixture == "smol" else steps)
+    assert tokenizer.decode(ids).count("<think>") == (0 if fixture == "smol" else steps)
     assert stats.passes == len(passes)
     assert stats.prefilled < len(fed) < stats.prefilled + stats.forced + stats.sampled
     assert stats.hit_rate == stats.reused / (stats.reused + stats.prefilled) > 0.5
@@ -213,6 +213,20 @@ def test_an_interrupt_leaves_the_conversation_intact(scripted):
     assert interrupted.ids == steady.ids
 
 
+def test_a_call_whose_handler_was_interrupted_is_reported_and_not_run_again(scripted, context):
+    def read(path):
+        raise KeyboardInterrupt
+
+    conversation = scripted(READ, "Done.")
+    with pytest.raises(KeyboardInterrupt):
+        conversation.run("Go.", {"read": read})
+    before = conversation.ids
+    assert conversation.run(None, {"read": pytest.fail}).text == "Done."
+    assert conversation.ids[: len(before)] == before
+    assert conversation.events[-2] == Event("failure", "read")
+    assert "may or may not have taken effect" in context(conversation)
+
+
 def test_a_full_window_is_an_error_that_leaves_the_conversation_intact(scripted):
     probe = scripted("Hi.")
     probe.user("Go.")
@@ -296,6 +310,10 @@ def test_misuse_names_the_fix(scripted, tmp_path):
     assert conversation.events[-1] == Event("failure", "read")
     with pytest.raises(md.MaskdecodeError, match="not waiting"):
         conversation.observe(call, "twice")
+    with pytest.raises(md.MaskdecodeError, match="to each step"):
+        scripted(READ, max_new_tokens=9)
+    with pytest.raises(md.MaskdecodeError, match=r"Plan\(folder\)"):
+        scripted(READ, plan=Workspace(tmp_path))
     with pytest.raises(md.ToolError, match=r"workspace\.tools"):
         scripted(READ, workspace=Workspace(tmp_path))
 

@@ -38,7 +38,7 @@ def prompt(guide):
 @pytest.mark.parametrize("choice", [md.auto(), md.required()])
 def test_without_jumps_it_writes_what_generate_writes(tiny_tokenizer, guide, prompt, choice, sampling):
     model = random_model(tiny_tokenizer)
-    model.generation_config.update(**sampling)
+    model.generation_config.update(eos_token_id=list(guide.eos_token_ids), **sampling)
     torch.manual_seed(1)
     expected = model.generate(
         torch.tensor([prompt]), logits_processor=[guide.processor(choice)], max_new_tokens=30
@@ -122,7 +122,7 @@ def test_steering_shows_a_wanted_tool_turned_into_an_allowed_one(tiny_tokenizer,
 
 def test_steering_is_the_probability_that_the_name_lost(tiny_tokenizer, guide, prompt):
     model = scripted_model(tiny_tokenizer, call_text("ping") + "\n" + DELETE)
-    model.register_forward_hook(lambda module, args, output: output.update(logits=output.logits * 0.3))
+    model.register_forward_hook(lambda module, args, output: setattr(output, "logits", output.logits * 0.3))
     turn = Decoder(model, guide).generate(prompt, md.required())
     ids, kept = prompt + turn.ids, []
     logits = model(input_ids=torch.tensor([ids]), logits_to_keep=len(turn.ids) + 1).logits[0].detach()
@@ -183,6 +183,7 @@ def test_running_out_of_tokens_is_reported(tiny_tokenizer, guide, prompt):
         ("Go.", {}, "flat list"),
         ([1], {"max_new_tokens": 0}, "max_new_tokens"),
         ([1], {"temprature": 1}, "Unknown option 'temprature'"),
+        ([1], {"max_length": 9}, "Pass max_new_tokens"),
         ([1], {"num_beams": 2}, "num_beams=1"),
     ],
 )

@@ -1,0 +1,107 @@
+"""The context under other formats, and under templates that rewrite history."""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from agent_models import random_model, record_inputs, tool
+from samples import written
+from tiny import CONTROL, TAGS, build_tiny_tokenizer
+
+import maskdecode as md
+
+SWITCHES = [tool(name, on={"const": True}) for name in ("fan", "lamp")]
+
+TOOLS_MOVE_TO_THE_LAST_QUESTION = """
+{%- set last = (messages | selectattr('role', 'eq', 'user') | list)[-1] %}
+{{- '<s>' }}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}
+        {%- if tools and message is sameas last %}
+            {{- '[AVAILABLE_TOOLS]' ~ tools | tojson ~ '[/AVAILABLE_TOOLS]' }}
+        {%- endif %}
+        {{- '[INST]' ~ message.content ~ '[/INST]' }}
+    {%- elif message.role == 'tool' %}
+        {{- '[TOOL_RESULTS]' ~ message.tool_call_id ~ ':' ~ message.content ~ '[/TOOL_RESULTS]' }}
+    {%- else %}
+        {{- ('[TOOL_CALLS]' ~ message.tool_calls | tojson if message.tool_calls else message.content) ~ '</s>' }}
+    {%- endif %}
+{%- endfor %}
+""".strip()
+
+WITH_HEADERS = """
+{{- '<|start_header_id|>system<|end_header_id|>\n\n' ~ (tools or []) | tojson ~ '<|eot_id|>' }}
+{%- for message in messages %}
+    {{- '<|start_header_id|>' ~ message.role ~ '<|end_header_id|>\n\n' ~ message.content ~ '<|eot_id|>' }}
+{%- endfor %}
+{{- '<|start_header_id|>assistant<|end_header_id|>\n\n' if add_generation_prompt else '' }}
+""".strip()
+
+MISTRAL = {
+    "control": [
+        *("<s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+        *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[ARGS]", "</s>"),
+    ],
+    "tags": [],
+    "chat_template": TOOLS_MOVE_TO_THE_LAST_QUESTION,
+}
+TOKENIZERS = {
+    "qwen-xml": {"control": CONTROL, "tags": TAGS[:2]},
+    "mistral": MISTRAL,
+    "mistral-v13": MISTRAL,
+    "llama3": {
+        "control": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+        "tags": [],
+        "chat_template": WITH_HEADERS,
+    },
+}
+
+
+@pytest.mark.filterwarnings("ignore:The chat template of")
+@pytest.mark.parametrize("format", TOKENIZERS)
+def test_every_format_only_appends_and_lists_the_tools_once(format):
+    tokenizer = build_tiny_tokenizer(**TOKENIZERS[format])
+    model = random_model(tokenizer)
+    passes = record_inputs(model)
+    conversation = md.Conversation(model, md.compile(SWITCHES, tokenizer, format=format))
+    said = []
+    for name in ("fan", "lamp", "fan"):
+        conversation.user(f"Switch the {name} on.")
+        (call,) = conversation.step(md.specified(name, max_calls=1)).calls
+        conversation.observe(call, f"The {name} is on.")
+        assert (call.name, call.arguments, call.errors) == (name, {"on": True}, [])
+        said += [f"Switch the {name} on.", written(format, [(name, {})])[:15], f"The {name} is on."]
+
+    fed, text = list(itertools.chain(*passes)), tokenizer.decode(conversation.ids)
+    assert fed == conversation.ids[: len(fed)]
+    assert text.count('"description"') == len(SWITCHES)
+    for piece in said:
+        _, found, text = text.partition(piece)
+        assert found
+
+
+def test_a_template_that_never_ends_a_turn_is_refused():
+    tokenizer = build_tiny_tokenizer(chat_template="{% for m in messages %}{{ m.content }}\n{% endfor %}")
+    with pytest.raises(md.TokenizerError, match="closes each assistant turn"):
+        md.Conversation(random_model(tokenizer), md.compile(SWITCHES, tokenizer))
+
+
+def opening(tools):
+    from maskdecode.agent import routing_key
+    from maskdecode.agent.transcript import Template
+
+    template = Template(md.compile(tools, build_tiny_tokenizer()), "Say <|im_end|>.", {})
+    return template.opening([{"role": "user", "content": "Go."}]), routing_key(
+        {"tools": tools, "messages": []}
+    )
+
+
+def test_another_process_writes_the_same_prefix_and_routing_key():
+    folders = [str(folder) for folder in Path(__file__).parents[:2]]
+    code = "from test_transcript import *; print(opening(SWITCHES[::-1]))"
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    command = [sys.executable, "-c", f"import sys; sys.path += {folders}; {code}"]
+    assert subprocess.check_output(command, env=environment, text=True) == f"{opening(SWITCHES)}\n"
