@@ -3,6 +3,7 @@
 import json
 import random
 import warnings
+from functools import partial
 
 from walks import accepts, random_walk
 
@@ -27,18 +28,31 @@ def as_argument(schema, **beside):
     return {"type": "object", "properties": {"v": schema}, "required": ["v"], **beside}
 
 
-def turn(arguments, name="f"):
-    """`arguments` is JSON text, or a value to write as chat templates do."""
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>'
+def turn(guide, arguments, name="f"):
+    """`arguments` is JSON text, or a dict or list of pairs to write as chat templates do."""
+    write = partial(json.dumps, ensure_ascii=False)
+    pairs = arguments.items() if isinstance(arguments, dict) else arguments
+    if guide.format == "qwen-xml":
+        body = "".join(
+            f"<parameter={key}>\n{value if isinstance(value, str) else write(value)}\n</parameter>\n"
+            for key, value in pairs
+        )
+        return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+    if not isinstance(arguments, str):
+        arguments = "{" + ", ".join(f"{write(key)}: {write(value)}" for key, value in pairs) + "}"
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def passes(guide, arguments, name="f"):
-    return accepts(guide, ONE_CALL, turn(arguments, name))
+    return accepts(guide, ONE_CALL, turn(guide, arguments, name))
+
+
+def parsed(guide, arguments):
+    return guide.parse(turn(guide, arguments)).calls[0]
 
 
 def errors(guide, arguments):
-    return guide.parse(turn(arguments)).calls[0].errors
+    return parsed(guide, arguments).errors
 
 
 def gaps(guide):

@@ -7,15 +7,15 @@ from collections import Counter
 import jsonschema
 import pytest
 from schemas import as_argument, compile_quietly, errors, guide_for, passes, walked_calls
-from walks import accepts
+from walks import mask_row
 
 import maskdecode as md
 
 WALKS_PER_TOOL = int(os.environ.get("MASKDECODE_WALKS", "2"))
 
-# Of the suite's 0 instances. These may only improve.
-LEAST_VALID_PASSED = 0
-LEAST_INVALID_REFUSED = 0
+# Of the suite's 993 valid and 841 invalid instances. These may only improve.
+LEAST_VALID_PASSED = 958
+LEAST_INVALID_REFUSED = 659
 
 
 def read_lines(path):
@@ -29,12 +29,24 @@ def mcp_guides(data, tiny_tokenizer):
 
 
 def test_cases(data, qwen_tokenizer):
+    def holds(guide, choice, turn):
+        """The tokenizer's own encoding, in which a control token's text is that token."""
+        pieces = [turn] if isinstance(turn, str) else turn
+        ids = [token for piece in pieces for token in qwen_tokenizer.encode(piece, add_special_tokens=False)]
+        matcher = guide.matcher(choice)
+        for token in [*ids, guide.eos_token_ids[0]]:
+            legal = bool(mask_row(matcher, guide.vocab_size)[token >> 5] >> (token & 31) & 1)
+            assert matcher.accept(token) == legal
+            if not legal:
+                return False
+        return True
+
     wrong = []
     for case in read_lines(data / "cases.jsonl"):
         guide = compile_quietly(case["tools"], qwen_tokenizer)
         choice = md.specified(*case["allowed"]) if case["allowed"] else getattr(md, case["mode"])()
-        wrong += [(case["kind"], turn) for turn in case["accept"] if not accepts(guide, choice, turn)]
-        wrong += [(case["kind"], turn) for turn in case["reject"] if accepts(guide, choice, turn)]
+        wrong += [(case["kind"], turn) for turn in case["accept"] if not holds(guide, choice, turn)]
+        wrong += [(case["kind"], turn) for turn in case["reject"] if holds(guide, choice, turn)]
     assert wrong == []
 
 
@@ -49,7 +61,8 @@ def test_walks_through_mcp_tools_give_valid_calls(mcp_guides):
     for guide in mcp_guides:
         relaxed = {entry.tool for entry in guide.unenforced}
         for number, tool in enumerate(guide.tools):
-            judge = jsonschema.validators.validator_for(tool.parameters)(tool.parameters)
+            draft = jsonschema.validators.validator_for(tool.parameters)
+            judge = draft(tool.parameters, format_checker=jsonschema.FormatChecker(["date", "uuid"]))
             seeds = range(number * WALKS_PER_TOOL, (number + 1) * WALKS_PER_TOOL)
             for call in walked_calls(guide, tool.name, seeds):
                 if tool.name not in relaxed:
@@ -108,7 +121,6 @@ def test_json_schema_suite(data, tiny_tokenizer):
                 wrong.append(("flagged by parse", file, test["description"]))
             if test["valid"] and not passed and not departure(file, test):
                 wrong.append(("refused", file, test["description"]))
-    print(counts)
     assert wrong == []
     assert counts[True, True] >= LEAST_VALID_PASSED
     assert counts[False, False] >= LEAST_INVALID_REFUSED

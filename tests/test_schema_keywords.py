@@ -4,7 +4,7 @@ import copy
 from typing import NamedTuple
 
 import pytest
-from schemas import as_argument, errors, gaps, guide_for, passes, walked_calls
+from schemas import as_argument, errors, gaps, guide_for, parsed, passes, walked_calls
 
 import maskdecode as md
 
@@ -301,6 +301,18 @@ def test_enforced(name, tiny_tokenizer):
         assert errors(guide, {"v": value}), value
     assert [call.errors for call in walked_calls(guide, "f", range(3))] == [[], [], []]
     assert parameters == original
+
+
+@pytest.mark.parametrize("name", ENFORCED)
+def test_enforced_in_xml(name, tiny_tokenizer):
+    case = ENFORCED[name]
+    guide = guide_for(as_argument(case.schema, **case.beside), tiny_tokenizer, format="qwen-xml")
+    assert gaps(guide) == []
+    for value in case.valid + case.invalid:  # any text may be read as a string, so `parse` has the last word
+        call = parsed(guide, {"v": value})
+        assert passes(guide, {"v": value}) == (not call.errors), value
+        assert (not call.errors) if value in case.valid else call.errors or call.arguments != {"v": value}
+    assert [call.errors for call in walked_calls(guide, "f", range(3))] == [[], [], []]
 
 
 @pytest.mark.parametrize("keyword", RELAXED)

@@ -4,9 +4,9 @@ import pytest
 from schemas import as_argument, errors, gaps, guide_for, passes, walked_calls
 
 import maskdecode as md
-from maskdecode.schema.limits import MAX_DEPTH, MAX_SHAPES
 from maskdecode.schema.normal import normalise
 from maskdecode.schema.pruning import reachable
+from maskdecode_kernels.layout import MAX_DEPTH, MAX_SHAPES
 
 STRING = {"type": "string"}
 
@@ -95,7 +95,7 @@ def test_merging_refuses_no_branch(branch, instance, tiny_tokenizer):
     root, _ = normalise("f", parameters)
     assert max(len(value.shapes) for value in reachable(root)) == MAX_SHAPES
     guide = guide_for(parameters, tiny_tokenizer)
-    assert gaps(guide) == [("/properties/v", "anyOf")]
+    assert set(gaps(guide)) == {("/properties/v", "anyOf")}
     assert all(passes(guide, {"v": instance(n)}) for n in range(0, 150, 7))
 
 
@@ -134,6 +134,19 @@ def either(first, second):
     return {"anyOf": [first, second]}
 
 
+def forking(levels):
+    """A countdown may start under any key `a`, so every subset of the countdowns can be running at once."""
+    schema = ladder(levels, lambda below: {"properties": {"a": below(), "b": below()}}, STRING)
+    schema["$defs"]["0"] = either({"properties": {"a": ref(0), "b": ref(0)}}, {"properties": {"a": ref(1)}})
+    return schema
+
+
+def one_enum_beside_many_rivals():
+    listed = {"properties": {f"k{n}": ref("words") for n in range(100)}}
+    rival = {"properties": {f"k{n}": {"const": f"k{n}"} for n in range(100)}}
+    return {**either(listed, rival), "$defs": {"words": {"enum": [*map(str, range(5_000))]}}}
+
+
 @pytest.mark.parametrize(
     "parameters, cause",
     [
@@ -149,8 +162,10 @@ def either(first, second):
             "combinations",
         ),
         (ladder(40, lambda below: {"oneOf": [below(), below()]}, STRING), "combinations"),
+        (forking(30), "combinations"),
+        (one_enum_beside_many_rivals(), "combinations"),
     ],
-    ids=["self", "cycle", "chain", "allOf of anyOf", "patterns", "oneOf"],
+    ids=["self", "cycle", "chain", "allOf of anyOf", "patterns", "oneOf", "recursive unions", "enum"],
 )
 def test_past_a_limit(parameters, cause, tiny_tokenizer):
     with pytest.raises(md.LimitError, match=f"tool 'f'.*{cause}"):

@@ -10,12 +10,13 @@ import random
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
-from schemas import as_argument, errors, guide_for, passes, walked_calls
+from schemas import as_argument, guide_for, parsed, passes, walked_calls
 
 import maskdecode as md
 
 EXAMPLES = os.environ.get("MASKDECODE_EXAMPLES")
 
+AS_SPECIFIED = {"undeclared_keys": "allow"}
 KEYS = ["a", "b", "ab", "é"]
 SCALARS = [
     None,
@@ -86,7 +87,7 @@ leaves = st.one_of(
 
 def composites(inner):
     # A reference only ever stands below a key or an item, so every cycle describes a value.
-    below = st.one_of(inner, inner, inner, st.just({"$ref": "#/properties/v"}))
+    below = st.one_of(inner, inner, inner, st.just({"$ref": "#/$defs/v"}))
     properties = st.dictionaries(keys, below, min_size=1, max_size=3)
     branches = st.lists(inner, min_size=1, max_size=3)
     array_keywords = {
@@ -113,7 +114,9 @@ def composites(inner):
     )
     unions = some_of(dict.fromkeys(["allOf", "anyOf", "oneOf"], branches), 2)
     beside = st.one_of(unions, unions, enums, some_of(relaxed, 2))
-    return st.one_of(plain, unions, st.builds(lambda first, second: first | second, plain, beside))
+    # Containers that are followed side by side take the compiler's least trodden paths.
+    rivals = st.fixed_dictionaries({"anyOf": st.lists(plain, min_size=2, max_size=3)})
+    return st.one_of(plain, unions, rivals, st.builds(lambda first, second: first | second, plain, beside))
 
 
 schemas = composites(st.recursive(leaves, composites, max_leaves=6)) | leaves
@@ -159,34 +162,40 @@ def judge_of(parameters):
 @given(
     schema=schemas,
     seed=st.integers(0, 2**32),
-    options=st.sampled_from(
-        [
-            {"undeclared_keys": "allow"},
-            {"undeclared_keys": "allow"},
-            {"undeclared_keys": "allow", "key_order": "declared"},
-            {"undeclared_keys": "forbid"},
-        ]
-    ),
+    at_root=st.booleans(),
+    format=st.sampled_from(["hermes", "qwen-xml"]),
+    reading=st.sampled_from([AS_SPECIFIED, AS_SPECIFIED, {**AS_SPECIFIED, "key_order": "declared"}, {}]),
 )
-def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, options):
-    parameters = as_argument(schema)
+def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, at_root, format, reading):
+    reference = {"$ref": "#/$defs/v"}
+    parameters = {"type": "object", **(reference if at_root else as_argument(reference))}
+    parameters["$defs"] = {"v": schema}
     try:
-        guide = guide_for(parameters, tiny_tokenizer, **options)
+        guide = guide_for(parameters, tiny_tokenizer, format=format, **reading)
     except md.LimitError:  # unions that recur under allOf can multiply without end
         reject()
     judge, rng = judge_of(parameters), random.Random(seed)
     offered = "f" in guide.allowed(md.required())
     exact = not offered or not guide.unenforced
 
-    for arguments in [{"v": near(schema, rng)} for _ in range(12)]:
+    for value in [near(schema, rng) for _ in range(12)]:
+        arguments = value if at_root and isinstance(value, dict) else {"v": value}
         valid, passed = judge.is_valid(arguments), passes(guide, arguments)
-        if options == {"undeclared_keys": "allow"}:  # the other options refuse some valid calls on purpose
+        if reading == AS_SPECIFIED:  # the other readings refuse some valid calls on purpose
             assert passed or not valid, arguments
+        call = parsed(guide, arguments)
+        if format == "hermes":
+            assert call.arguments == arguments
+        else:  # a raw 5 may be read as "5"
+            valid = judge.is_valid(call.arguments)
         if passed:
             assert valid or not exact, arguments
-        if passed or options["undeclared_keys"] == "allow":
-            assert valid == (not errors(guide, arguments)), arguments
+        if passed or reading:
+            assert valid == (not call.errors), arguments
 
+    # Where few keys are allowed, the mask may let one be repeated.
+    may_repeat = "propertyNames" in str(schema) or "patternProperties" in str(schema)
     for call in walked_calls(guide, "f", range(seed, seed + 3) if offered else ()):
-        assert not (exact and call.errors), call.arguments
+        repeats = may_repeat and any("more than once" in error for error in call.errors)
+        assert not call.errors or repeats or not exact, call.arguments
         assert call.errors or judge.is_valid(call.arguments), call.arguments

@@ -180,7 +180,7 @@ def _read_schema(owner: Subschema, keyword: str, value: Any) -> Subschema:
 def _read_schemas(owner: Subschema, keyword: str, value: Any) -> list[Subschema]:
     if not isinstance(value, list) or (not value and keyword in ("anyOf", "oneOf")):
         raise Malformed("a list of schemas")
-    owner.document.budget.spend(len(value) // 10, owner.path)
+    owner.document.budget.spend(3 * len(value), owner.path)
     return [owner.child(item, keyword, index) for index, item in enumerate(value)]
 
 

@@ -6,15 +6,15 @@ A record's addresses are relative, so it can be built once and copied into any g
 import math
 from array import array
 from bisect import bisect_right
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from operator import itemgetter, or_
 from os.path import commonprefix
 
-from maskdecode.schema.automata import MAX_EDGES, TooManyStates, overlay
+from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
 from maskdecode.schema.tracks import Track
 from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
 
-MAX_MODULUS = 9 * 10**17  # ten times a remainder, plus a digit, fits in a word
+_PLAIN_NODE = 16  # the edges of a trie's node that cost no effort
 
 Tracks = tuple[tuple[Track, int], ...]
 """Each with the bits of the shapes that follow it."""
@@ -22,16 +22,21 @@ Tracks = tuple[tuple[Track, int], ...]
 _Places = tuple[tuple[int, int], ...]
 """The tracks that are still alive, by index, each with its state."""
 
+_Edges = list[tuple[int, int, _Places]]
 
-def value_lexeme(words: dict[str, int], tracks: Tracks) -> array:
-    """`words` maps each listed spelling to its shapes. One that is also on a track has those shapes too."""
+
+def value_lexeme(words: dict[str, int], tracks: Tracks, effort: Effort | None) -> array:
+    """`words` maps each listed spelling to its shapes. One that is also on a track has those shapes too.
+
+    With an `effort`, this and `leaf_lexeme` raise TooManyStates where automata multiply. Else they never do.
+    """
     listed = tuple(sorted(words))
-    return _lexeme(listed, tuple(map(words.__getitem__, listed)), tracks)
+    return _lexeme(listed, tuple(map(words.__getitem__, listed)), tracks, effort)
 
 
-def leaf_lexeme(leaves: list[str], tracks: Tracks = ()) -> array:
+def leaf_lexeme(leaves: list[str], tracks: Tracks = (), effort: Effort | None = None) -> array:
     """`leaves` are sorted names or keys, which the tracks then exclude."""
-    return _lexeme(tuple(leaves), None, tracks)
+    return _lexeme(tuple(leaves), None, tracks, effort)
 
 
 def with_optional_space(trie: array) -> array:
@@ -49,23 +54,28 @@ def with_optional_space(trie: array) -> array:
     return spaced
 
 
-def _lexeme(words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> array:
-    is_common = tracks and len(words) <= 16  # such as any number, or a number or null
-    return (_build_once if is_common else _build)(words, shapes, tracks)
+def _lexeme(
+    words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks, effort: Effort | None
+) -> array:
+    if len(tracks) == 1 and sum(map(len, words)) <= 128:
+        return _common_lexeme(words, shapes, tracks)
+    return _Writer(words, shapes, tracks, effort).run()
 
 
-def _build(words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> array:
-    return _Writer(words, shapes, tracks).run()
-
-
-_build_once = lru_cache(maxsize=128)(_build)
+@lru_cache(maxsize=128)
+def _common_lexeme(words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> array:
+    """Such as any number, or a number or null."""
+    return _Writer(words, shapes, tracks, None).run()
 
 
 class _Writer:
     """Writes the nodes of the trie, parents first, and then those that only tracks can reach."""
 
-    def __init__(self, words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> None:
+    def __init__(
+        self, words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks, effort: Effort | None
+    ) -> None:
         self._words, self._shapes, self._tracks = words, shapes, tracks
+        self._effort, self._edges_left = effort, MAX_EDGES
         self._guarded = [index for index, (track, _) in enumerate(tracks) if track.limits]
         self._no_outlooks = (0,) * (len(self._guarded) * Outlook.SIZE)
         self._out = self._header()
@@ -82,9 +92,6 @@ class _Writer:
 
     def _header(self) -> list[int]:
         guards = [(shapes, *track.limits) for track, shapes in self._tracks if track.limits]
-        modulus = math.lcm(*(guard[Guard.MULTIPLE] for guard in guards))
-        if modulus > MAX_MODULUS:
-            raise TooManyStates("its multiples have no common multiple that fits in a register")
         settled = max((guard[Guard.MIN_LENGTH] for guard in guards), default=0)
         maxima = [guard[Guard.MAX_LENGTH] for guard in guards if guard[Guard.MAX_LENGTH] != UNBOUNDED]
         room = [
@@ -97,10 +104,17 @@ class _Writer:
         header[Lexeme.LISTED] = not self._tracks
         header[Lexeme.GUARDS] = len(guards)
         header[Lexeme.LENGTH_CAP] = max([settled, *maxima])
-        header[Lexeme.MODULUS] = modulus
+        header[Lexeme.MODULUS] = math.lcm(*(guard[Guard.MULTIPLE] for guard in guards))
         header[Lexeme.SETTLED] = settled
         header[Lexeme.ROOMY] = min(room, default=UNBOUNDED)
         return header + [field for guard in guards for field in guard]
+
+    def _spend(self, edges: int) -> None:
+        if self._effort and edges > 0:
+            self._edges_left -= edges
+            if self._edges_left < 0:
+                raise TooManyStates(f"its automaton has more than {MAX_EDGES:,} edges")
+            self._effort.spend(2 * edges)
 
     def _link(self, source: int, edge: int, target: int) -> None:
         if source:
@@ -109,6 +123,7 @@ class _Writer:
     def _write_trie(self, start: _Places) -> None:
         out, words = self._out, self._words
         keyed: list[tuple[int, int]] = []  # the nodes where tracks run beside leaves, each with its depth
+        edges_of = cache(self._edges)
         pending = [(0, len(words), 0, start, 0, 0)]
         while pending:
             first, end, depth, places, source, edge = pending.pop()
@@ -125,7 +140,11 @@ class _Writer:
                 after = bisect_right(words, words[child][depth], child, end, key=letter)
                 branches[ord(words[child][depth])] = child, after
                 child = after
-            edges = self._edges(places, branches)
+            if not places:
+                edges: _Edges = [(code, code, ()) for code in branches]
+            else:
+                edges = edges_of(places, tuple(branches))
+                self._spend((len(edges) - 2 * len(branches)) * len(places) - _PLAIN_NODE)
             self._write_node(places, len(edges), first, end, is_word)
             for low, high, onward in edges:
                 if low in branches:
@@ -167,9 +186,7 @@ class _Writer:
             accepts |= self._shapes[first] if is_word else 0
             self._out += edges, accepts, reaches | self._below(first, end), free, 0, 0
 
-    def _edges(self, places: _Places, branches: dict[int, tuple[int, int]]) -> list[tuple[int, int, _Places]]:
-        if not places:
-            return [(code, code, ()) for code in branches]
+    def _edges(self, places: _Places, branches: tuple[int, ...] = ()) -> _Edges:
         edges = [
             (low, high, (index, target))
             for index, state in places
@@ -190,15 +207,14 @@ class _Writer:
         ]
 
     def _write_tracks(self) -> None:
-        out, nodes, edge_count = self._out, {}, 0
+        out, nodes = self._out, {}
         while self._off_trie:
             places, source, edge = self._off_trie.pop()
             if places not in nodes:
                 nodes[places] = node = len(out)
-                edges = self._edges(places, {})
-                edge_count += len(edges) * len(places)
-                if edge_count > 2 * MAX_EDGES:
-                    raise TooManyStates(f"its alternatives take more than {2 * MAX_EDGES:,} edges together")
+                edges = self._edges(places)
+                if len(places) > 1:
+                    self._spend(len(edges) * len(places))
                 self._write_node(places, len(edges), 0, 0, is_word=False)
                 for low, high, onward in edges:
                     self._off_trie.append((onward, node, len(out)))

@@ -1,4 +1,4 @@
-"""How large one tool's schema may be. docs/schemas.md states the same figures."""
+"""How large one tool's schema may be. layout.py has the kernels' own limits; docs/schemas.md states both."""
 
 from collections.abc import Hashable
 
@@ -13,17 +13,8 @@ MAX_COMBINATIONS = 1_024
 MAX_CHAIN = 100
 """`$ref`, `allOf`, `anyOf` and `oneOf` followed in a row, with no object or array in between."""
 
-MAX_DEPTH = 64
-"""Containers open at once in a call, the arguments object included."""
-
-MAX_SHAPES = 63
-"""Alternatives for one value that the kernels run side by side."""
-
 MAX_COUNT = 2**31 - 1
 """Lengths and counts are kept in 32-bit registers."""
-
-MAX_TRACKED_KEYS = 64
-"""Undeclared keys that the kernels can tell apart, and so count."""
 
 
 class Budget:

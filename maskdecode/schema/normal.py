@@ -17,7 +17,7 @@ from typing import Any
 
 from maskdecode.errors import LimitError, SchemaError
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, PLAIN, Document, Gap, Subschema
-from maskdecode.schema.limits import MAX_DEPTH, MAX_SHAPES, Budget
+from maskdecode.schema.limits import Budget
 from maskdecode.schema.objects import Keys, Names, resolve_dependents
 from maskdecode.schema.overlaps import suspects
 from maskdecode.schema.pruning import NOTHING, prune, reachable
@@ -25,6 +25,7 @@ from maskdecode.schema.scalars import count_range, listed_scalars, scalar_shapes
 from maskdecode.schema.shapes import Array, Object, Shape, Unenforced, Value
 from maskdecode.schema.terms import Expander, Term
 from maskdecode.schema.unions import Widener, simplify
+from maskdecode_kernels.layout import MAX_DEPTH, MAX_SHAPES
 
 _MAX_PROBES = 2_000  # pairs of `oneOf` branches tried for one tool
 _OBJECT = frozenset({"object"})

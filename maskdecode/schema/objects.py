@@ -6,7 +6,6 @@ from functools import reduce
 
 from maskdecode.schema.automata import ANY_TEXT, Dfa, TooManyStates, accepts, from_words, unite, words_of
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Gap, Subschema
-from maskdecode.schema.limits import MAX_TRACKED_KEYS
 from maskdecode.schema.scalars import (
     admits,
     count_range,
@@ -15,6 +14,7 @@ from maskdecode.schema.scalars import (
 )
 from maskdecode.schema.shapes import Object, Strings, Text, Value
 from maskdecode.schema.terms import Term
+from maskdecode_kernels.layout import REMEMBERED_KEYS
 
 ValueOf = Callable[[Sequence[Subschema]], Value]
 """The value that meets all of some subschemas. It may not have been filled in yet."""
@@ -59,7 +59,7 @@ class Keys:
             if not term.values("minProperties") and not term.values("dependentRequired"):
                 # Optional keys have no say in whether some object exists, and a probe asks no more.
                 keys, extra_keys = {key: None for key in keys if key in required}, None
-        if extra_keys and (words := self._few_words(extra_keys)) is not None:
+        if extra_keys and (words := few_words(extra_keys, len(self._declared))) is not None:
             keys, extra_keys = keys | dict.fromkeys(words), None
         for part in term.parts:
             part.document.budget.spend(len(keys), part.path)
@@ -71,9 +71,9 @@ class Keys:
             required,
         )
         shape.min_properties, shape.max_properties = count_range(term, "minProperties", "maxProperties")
-        if extra_keys and shape.min_properties > MAX_TRACKED_KEYS:
-            shape.min_properties = MAX_TRACKED_KEYS
-            self._relax("minProperties", f"undeclared keys are counted up to {MAX_TRACKED_KEYS}")
+        if extra_keys and shape.min_properties > REMEMBERED_KEYS:
+            shape.min_properties = REMEMBERED_KEYS
+            self._relax("minProperties", f"undeclared keys are counted up to {REMEMBERED_KEYS}")
         for dependencies in term.values("dependentRequired"):
             for key, needs in dependencies.items():
                 shape.dependents[key] = shape.dependents.get(key, frozenset()).union(needs)
@@ -135,13 +135,6 @@ class Keys:
                 self._relax("patternProperties", str(reason))
         return keys
 
-    def _few_words(self, keys: Text) -> list[str] | None:
-        """Keys that can run out are spelled out, or the mask would offer one more when none is left."""
-        if keys == _ANY_KEY:
-            return None
-        most = _MAX_SPELLED_KEYS + len(self._declared)
-        return words_of(keys.language, most, keys.min_length, keys.max_length)
-
     def _extra_schemas(self) -> list[Subschema]:
         schemas = []
         for part in self._term.parts:
@@ -161,6 +154,13 @@ class Keys:
                 reason = "the values of undeclared keys are masked by one schema, whatever the key"
                 self._gaps.append(part.gap("patternProperties", reason))
         return schemas
+
+
+def few_words(keys: Text, declared: int) -> list[str] | None:
+    """Keys that can run out are spelled out, or the mask would offer one more when none is left."""
+    if keys == _ANY_KEY:
+        return None
+    return words_of(keys.language, _MAX_SPELLED_KEYS + declared, keys.min_length, keys.max_length)
 
 
 def unite_names(names: Names) -> Text:

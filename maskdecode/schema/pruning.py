@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from maskdecode.schema.limits import MAX_DEPTH
 from maskdecode.schema.shapes import Array, Object, Shape, Value
+from maskdecode_kernels.layout import MAX_DEPTH
 
 NOTHING = Value([])
 _NEVER = MAX_DEPTH + 1

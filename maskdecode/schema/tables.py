@@ -4,19 +4,20 @@ Where several object or array shapes are alive at once, a member's value is the 
 wants there, and each shape's Need picks its own part of that union.
 """
 
+import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maskdecode.schema.automata import TooManyStates, accepts
-from maskdecode.schema.lexemes import Tracks, leaf_lexeme, value_lexeme
+from maskdecode.schema.automata import Effort, TooManyStates
+from maskdecode.schema.lexemes import leaf_lexeme, value_lexeme
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.normal import ANY_VALUE
-from maskdecode.schema.pruning import NOTHING
+from maskdecode.schema.numbers import MAX_MULTIPLE
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
-from maskdecode.schema.tracks import track_of
-from maskdecode.schema.unions import cover
+from maskdecode.schema.tracks import key_track, track_of
+from maskdecode.schema.unions import cover, value_at
 from maskdecode.schema.xml import RawSyntax
 from maskdecode_kernels.layout import (
     MAX_SHAPES,
@@ -44,6 +45,9 @@ _KINDS = {
 _Needs = tuple[int, list[tuple[int, int]]]
 """The address of a union of values, and for each of them its shapes in that union and its least depth."""
 
+_StandIns = dict[Shape, Shape]
+"""The shapes of a union, each with the one that the mask follows for it: itself, or a wider one."""
+
 
 class Tables:
     """Appends records to `words`. What recurs, within a tool or between tools, is written once."""
@@ -58,8 +62,10 @@ class Tables:
     def add_tool(self, name: str, root: Value, raw: RawSyntax | None) -> tuple[list[int], list[Unenforced]]:
         """The tool's Member, and what was relaxed on the way. With `raw`, `root` has that syntax."""
         self._budget, self._raw, self._relaxed = Budget(name), raw, list[Unenforced]()
+        self._effort = Effort()  # of running automata side by side
+        self._listed: set[Shape] = set()
         self._raw_root = root.shapes if raw else []
-        address, ((shapes, depth),) = self._union((root,), False)
+        address, ((shapes, depth),) = self._union((root,), False, "")
         while self._unwritten:
             self._unwritten.pop()()
         return [address, shapes, depth, -1], list(dict.fromkeys(self._relaxed))
@@ -69,23 +75,39 @@ class Tables:
         self.words.extend(record)
         return address
 
-    def _union(self, values: tuple[Value, ...], is_raw: bool) -> _Needs:
+    def _union(self, values: tuple[Value, ...], is_raw: bool, path: str) -> _Needs:
+        """`path` is that of the alternatives that want these values."""
         if (values, is_raw) not in self._unions:
-            self._unions[values, is_raw] = self._write_union(values, is_raw)
+            wanted = {value for value in values if value.shapes}
+            if len(values) > 1:
+                self._budget.spend(2 + (len(values) + sum(len(value.shapes) for value in wanted)) // 4, path)
+            if len(wanted) == 1:
+                path = wanted.pop().path
+            self._unions[values, is_raw] = self._write_union(values, is_raw, path)
         return self._unions[values, is_raw]
 
-    def _write_union(self, values: tuple[Value, ...], is_raw: bool) -> _Needs:
-        path = next((value.path for value in values if value.path), "")
+    def _write_union(self, values: tuple[Value, ...], is_raw: bool, path: str) -> _Needs:
         stand_ins = {shape: shape for value in values for shape in value.shapes}
-        if len(values) > 1:
-            self._budget.spend(len(stand_ins) // 4, path)
-        while len(crowd := set(stand_ins.values())) > MAX_SHAPES:
-            self._relax(stand_ins, {Counter(map(type, crowd)).most_common(1)[0][0]}, path, is_raw)
-        try:
-            record, bits = self._branches_of(stand_ins, is_raw, path)
-        except TooManyStates:
-            self._relax(stand_ins, {Text, Number}, path, is_raw)
-            record, bits = self._branches_of(stand_ins, is_raw, path)
+        if len(stand_ins) > 1:
+            self._fit_registers(stand_ins, is_raw, path)
+        by_kind = defaultdict(list)
+        for shape in stand_ins:
+            kind = _KINDS[type(shape)]
+            by_kind[Kind.STRING if is_raw and kind == Kind.BARE else kind].append(shape)
+
+        record, bits = [0] * (Kind.COUNT * Branch.SIZE), dict[Shape, int]()
+        for kind, shapes in by_kind.items():
+            try:
+                address, followed = self._branch(shapes, stand_ins, is_raw, path, self._effort)
+            except TooManyStates as error:
+                for crowded in (Text, Number):
+                    self._cover([shape for shape in shapes if type(shape) is crowded], stand_ins, is_raw)
+                self._report(path, "anyOf", f"where alternatives meet, {error}, so their types stand in")
+                address, followed = self._branch(shapes, stand_ins, is_raw, path, None)
+            branch = address, len(bits), (1 << len(followed)) - 1
+            record[kind * Branch.SIZE : (kind + 1) * Branch.SIZE] = branch
+            for shape in followed:
+                bits[shape] = 1 << len(bits)
 
         needs = []
         for value in values:
@@ -94,50 +116,63 @@ class Tables:
             needs.append((sum([bits[shape] for shape in wanted]), depth))
         return self.append(record), needs
 
-    def _relax(self, stand_ins: dict[Shape, Shape], classes: set[type], path: str, is_raw: bool) -> None:
-        for crowded in classes:
-            if shapes := [shape for shape in stand_ins if type(shape) is crowded]:
-                wider = cover(shapes, ANY_VALUE)
-                if is_raw and self._raw and crowded in (Text, Number):
-                    wider = self._raw.terminated(wider) or wider
-                stand_ins.update(dict.fromkeys(shapes, wider))
-        reason = "the alternatives that meet here are too many to follow at once, so their types stand in"
-        self._relaxed.append(Unenforced(self._budget.tool, path, "anyOf", reason))
+    def _fit_registers(self, stand_ins: _StandIns, is_raw: bool, path: str) -> None:
+        """One register holds a bit for each shape, and one the remainder for all their multiples."""
+        while len(crowd := dict.fromkeys(stand_ins.values())) > MAX_SHAPES:
+            ((crowded, _),) = Counter(map(type, crowd)).most_common(1)  # over ten shapes, which become one
+            self._cover([shape for shape in stand_ins if type(shape) is crowded], stand_ins, is_raw)
+            self._report(path, "anyOf", f"over {MAX_SHAPES} alternatives meet, so their types stand in")
+        modulus = 1
+        for shape, followed in stand_ins.items():
+            if not isinstance(followed, Number):
+                continue
+            if (common := math.lcm(modulus, followed.multiple_of)) <= MAX_MULTIPLE:
+                modulus = common
+            else:
+                stand_ins[shape] = Number(followed.language)
+                reason = f"its alternatives have no common multiple up to {MAX_MULTIPLE:,}"
+                self._report(path, "multipleOf", reason)
 
-    def _branches_of(
-        self, stand_ins: dict[Shape, Shape], is_raw: bool, path: str
-    ) -> tuple[list[int], dict[Shape, int]]:
-        """A Value record, and each shape's bit in it."""
-        by_kind = defaultdict(list)
-        for shape in dict.fromkeys(stand_ins.values()):
-            kind = _KINDS[type(shape)]
-            by_kind[Kind.STRING if is_raw and kind == Kind.BARE else kind].append(shape)
-        record, bits = [0] * (Kind.COUNT * Branch.SIZE), dict[Shape, int]()
-        for kind, shapes in by_kind.items():
-            key = (is_raw and kind == Kind.STRING, *shapes)
-            if key not in self._branches:
-                is_scalar = kind in (Kind.STRING, Kind.BARE)
-                self._branches[key] = (
-                    self._scalars(shapes, is_raw) if is_scalar else self._group(shapes, path)
-                )
-            branch = self._branches[key], len(bits), (1 << len(shapes)) - 1
-            record[kind * Branch.SIZE : (kind + 1) * Branch.SIZE] = branch
-            for shape in shapes:
-                bits[shape] = 1 << len(bits)
-        return record, bits
+    def _cover(self, shapes: list[Shape], stand_ins: _StandIns, is_raw: bool) -> None:
+        if shapes:
+            wider = cover(shapes, ANY_VALUE)
+            if is_raw and self._raw and isinstance(wider, Text | Number):
+                wider = self._raw.terminated(wider) or wider
+            stand_ins.update(dict.fromkeys(shapes, wider))
 
-    def _scalars(self, shapes: list[Any], is_raw: bool) -> int:
+    def _report(self, path: str, keyword: str, reason: str) -> None:
+        self._relaxed.append(Unenforced(self._budget.tool, path, keyword, reason))
+
+    def _branch(
+        self, shapes: list[Shape], stand_ins: _StandIns, is_raw: bool, path: str, effort: Effort | None
+    ) -> tuple[int, list[Shape]]:
+        """The Lexeme or Group for shapes of one kind, and their stand-ins in the order of its bits."""
+        followed = list(dict.fromkeys([stand_ins[shape] for shape in shapes]))
+        is_scalar = not isinstance(followed[0], Array | Object)
+        key = (is_raw and is_scalar, *followed)
+        if key not in self._branches:
+            self._branches[key] = (
+                self._scalars(followed, is_raw, path, effort) if is_scalar else self._group(followed, path)
+            )
+        return self._branches[key], followed
+
+    def _scalars(self, shapes: list[Any], is_raw: bool, path: str, effort: Effort | None) -> int:
         words: dict[str, int] = {}
         tracks = []
         for index, shape in enumerate(shapes):
             if isinstance(shape, Text | Number):
                 tracks.append((track_of(shape, "\n" * is_raw), 1 << index))
             else:
-                for word in shape.values if isinstance(shape, Strings) else shape.spellings:
+                listed = shape.values if isinstance(shape, Strings) else shape.spellings
+                if shape in self._listed:  # an enum is written again beside each of its rivals
+                    self._budget.spend(2 * len(listed), path)
+                self._listed.add(shape)
+                for word in listed:
                     words[word] = words.get(word, 0) | 1 << index
-        return self.append(value_lexeme(words, tuple(tracks)))
+        return self.append(value_lexeme(words, tuple(tracks), effort))
 
     def _group(self, shapes: list[Any], path: str) -> int:
+        self._budget.spend(4 * (len(shapes) - 1), path)  # recursive unions can meet in every combination
         group = self.append([0] * (Group.SIZE + len(shapes) * Variant.SIZE))
         write = self._write_objects if isinstance(shapes[0], Object) else self._write_arrays
         self._unwritten.append(lambda: write(group, shapes, path))
@@ -145,11 +180,11 @@ class Tables:
 
     def _write_arrays(self, group: int, shapes: list[Array], path: str) -> None:
         slots = max(len(shape.prefix) for shape in shapes)
+        self._budget.spend(slots * (len(shapes) - 1) // 16, path)
         items = [shape.prefix + [shape.rest] * (slots + 1 - len(shape.prefix)) for shape in shapes]
-        self._budget.spend(slots * (len(shapes) - 1), path)
         members = []
         for column in zip(*items, strict=True):
-            address, needs = self._union(column, False)
+            address, needs = self._union(column, False, path)
             members += [address, *(field for need in needs for field in (*need, -1))]
         counts = [(shape.min_items, shape.max_items) for shape in shapes]
         self._write_group(group, slots, members, counts, shapes)
@@ -159,9 +194,10 @@ class Tables:
         raw = self._raw if shapes[0] in self._raw_root else None
         keys = sorted({key for shape in shapes for key in shape.properties})
         slot_of = {key: slot for slot, key in enumerate(keys)}
-        self._budget.spend(len(keys) * (len(shapes) - 1) // 4, path)
-        unions = [self._union(tuple([_value_at(shape, key) for shape in shapes]), bool(raw)) for key in keys]
-        unions.append(self._union(tuple([shape.extra for shape in shapes]), bool(raw)))
+        self._budget.spend(len(keys) * (len(shapes) - 1) // 16, path)
+        columns = [[value_at(shape, key) for shape in shapes] for key in keys]
+        columns.append([shape.extra for shape in shapes])
+        unions = [self._union(tuple(column), bool(raw), path) for column in columns]
 
         ranks = [
             {key: rank for rank, key in enumerate(s.properties)} if self._ordered else {} for s in shapes
@@ -197,15 +233,14 @@ class Tables:
         for variant, shape in enumerate(shapes):
             if shape.extra.shapes:
                 variants[shape.extra_keys] |= 1 << variant
-        tracks: Tracks = tuple(
-            (track_of(text, raw.key_stops if raw else ""), bits) for text, bits in variants.items()
-        )
+        stops = raw.key_stops if raw else ""
+        tracks = tuple((key_track(text, stops), bits) for text, bits in variants.items())
         try:
-            return self.append(leaf_lexeme(keys, tracks))
+            return self.append(leaf_lexeme(keys, tracks, self._effort))
         except TooManyStates as error:
-            raise self._budget.refusal(
-                path, f"has key patterns that cannot be run together: {error}"
-            ) from None
+            self._report(path, "propertyNames", f"with the keys beside it, {error}")
+            any_key = key_track(raw.any_key if raw else Text(), stops)
+            return self.append(leaf_lexeme(keys, ((any_key, sum(variants.values())),)))
 
     def _write_group(
         self,
@@ -226,14 +261,6 @@ class Tables:
             words[rules + Variant.MIN_COUNT] = fewest
             words[rules + Variant.MAX_COUNT] = UNBOUNDED if most is None else most
             words[rules + Variant.DEPTH] = shapes[variant].depth
-
-
-def _value_at(shape: Object, key: str) -> Value:
-    if key in shape.properties:
-        return shape.properties[key]
-    names = shape.extra_keys
-    fits = names.min_length <= len(key) and (names.max_length is None or len(key) <= names.max_length)
-    return shape.extra if shape.extra.shapes and fits and accepts(names.language, key) else NOTHING
 
 
 def bit_set(members: Sequence[int], length: int) -> list[int]:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import reduce
 
 from maskdecode.schema.automata import ANY_TEXT, TooManyStates, unite
-from maskdecode.schema.limits import MAX_SHAPES, Budget
+from maskdecode.schema.limits import Budget
 from maskdecode.schema.numbers import number_shape
 from maskdecode.schema.pruning import NOTHING
+from maskdecode.schema.scalars import admits
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Value
 from maskdecode.schema.text import text_shape
+from maskdecode_kernels.layout import MAX_SHAPES
 
 _ANY_STRING = Text()
 
@@ -37,6 +39,13 @@ def _structure(shape: Shape) -> Hashable:
         keys = tuple(shape.properties.items()), shape.extra, shape.extra_keys, shape.required
         return keys, tuple(shape.dependents.items()), shape.min_properties, shape.max_properties
     return shape
+
+
+def value_at(shape: Object, key: str) -> Value:
+    """What `shape` wants under a key that another alternative may have declared."""
+    if key in shape.properties:
+        return shape.properties[key]
+    return shape.extra if shape.extra.shapes and admits(shape.extra_keys, key) else NOTHING
 
 
 def cover(shapes: list, anything: Value) -> Shape:
@@ -81,10 +90,7 @@ class Widener:
         self._budget.spend(len(keys) * len(group) // 10, path)
         extra_keys = {shape.extra_keys for shape in group if shape.extra.shapes}
         return Object(
-            {
-                key: self._union((shape.properties.get(key, shape.extra) for shape in group), path)
-                for key in keys
-            },
+            {key: self._union((value_at(shape, key) for shape in group), path) for key in keys},
             self._union((shape.extra for shape in group), path),
             extra_keys.pop() if len(extra_keys) == 1 else Text(),
             frozenset.intersection(*(shape.required for shape in group)),

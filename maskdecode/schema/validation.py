@@ -12,12 +12,12 @@ import regress
 from maskdecode.errors import LimitError
 from maskdecode.schema.automata import accepts
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
-from maskdecode.schema.limits import MAX_DEPTH
 from maskdecode.schema.normal import normalise, read_document
 from maskdecode.schema.references import pointer
 from maskdecode.schema.scalars import admits, exact, pattern_language
 from maskdecode.schema.shapes import Array, Object, Value
 from maskdecode.schema.string_formats import format_shape
+from maskdecode_kernels.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
 _MAX_MESSAGE = 300

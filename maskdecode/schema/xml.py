@@ -3,12 +3,14 @@
 The machine then reads them as it reads JSON's, less quotes and escapes. Arrays and objects stay JSON.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
 
 from maskdecode.formats import XmlArguments
 from maskdecode.schema.automata import (
+    ANY_TEXT,
     Dfa,
     TooManyStates,
     complement,
@@ -18,11 +20,17 @@ from maskdecode.schema.automata import (
     intersect,
     unite,
 )
+from maskdecode.schema.objects import few_words
 from maskdecode.schema.pruning import NOTHING, prune
 from maskdecode.schema.shapes import Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
 from maskdecode.schema.text import text_shape
+from maskdecode_kernels.layout import MAX_DEPTH
 
 _PYTHON_SPELLINGS = {"true": "True", "false": "False", "null": "None"}
+_TOO_LARGE = "with the format's tags around it, its automaton is too large"
+
+_Report = Callable[[str, str], None]
+"""Takes a keyword that was relaxed, and the reason."""
 
 
 @cache
@@ -38,32 +46,25 @@ class RawSyntax:
         self._value_end = xml.value_close.rstrip("\n")
         self._values = complement(containing(self._value_end))
         self._keys = complement(unite(*map(containing, xml.key_close)))
-        self._enclosed = lru_cache(maxsize=256)(self._enclose)
+        self.any_key = self._key(Text()) or Text()
 
     def rewrite(self, tool: str, root: Value) -> tuple[Value, list[Unenforced]]:
         """The arguments that can be written in XML, and what was relaxed to write them."""
         relaxed: list[Unenforced] = []
 
-        @cache
-        def raw(value: Value) -> Value:
-            # Any JSON is a raw string too, so beside a free string nothing else can be told apart.
-            shapes = [Text()] if Text() in value.shapes else value.shapes
-            try:
-                written = [self.terminated(shape) for shape in shapes]
-            except TooManyStates as error:
-                relaxed.append(Unenforced(tool, value.path, "pattern", f"with the closing tag, {error}"))
-                written = [self.terminated(Text())]
-            kept = [shape for shape in written if shape]
-            return Value(kept, value.path) if kept else NOTHING
+        def report_at(path: str) -> _Report:
+            return lambda keyword, reason: relaxed.append(Unenforced(tool, path, keyword, reason))
 
-        rewritten = Value([self._object(shape, raw) for shape in root.shapes if isinstance(shape, Object)])
+        raw = cache(lambda value: self._value(value, report_at(value.path)))
+        objects = [shape for shape in root.shapes if isinstance(shape, Object)]
+        rewritten = Value([self._object(shape, raw, report_at("")) for shape in objects])
         prune([rewritten])
         if root.shapes and not rewritten.shapes:
             reason = (
                 "a key or value that it needs holds the format's closing tag, so the tool is never offered"
             )
             relaxed.append(Unenforced(tool, "", "schema", reason))
-        return rewritten, relaxed
+        return rewritten, list(dict.fromkeys(relaxed))
 
     def terminated(self, shape: Shape) -> Shape | None:
         """A value's shape with its closing tag, or None if all its texts hold that tag."""
@@ -75,12 +76,28 @@ class RawSyntax:
             words = {word + close for word in shape.values if self._value_end not in word}
             return Strings(frozenset(words)) if words else None
         if isinstance(shape, Text):
-            return self._enclosed("", shape, self._values, close)
+            return self._text(shape)
         if isinstance(shape, Number):
             return Number(_followed_by(shape.language, close), shape.multiple_of)
         return shape
 
-    def _object(self, shape: Object, raw: Any) -> Object:
+    def _text(self, text: Text) -> Text | None:
+        return _enclosed("", text, self._values, self._xml.value_close)
+
+    def _key(self, keys: Text) -> Text | None:
+        return _enclosed(self._xml.key_open, keys, self._keys, self._xml.key_close)
+
+    def _value(self, value: Value, report: _Report) -> Value:
+        # Any JSON is a raw string too, so beside a free string nothing else can be told apart.
+        written = [
+            _relaxing(self._text, shape, report) if isinstance(shape, Text) else self.terminated(shape)
+            for shape in ([Text()] if Text() in value.shapes else value.shapes)
+            if getattr(shape, "depth", 0) < MAX_DEPTH
+        ]
+        kept = [shape for shape in written if shape]
+        return Value(kept, value.path) if kept else NOTHING
+
+    def _object(self, shape: Object, raw: Callable[[Value], Value], report: _Report) -> Object:
         before, after = self._xml.key_open, self._xml.key_close
         tagged = {key: before + key + after for key in shape.properties}
         properties = {tagged[key]: raw(value) for key, value in shape.properties.items() if after not in key}
@@ -88,9 +105,12 @@ class RawSyntax:
         for number, key in enumerate(key for key in shape.properties if after in key):
             tagged[key] = f"\0{number}\0"
             properties[tagged[key]] = NOTHING
-        extra_keys = (
-            self._enclosed(before, shape.extra_keys, self._keys, after) if shape.extra.shapes else None
-        )
+        extra_keys = None
+        if shape.extra.shapes:
+            extra_keys = _relaxing(self._key, shape.extra_keys, lambda _, why: report("propertyNames", why))
+        if extra_keys and (words := few_words(extra_keys, len(properties))) is not None:
+            properties |= {word: raw(shape.extra) for word in words if word not in properties}
+            extra_keys = None
         return replace(
             shape,
             properties=properties | {self.closer: NOTHING},
@@ -103,12 +123,31 @@ class RawSyntax:
             },
         )
 
-    def _enclose(self, before: str, text: Text, writable: Dfa, after: str) -> Text | None:
-        inner = intersect(text.language, writable)
-        language = concatenate(concatenate(from_words([before]), inner), from_words([after]))
-        tags = len(before) + len(after)
-        most = None if text.max_length is None else text.max_length + tags
-        return text_shape(language, text.min_length + tags, most)
+
+def _relaxing(enclose: Callable[[Text], Text | None], text: Text, report: _Report) -> Text | None:
+    """Tags multiply the states of a pattern, and of lengths that are closer together than a tag is long."""
+    any_length, any_language = replace(text, min_length=0), replace(text, language=ANY_TEXT)
+    for keyword, wider in [("", text), ("minLength", any_length), ("pattern", any_language)]:
+        with suppress(TooManyStates):
+            enclosed = enclose(wider)
+            if keyword:
+                report(keyword, _TOO_LARGE)
+            return enclosed
+    report("minLength", _TOO_LARGE)
+    report("pattern", _TOO_LARGE)
+    return enclose(Text(max_length=text.max_length))
+
+
+def _enclosed(before: str, text: Text, writable: Dfa, after: str) -> Text | None:
+    tags = len(before) + len(after)
+    most = None if text.max_length is None else text.max_length + tags
+    return text_shape(_tagged(before, text.language, writable, after), text.min_length + tags, most)
+
+
+@lru_cache(maxsize=256)
+def _tagged(before: str, language: Dfa, writable: Dfa, after: str) -> Dfa:
+    inner = intersect(language, writable)
+    return concatenate(concatenate(from_words([before]), inner), from_words([after]))
 
 
 @lru_cache(maxsize=256)

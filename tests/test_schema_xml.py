@@ -1,0 +1,110 @@
+"""What differs in `qwen-xml`, where scalars and top-level keys are raw text between tags."""
+
+import pytest
+from schemas import as_argument, errors, gaps, guide_for, parsed, passes, walked_calls
+
+import maskdecode as md
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+CLOSER = "\n</parameter>"
+NEARLY = CLOSER[:-1]
+
+
+@pytest.fixture
+def guide_of(tiny_tokenizer):
+    return lambda parameters: guide_for(parameters, tiny_tokenizer, format="qwen-xml")
+
+
+@pytest.mark.parametrize(
+    "schema, valid, invalid",
+    [
+        (STRING, ["", " ", "\n", "\na\n\n", '"\\u', "{", "5", NEARLY, "</parameter>"], [f"a{CLOSER}b"]),
+        ({**STRING, "maxLength": 0}, [""], ["a", "\n"]),
+        ({**STRING, "minLength": 1}, ["\n", "é"], [""]),
+        ({**STRING, "minLength": 2, "maxLength": 2}, ["\n\n", "\n<", "🦉🦉"], ["", "\n", "abc"]),
+        ({**STRING, "minLength": 12, "maxLength": 13}, [NEARLY, f"a{NEARLY}"], [NEARLY[1:], f"ab{NEARLY}"]),
+        ({**STRING, "maxLength": 1_000_000}, ["", "a\n" * 40], []),
+        ({**STRING, "pattern": "^a*$"}, ["", "aa"], ["a\n", "b"]),
+        ({**STRING, "pattern": "\n$"}, ["\n", "a\n"], ["", "a"]),
+        ({**STRING, "format": "email"}, ["a@b.c"], ["a", '"a@b.c"']),
+        ({"enum": ["", "a", "a\n", NEARLY, f"b{CLOSER}"]}, ["", "a", "a\n", NEARLY], ["b", f"b{CLOSER}"]),
+        ({**INTEGER, "multipleOf": 12, "minimum": -12, "maximum": 120}, [-12, 0, 120], [1, 10, 132, ""]),
+        ({"type": "number", "multipleOf": 5}, [15, 15.0], [1, 1.5, 15.5]),
+        ({"type": ["integer", "string"], "minimum": 5, "maxLength": 1}, [5, 10, "4", "a"], [-1, "ab"]),
+        ({"type": ["boolean", "null"]}, [True, None], ["", "none"]),
+        ({"type": ["array", "string"], "maxLength": 2}, [["abc"], "", "{a", "a["], ["abc", {"a": 1}]),
+        ({"type": "array", "items": STRING}, [[CLOSER]], ["a", [1]]),
+    ],
+)
+def test_values(schema, valid, invalid, guide_of):
+    guide = guide_of(as_argument(schema))
+    assert gaps(guide) == []
+    assert [value for value in valid + invalid if passes(guide, {"v": value})] == valid
+    calls = [parsed(guide, {"v": value}) for value in valid]
+    assert [(call.arguments, call.errors) for call in calls] == [({"v": value}, []) for value in valid]
+    assert [call.errors for call in walked_calls(guide, "f", range(4))] == [[]] * 4
+
+
+def test_a_constrained_string_cannot_start_like_the_container_beside_it(guide_of):
+    schema = {"type": ["string", "object", "array"]}
+    assert all(passes(guide_of(as_argument(schema)), {"v": text}) for text in ("{a", "[a"))
+    bounded = guide_of(as_argument({**schema, "maxLength": 5}))
+    assert not any(passes(bounded, {"v": text}) for text in ("{a", "[a"))
+
+
+def test_keys_that_look_like_markup(guide_of):
+    keys = ["", "a", "a>", "a>b", "a\nb", "</function>", "</parameter>"]
+    guide = guide_of({"properties": dict.fromkeys([*keys, "b>\nc"], INTEGER)})
+    arguments = {key: number for number, key in enumerate(keys)}
+    assert passes(guide, arguments)
+    assert parsed(guide, arguments).arguments == arguments
+    assert not passes(guide, {"b>\nc": 1})
+    assert all(call.errors == [] for call in walked_calls(guide, "f", range(10)))
+
+
+def test_an_undeclared_key_holds_no_end_of_a_tag(guide_of):
+    guide = guide_of({"type": "object"})
+    assert [key for key in ("", "a<b", "a>b", "a\nb") if passes(guide, {key: 1})] == ["", "a<b"]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        as_argument({"const": CLOSER}),
+        as_argument({**STRING, "pattern": CLOSER}),
+        {"required": ["a>\nb"]},
+        {"propertyNames": {"pattern": "^(a|>.*)$"}, "minProperties": 2},
+    ],
+)
+def test_a_tool_that_needs_a_closing_tag_is_reported_and_never_offered(parameters, guide_of):
+    guide = guide_of(parameters)
+    assert gaps(guide) == [("", "schema")]
+    assert guide.allowed(md.required()) == ("spare",)
+
+
+def test_a_key_that_depends_on_an_unwritable_one_is_not_offered(guide_of):
+    guide = guide_of({"properties": {"a": STRING, "b": {"const": CLOSER}}, "dependentRequired": {"a": ["b"]}})
+    assert [call.arguments for call in walked_calls(guide, "f", range(5))] == [{}] * 5
+
+
+def test_a_long_exact_length_loses_only_its_minimum(guide_of):
+    guide = guide_of(as_argument({**STRING, "pattern": "^[^b]", "minLength": 1_000, "maxLength": 1_000}))
+    assert gaps(guide) == [("/properties/v", "minLength")]
+    assert passes(guide, {"v": "a"})
+    assert errors(guide, {"v": "a"})
+    assert not passes(guide, {"v": "b"})
+    assert not passes(guide, {"v": "a" * 1_001})
+
+
+def test_a_pattern_that_the_tag_multiplies_is_relaxed_alone(guide_of):
+    guide = guide_of(as_argument({**STRING, "pattern": "^[^b]{1,2000}$", "minLength": 2}))
+    assert gaps(guide) == [("/properties/v", "pattern")]
+    assert passes(guide, {"v": "bb"})
+    assert errors(guide, {"v": "bb"})
+    assert not passes(guide, {"v": "a"})
+
+
+def test_key_names_that_the_tags_take_past_the_limit(guide_of):
+    guide = guide_of({"propertyNames": {"pattern": "^a{9990}b*$"}})
+    assert gaps(guide) == [("", "propertyNames")]
+    assert errors(guide, {"a": 1})
