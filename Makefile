@@ -5,7 +5,7 @@ VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 
-.PHONY: demo test test-vllm lint bench
+.PHONY: demo test test-vllm lint bench bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ARGS)
+
+# Runs in PYTHON's own environment, which needs a CUDA build of torch, the `cuda` extra and pytest.
+bench-gpu:
+	$(PYTHON) -m bench.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -11,16 +11,23 @@ from maskdecode.errors import MaskdecodeWarning
 
 def mask_device(logits_device: torch.device) -> torch.device | str:
     """The `device` for `guide.batch`. A CPU batch serves logits anywhere, by uploading its mask."""
-    return logits_device if logits_device.type == "cuda" and _has_cuda_kernels() else "cpu"
+    return logits_device if logits_device.type == "cuda" and _has_cuda_kernels(logits_device) else "cpu"
 
 
 @cache  # so that it is said once
-def _has_cuda_kernels() -> bool:
+def _has_cuda_kernels(device: torch.device) -> bool:
+    cause = "numba-cuda is not installed"
     if find_spec("numba_cuda"):
-        return True
+        try:
+            from maskdecode.cuda_batch import load_step_kernels
+
+            load_step_kernels(device)
+            return True
+        except Exception as error:  # a toolkit that does not fit the driver must not stop a generation
+            cause = f"the CUDA kernels could not be built ({type(error).__name__}: {error!s:.300})"
     warnings.warn(
-        "The logits are on a GPU but numba-cuda is not installed, so each mask is made on the CPU and "
-        "uploaded. Install maskdecode's `cuda` extra to keep the whole step on the device.",
+        f"The logits are on a GPU but {cause}, so each mask is made on the CPU and uploaded. Install "
+        "maskdecode's `cuda` extra to keep the whole step on the device.",
         MaskdecodeWarning,
         stacklevel=2,
     )

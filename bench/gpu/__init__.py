@@ -1,0 +1,1 @@
+"""`python -m bench.gpu`: the CUDA tests and microbenchmarks, with no network."""

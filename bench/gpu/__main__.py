@@ -1,0 +1,3 @@
+from bench.gpu.command import main
+
+raise SystemExit(main())

@@ -1,0 +1,184 @@
+"""A step's first kernel: each block advances one row, and finds its mask or prepares to make it."""
+
+# numba declares its intrinsics with an argument that callers do not pass.
+# mypy: disable-error-code="call-arg"
+
+import numpy as np
+from numba import cuda, types
+
+from maskdecode_kernels.cuda.memory import atomic_swap, region
+from maskdecode_kernels.cuda.records import (
+    ANY_CHOICE,
+    WAYS,
+    Block,
+    Cache,
+    Column,
+    Entry,
+    Grammar,
+    Hint,
+    Plan,
+    Scores,
+    Sequences,
+)
+from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, plan_of, record_of, state_in
+from maskdecode_kernels.cuda.scores import is_banned
+from maskdecode_kernels.jit import Words, constants, inlined, word
+from maskdecode_kernels.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State, Token
+from maskdecode_kernels.lookahead import byte_class, expected_classes, forget_distant_limits, slice_of
+from maskdecode_kernels.machine import advance, end_turn, step
+
+LOW_HALF = 0xFFFFFFFF
+HASH_MULTIPLIER = 0x5BD1E995
+
+
+@constants
+class Pool:
+    """Shared memory. The row's state follows it, and then room for trial states."""
+
+    BUCKET = 0  # its first entry
+    DIFFERS = 1  # and on, by way
+    SIZE = DIFFERS + WAYS
+
+
+@inlined
+def _spelling_of(grammar: Grammar, token: int) -> tuple[int, int, int]:
+    """A token's kind, and where its bytes start and end."""
+    if not 0 <= token < grammar.vocab_size:
+        return Token.NEVER, 0, 0
+    return word(grammar.kinds[token]), word(grammar.offsets[token]), word(grammar.offsets[token + 1])
+
+
+@inlined
+def _take(grammar: Grammar, state: Words, allowed: Words, kind: int, start: int, end: int) -> bool:
+    if kind == Token.TEXT:
+        return advance(grammar.tables, state, allowed, grammar.spellings, start, end)
+    return kind == Token.END and end_turn(grammar.tables, state)
+
+
+@inlined
+def _make_key(grammar: Grammar, state: Words) -> None:
+    """Drop from a state what cannot matter to its mask."""
+    if state[State.PHASE] >= Phase.MARKUP:
+        forget_distant_limits(grammar.tables, state, grammar.horizon)
+    else:
+        for register in range(State.SIZE):
+            state[register] = 0
+        state[State.TOP], state[State.PHASE] = State.SIZE, Phase.ENDED
+
+
+@inlined
+def _bucket_of(cache: Cache, key: Words, serial: int) -> int:
+    # Only names set choices apart here; in other states a mask seldom depends on the choice.
+    mixed = serial & LOW_HALF if key[State.PHASE] == Phase.NAME else 0
+    for place in range(key[State.TOP]):
+        mixed = (mixed + key[place] & LOW_HALF) * HASH_MULTIPLIER & LOW_HALF
+    return (mixed * cache.buckets >> 32) * WAYS
+
+
+@inlined
+def _compare_keys(grammar: Grammar, cache: Cache, pool: Words, key: Words, thread: int) -> None:
+    for place in range(thread, key[State.TOP], Block.ADVANCE_THREADS):
+        differing = 0
+        for way in range(WAYS):  # with no store in between, so that the loads overlap
+            differing |= (
+                word(entry_at(grammar, cache, pool[Pool.BUCKET] + way)[Entry.SIZE + place] != key[place])
+                << way
+            )
+        for way in range(WAYS):
+            if differing >> way & 1:
+                pool[Pool.DIFFERS + way] = 1
+
+
+@inlined
+def _choose_entry(grammar: Grammar, cache: Cache, pool: Words, serial: int) -> tuple[int, bool]:
+    """The entry that has the key and True, or else the one that was used longest ago."""
+    oldest = bucket = pool[Pool.BUCKET]
+    for way in range(WAYS):
+        entry = entry_at(grammar, cache, bucket + way)
+        if not pool[Pool.DIFFERS + way] and entry[Entry.SERIAL] in (ANY_CHOICE, serial):
+            return bucket + way, True
+    for number in range(bucket + 1, bucket + WAYS):
+        if entry_at(grammar, cache, number)[Entry.USED] < entry_at(grammar, cache, oldest)[Entry.USED]:
+            oldest = number
+    return oldest, False
+
+
+@inlined
+def _find_followers(
+    grammar: Grammar, key: Words, allowed: Words, plan: Words, trials: Words, trial_words: int, thread: int
+) -> None:
+    """Try every first byte, so that the second kernel can refuse most tokens by their heads alone."""
+    tables = grammar.tables
+    if slice_of(tables, key)[0] != Slice.NONE:  # few tokens are left to try, and most of them begin well
+        for byte in range(thread, 256, Block.ADVANCE_THREADS):
+            plan[Plan.FOLLOWERS + byte] = -1
+        return
+    room = min(key[State.TOP] + grammar.frame_words | 1, grammar.state_words)  # odd, to spread the banks
+    walkers, classes = min(trial_words // room, Block.ADVANCE_THREADS), expected_classes(tables, key)
+    byte = thread if thread < walkers else 256
+    while byte < 256:
+        followers, trial = 0, region(trials, thread * room, np.int64)
+        if classes >> byte_class(byte) & 1:
+            copy_state(trial, key, 0, 1)
+            if step(tables, trial, allowed, byte):
+                followers = expected_classes(tables, trial) | -1 << Hint.NO_SECOND_BYTE
+        plan[Plan.FOLLOWERS + byte] = followers
+        byte += walkers
+
+
+def advance_rows(
+    grammar: Grammar, sequences: Sequences, cache: Cache, scores: Scores, tokens: Column, rows: Column
+) -> None:
+    """The kernel. It waits on one load after another, so each is started as early as it can be."""
+    pool = region(cuda.shared.array(0, types.int64), 0, np.int64)
+    index, thread = word(cuda.blockIdx.x), word(cuda.threadIdx.x)
+    row, token, clock = item_of(rows, index, index), item_of(tokens, index, NO_TOKEN), cache.clock[0]
+    if not 0 <= row < sequences.size:
+        return
+    record, plan = record_of(grammar, sequences, row), plan_of(grammar, sequences, row)
+    allowed, state = region(record, Row.SIZE, np.int64), region(pool, Pool.SIZE, np.int64)
+    slot, undoable, serial = record[Row.SLOT], record[Row.UNDOABLE], allowed[Allowed.SERIAL]
+    kind, start, end = _spelling_of(grammar, token)
+    # Two blocks on one row could tear its state, and so send a later step to a wild address.
+    if rows.address:
+        is_taken = thread == 0 and atomic_swap(plan, Plan.CLOCK, clock) == clock
+        if cuda.syncthreads_or(np.int32(is_taken)):
+            return
+    copy_state(state, state_in(grammar, sequences, record, slot), thread, Block.ADVANCE_THREADS)
+    cuda.syncthreads()
+
+    if token != NO_TOKEN:
+        slot = slot + 1 if slot + 1 < sequences.ring_slots else 0
+        if thread == 0:
+            record[Row.SLOT], record[Row.UNDOABLE] = slot, min(undoable + 1, sequences.ring_slots - 1)
+            if state[State.PHASE] >= Phase.MARKUP and not _take(grammar, state, allowed, kind, start, end):
+                state[State.PHASE] = Phase.FAILED
+        cuda.syncthreads()
+        copy_state(state_in(grammar, sequences, record, slot), state, thread, Block.ADVANCE_THREADS)
+        cuda.syncthreads()
+
+    if thread == 0:
+        _make_key(grammar, state)
+        pool[Pool.BUCKET] = _bucket_of(cache, state, serial)
+        for way in range(WAYS):
+            pool[Pool.DIFFERS + way] = 0
+    cuda.syncthreads()
+    _compare_keys(grammar, cache, pool, state, thread)
+    cuda.syncthreads()
+
+    is_miss = False
+    if thread == 0:
+        number, is_found = _choose_entry(grammar, cache, pool, serial)
+        entry = entry_at(grammar, cache, number)
+        is_miss = not is_found or is_banned(scores, index, entry[Entry.WITNESS])
+        if is_miss:
+            entry[Entry.CLAIM] = row
+        else:
+            entry[Entry.USED] = clock
+        plan[Plan.CLOCK], plan[Plan.INDEX], plan[Plan.ENTRY] = clock, index, number
+        plan[Plan.IS_MISS], plan[Plan.TALLY] = is_miss, 0
+    if cuda.syncthreads_or(np.int32(is_miss)):
+        copy_state(region(plan, Plan.SIZE, np.int64), state, thread, Block.ADVANCE_THREADS)
+        used = Pool.SIZE + state[State.TOP]
+        trials = region(pool, used, np.int64)
+        _find_followers(grammar, state, allowed, plan, trials, sequences.advance_pool - used, thread)

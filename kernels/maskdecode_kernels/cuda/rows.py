@@ -1,0 +1,48 @@
+"""Where both of a step's kernels find a row's records."""
+
+import numpy as np
+
+from maskdecode_kernels.cuda.memory import items_at, region
+from maskdecode_kernels.cuda.records import Cache, Column, Entry, Grammar, Plan, Sequences
+from maskdecode_kernels.jit import Words, inlined, word
+from maskdecode_kernels.layout import State
+
+
+@inlined
+def item_of(column: Column, index: int, default: int) -> int:
+    if not column.address:
+        return default
+    address = column.address + index * column.stride
+    if column.item_bytes == 4:
+        return word(items_at(address, 1, np.int32)[0])
+    return items_at(address, 1, np.int64)[0]
+
+
+@inlined
+def record_of(grammar: Grammar, sequences: Sequences, row: int) -> Words:
+    record_words = sequences.ring_start + sequences.ring_slots * grammar.state_words
+    return region(sequences.records, row * record_words, np.int64)
+
+
+@inlined
+def state_in(grammar: Grammar, sequences: Sequences, record: Words, slot: int) -> Words:
+    return region(record, sequences.ring_start + slot * grammar.state_words, np.int64)
+
+
+@inlined
+def plan_of(grammar: Grammar, sequences: Sequences, row: int) -> Words:
+    return region(sequences.plans, row * (Plan.SIZE + grammar.state_words), np.int64)
+
+
+@inlined
+def entry_at(grammar: Grammar, cache: Cache, number: int) -> Words:
+    return region(cache.entries, number * (Entry.SIZE + grammar.state_words), np.int64)
+
+
+@inlined
+def copy_state(target: Words, source: Words, thread: int, threads: int) -> None:
+    """One thread's share of a copy."""
+    place, top = thread, source[State.TOP]
+    while place < top:
+        target[place] = source[place]
+        place += threads
