@@ -7,7 +7,7 @@ hash index of their positions. Positions only grow, so an overwritten entry is k
 import numpy as np
 
 from maskdecode_kernels.context import CACHE_WORDS, INDEX_SLOTS, Array, Size, int64s, length_of
-from maskdecode_kernels.jit import Words, constants, inlined, shared
+from maskdecode_kernels.jit import Words, constants, shared, word
 from maskdecode_kernels.layout import Phase, State
 from maskdecode_kernels.memory import copy, tail
 
@@ -26,7 +26,7 @@ class Entry:
     SIZE = 3
 
 
-@inlined
+@shared
 def hash_state(state: Words, serial: int) -> int:
     # Only names set choices apart here; in other states a mask seldom depends on the choice.
     mixed = np.uint64(serial if state[State.PHASE] == Phase.NAME else 0)
@@ -35,17 +35,17 @@ def hash_state(state: Words, serial: int) -> int:
     return np.int64(np.multiply(mixed, GOLDEN_RATIO) >> np.uint64(24))  # type: ignore[return-value]
 
 
-@inlined
+@shared
 def _entry_at(context: Words, position: int) -> Words:
     return tail(int64s(context, Array.CACHE), position & CACHE_WORDS - 1)
 
 
-@inlined
+@shared
 def _bucket(context: Words, state_hash: int) -> Words:
     return tail(int64s(context, Array.INDEX), state_hash >> 24 & INDEX_SLOTS - WAYS)
 
 
-@inlined
+@shared
 def find(context: Words, state: Words, serial: int, state_hash: int) -> int:
     """The position of this state's entry, or 0."""
     # The entry being written overwrites the oldest before the head moves, so those count as gone.
@@ -67,28 +67,43 @@ def find(context: Words, state: Words, serial: int, state_hash: int) -> int:
     return 0
 
 
-@inlined
-def patches_of(context: Words, position: int) -> tuple[Words, int]:
+@shared
+def _patches(entry: Words) -> Words:
+    return tail(entry, Entry.SIZE + entry[Entry.SIZE + State.TOP])
+
+
+@shared
+def patch(context: Words, position: int, row: Words) -> None:
+    """Add an entry's tokens to `row`."""
     entry = _entry_at(context, position)
-    return tail(entry, Entry.SIZE + entry[Entry.SIZE + State.TOP]), entry[Entry.PATCHES]
+    patches = _patches(entry)
+    for index in range(entry[Entry.PATCHES]):
+        row[patches[index] >> 32] |= np.int32(patches[index])
 
 
 @shared
 def begin_entry(context: Words, state: Words, state_hash: int) -> Words:
-    """Start an entry, and return where its patches go. The ring has room past its end for a whole one."""
+    """Start an entry, and return where the indices of its patched words go.
+
+    The ring has room past its end for a whole entry.
+    """
     entry = _entry_at(context, int64s(context, Array.SIZES)[Size.CACHE_HEAD])
     entry[Entry.HASH] = state_hash
     copy(tail(entry, Entry.SIZE), state, state[State.TOP])
-    return tail(entry, Entry.SIZE + state[State.TOP])
+    return _patches(entry)
 
 
 @shared
-def end_entry(context: Words, patches: int, serial: int) -> None:
+def end_entry(context: Words, base: Words, row: Words, count: int, serial: int) -> None:
+    """Keep what `row` adds to `base` in the `count` words that were listed."""
     sizes = int64s(context, Array.SIZES)
     position = sizes[Size.CACHE_HEAD]
     entry = _entry_at(context, position)
-    entry[Entry.SERIAL], entry[Entry.PATCHES] = serial, patches
-    sizes[Size.CACHE_HEAD] += Entry.SIZE + entry[Entry.SIZE + State.TOP] + patches
+    entry[Entry.SERIAL], entry[Entry.PATCHES] = serial, count
+    patches = _patches(entry)
+    for index in range(count):
+        patches[index] = patches[index] << 32 | word(row[patches[index]] ^ base[patches[index]]) & 0xFFFFFFFF
+    sizes[Size.CACHE_HEAD] += Entry.SIZE + entry[Entry.SIZE + State.TOP] + count
     bucket, oldest = _bucket(context, entry[Entry.HASH]), 0
     for way in range(1, WAYS):
         if bucket[way] < bucket[oldest]:

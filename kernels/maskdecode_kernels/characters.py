@@ -4,7 +4,7 @@ A character in progress is a `Pending` stage and the bits read so far. An automa
 points that could still become, so a mask never starts a character that cannot be finished.
 """
 
-from maskdecode_kernels.jit import constants, inlined, shared
+from maskdecode_kernels.jit import constants, shared
 
 
 @constants
@@ -32,7 +32,7 @@ HIGH_SURROGATES, LOW_SURROGATES, SURROGATES_END = 0xD800, 0xDC00, 0xE000
 ASTRAL, LAST_CODE_POINT = 0x10000, 0x10FFFF
 
 
-@inlined
+@shared
 def decode(pending: int, code: int, byte: int, escapes: bool) -> tuple[int, int]:
     """The stage and code after one more byte. The caller deals with a closing quote."""
     if pending != Pending.NOTHING or byte >= Byte.NON_ASCII:
@@ -141,7 +141,7 @@ def paired_span(pending: int, code: int) -> tuple[int, int]:
     return 1, 0
 
 
-@inlined
+@shared
 def is_needless_escape(pending: int, character: int) -> bool:
     """Whether a character that is `pending` as an escape has a plainer spelling in printable ASCII."""
     if pending <= Pending.HEX or not Byte.SPACE <= character <= Byte.TILDE:

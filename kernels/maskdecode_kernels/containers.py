@@ -1,6 +1,6 @@
 """Arrays and objects: which member may come next, and whether the innermost one may close."""
 
-from maskdecode_kernels.jit import Words, inlined, shared
+from maskdecode_kernels.jit import Words, shared
 from maskdecode_kernels.layout import (
     MAX_DEPTH,
     REMEMBERED_KEYS,
@@ -16,33 +16,33 @@ from maskdecode_kernels.layout import (
 )
 
 
-@inlined
+@shared
 def has(words: Words, start: int, member: int) -> bool:
     """Whether the set at `start` holds `member`."""
     return words[start + (member >> SET_SHIFT)] >> (member & 31) & 1 != 0
 
 
-@inlined
+@shared
 def open_group(state: Words) -> int:
     return state[state[State.FRAME] + Frame.GROUP]
 
 
-@inlined
+@shared
 def _member(tables: Words, group: int, slot: int) -> int:
     return tables[group + Group.MEMBERS] + slot * tables[group + Group.MEMBER_WORDS]
 
 
-@inlined
+@shared
 def _need(member: int, variant: int) -> int:
     return member + Member.SIZE + variant * Need.SIZE
 
 
-@inlined
+@shared
 def _variant(group: int, variant: int) -> int:
     return group + Group.SIZE + variant * Variant.SIZE
 
 
-@inlined
+@shared
 def _fits(tables: Words, state: Words, need: int) -> bool:
     return tables[need + Need.SHAPES] != 0 and state[State.DEPTH] + tables[need + Need.DEPTH] <= MAX_DEPTH
 
@@ -140,7 +140,7 @@ def begin_member(tables: Words, state: Words, slot: int, variants: int, is_new: 
         state[frame + Frame.SIZE + (slot >> SET_SHIFT)] |= 1 << (slot & 31)
 
 
-@inlined
+@shared
 def branch_of(tables: Words, state: Words, kind: int) -> int:
     """One kind of shape of the value that is being written."""
     member = state[state[State.FRAME] + Frame.MEMBER]
@@ -200,7 +200,7 @@ def push(tables: Words, state: Words, kind: int) -> bool:
     return True
 
 
-@inlined
+@shared
 def _key_hashes(tables: Words, state: Words) -> int:
     return state[State.FRAME] + Frame.SIZE + tables[open_group(state) + Group.SEEN_WORDS]
 

@@ -1,10 +1,10 @@
-"""The directory through which a CPU kernel finds a guide's arrays, so that it takes one address for them all."""
+"""The directory through which a CPU kernel finds a guide's arrays, so that one address serves for all."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from maskdecode_kernels.jit import Words, constants, inlined
+from maskdecode_kernels.jit import Words, constants, shared
 from maskdecode_kernels.layout import SET_SHIFT, Header, Slice
 from maskdecode_kernels.memory import view
 
@@ -82,26 +82,26 @@ class Context:
         self.address = self._directory.ctypes.data
 
 
-@inlined
+@shared
 def open_context(address: int) -> Words:
     return view(address, 2 * Array.COUNT, np.int64)
 
 
-@inlined
+@shared
 def length_of(context: Words, array: int) -> int:
     return context[2 * array + 1]
 
 
-@inlined
+@shared
 def int64s(context: Words, array: int) -> Words:
     return view(context[2 * array], length_of(context, array), np.int64)
 
 
-@inlined
+@shared
 def int32s(context: Words, array: int) -> Words:
     return view(context[2 * array], length_of(context, array), np.int32)
 
 
-@inlined
+@shared
 def uint8s(context: Words, array: int) -> Words:
     return view(context[2 * array], length_of(context, array), np.uint8)

@@ -8,7 +8,7 @@ import numpy as np
 
 from maskdecode_kernels.characters import Byte
 from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of, open_context, uint8s
-from maskdecode_kernels.jit import Words, constants, inlined, kernel, shared, word
+from maskdecode_kernels.jit import Words, constants, kernel, shared, word
 from maskdecode_kernels.layout import NO_TOKEN, Header, Markup, Phase, Row, State, Token
 from maskdecode_kernels.logits import mask_row
 from maskdecode_kernels.lookahead import byte_class, expected_classes
@@ -24,7 +24,7 @@ class Verdict:
     ACCEPTED = 1
 
 
-@inlined
+@shared
 def _open(context_address: int, allowed_address: int, state_address: int) -> tuple[Words, Words, Words]:
     context = open_context(context_address)
     allowed = view(allowed_address, int64s(context, Array.SIZES)[Size.ALLOWED_WORDS], np.int64)
@@ -68,21 +68,28 @@ def fill(context_address: int, allowed_address: int, state_address: int, row: Wo
 
 
 @shared
-def _only_byte(tables: Words, state: Words, allowed: Words, trial: Words) -> int:
-    phase = state[State.PHASE]
-    if phase == Phase.MARKUP:
+def _usual_byte(tables: Words, state: Words) -> int:
+    if state[State.PHASE] == Phase.MARKUP:
         return tables[state[State.NODE] + Markup.USUAL_BYTE]
-    if phase in (Phase.KEY_OR_SPACE, Phase.VALUE_OR_SPACE):
-        return Byte.SPACE
-    classes, found = expected_classes(tables, state), -1
-    for byte in range(256):
-        if classes >> byte_class(byte) & 1:
-            copy(trial, state, state[State.TOP])
-            if step(tables, trial, allowed, byte):
-                if found >= 0:
-                    return -1
-                found = byte
-    return found
+    return Byte.SPACE if state[State.PHASE] in (Phase.KEY_OR_SPACE, Phase.VALUE_OR_SPACE) else -1
+
+
+@shared
+def _step_if_forced(tables: Words, state: Words, allowed: Words, trial: Words) -> int:
+    """Take the only byte that the template could write next, and return it; or return -1."""
+    only = _usual_byte(tables, state)
+    if only < 0 and state[State.PHASE] != Phase.MARKUP:
+        classes = expected_classes(tables, state)
+        for byte in range(256):
+            if classes >> byte_class(byte) & 1:
+                copy(trial, state, state[State.TOP])
+                if step(tables, trial, allowed, byte):
+                    if only >= 0:
+                        return -1
+                    only = byte
+    if only >= 0:
+        step(tables, state, allowed, only)
+    return only
 
 
 @kernel("int64(int64, int64, int64, uint8[::1])")
@@ -92,10 +99,9 @@ def forced_bytes(context_address: int, allowed_address: int, state_address: int,
     tables, ahead = int64s(context, Array.TABLES), int64s(context, Array.STATES)
     copy(ahead, state, state[State.TOP])
     for count in range(len(out)):
-        byte = _only_byte(tables, ahead, allowed, tail(ahead, tables[Header.STATE_WORDS]))
+        byte = _step_if_forced(tables, ahead, allowed, tail(ahead, tables[Header.STATE_WORDS]))
         if byte < 0:
             return count
-        step(tables, ahead, allowed, byte)
         out[count] = byte
     return len(out)
 
@@ -107,24 +113,17 @@ def apply_masks(scores: Words, rows: int, masks_address: int, mask_stride: int, 
         mask_row(view(word(scores.ctypes.data), len(scores), np.int64), row, mask, words, False)
 
 
-@inlined
-def _advance_row(context: Words, record: Words, ring: Words, slots: int, token: int) -> Words:
-    """The row's state after `token`, in the next slot of its ring."""
-    state_words = int64s(context, Array.TABLES)[Header.STATE_WORDS]
+@shared
+def _keep_state(record: Words, ring: Words, slots: int, state_words: int) -> None:
+    """Move a row on to a copy of its state, so that it can be rolled back."""
     previous = tail(ring, record[Row.SLOT] * state_words)
-    if token == NO_TOKEN:
-        return previous
     record[Row.SLOT] = (record[Row.SLOT] + 1) % slots
     record[Row.UNDOABLE] = min(record[Row.UNDOABLE] + 1, slots - 1)
-    state = tail(ring, record[Row.SLOT] * state_words)
     if slots > 1:
-        copy(state, previous, previous[State.TOP])
-    if state[State.PHASE] >= Phase.MARKUP and not _take(context, tail(record, Row.SIZE), state, token):
-        state[State.PHASE] = Phase.FAILED
-    return state
+        copy(tail(ring, record[Row.SLOT] * state_words), previous, previous[State.TOP])
 
 
-@inlined
+@shared
 def _is_empty(mask: Words, words: int) -> bool:
     index = 0
     while index < words and not mask[index]:
@@ -140,18 +139,22 @@ def step_rows(
     context, described = open_context(context_address), view(word(scores.ctypes.data), len(scores), np.int64)
     mask, words = int32s(context, Array.ROW), length_of(context, Array.ROW)
     ring_start = Row.SIZE + int64s(context, Array.SIZES)[Size.ALLOWED_WORDS]
-    slots = (records.shape[1] - ring_start) // int64s(context, Array.TABLES)[Header.STATE_WORDS]
+    state_words = int64s(context, Array.TABLES)[Header.STATE_WORDS]
     for index in range(first, end):
         if rows[index] < 0:
             continue
-        record = view(
-            word(records.ctypes.data) + rows[index] * records.strides[0], records.shape[1], np.int64
-        )
-        state = _advance_row(context, record, tail(record, ring_start), slots, tokens[index])
-        while True:
-            fill_mask(context, tail(record, Row.SIZE), state, mask)
-            if not _is_empty(mask, words):
-                break
-            state[State.PHASE] = Phase.FAILED  # the vocabulary cannot spell what must come next
+        address = word(records.ctypes.data) + rows[index] * records.strides[0]
+        record, token = view(address, records.shape[1], np.int64), tokens[index]
+        allowed, ring = tail(record, Row.SIZE), tail(record, ring_start)
+        if token != NO_TOKEN:
+            _keep_state(record, ring, (records.shape[1] - ring_start) // state_words, state_words)
+        state = tail(ring, record[Row.SLOT] * state_words)
+        is_open = state[State.PHASE] >= Phase.MARKUP
+        if is_open and token != NO_TOKEN and not _take(context, allowed, state, token):
+            state[State.PHASE] = Phase.FAILED
+        fill_mask(context, allowed, state, mask)
+        if _is_empty(mask, words):  # the vocabulary cannot spell what must come next
+            state[State.PHASE] = Phase.FAILED
+            fill_mask(context, allowed, state, mask)
         if mask_row(described, index, mask, words, True) and state[State.PHASE] >= Phase.MARKUP:
             record[Row.OVERRULED] = 1

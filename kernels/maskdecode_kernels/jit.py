@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Namespace = TypeVar("Namespace", bound=type)
 
 Words = Any
-"""Integers that can be indexed: a pointer in compiled code, an array under bounds checks or without the JIT."""
+"""Integers that can be indexed: a pointer in compiled code; an array under bounds checks or with no JIT."""
 
 word: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 """Widens a narrow integer, so that the function it is passed to is compiled for one type only."""
@@ -43,9 +43,7 @@ def shared(function: Function) -> Function:
     return cast(Function, register_jitable(**OPTIONS)(function))
 
 
-def inlined(function: Function) -> Function:
-    """Like `shared`, for the few small functions on the hottest paths."""
-    return cast(Function, register_jitable(**OPTIONS)(function))
+inlined = shared
 
 
 _unloaded: list[tuple[Any, str]] = []

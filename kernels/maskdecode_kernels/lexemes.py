@@ -6,14 +6,14 @@ a shape that can still be completed.
 
 from maskdecode_kernels.characters import Byte, Pending, decode, is_needless_escape, paired_span, span
 from maskdecode_kernels.containers import admitting_variants
-from maskdecode_kernels.jit import Words, inlined, shared
+from maskdecode_kernels.jit import Words, shared
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Edge, Guard, Lexeme, Node, Outlook, Phase, State
 
 # A multiply-with-carry hash, which stays below 2**63 and so means the same in Python, on a CPU and on a GPU.
 HASH_MULTIPLIER, HASH_SPLIT = 4_193_549, 40
 
 
-@inlined
+@shared
 def first_edge_from(tables: Words, node: int, character: int) -> int:
     """The first edge that does not end before `character`, or `edges_end`."""
     low, high = 0, tables[node + Node.EDGES]
@@ -26,12 +26,12 @@ def first_edge_from(tables: Words, node: int, character: int) -> int:
     return node + Node.SIZE + low * Edge.SIZE
 
 
-@inlined
+@shared
 def edges_end(tables: Words, node: int) -> int:
     return node + Node.SIZE + tables[node + Node.EDGES] * Edge.SIZE
 
 
-@inlined
+@shared
 def follow(tables: Words, node: int, character: int) -> int:
     """Where `character` leads from a Node or Markup, or 0."""
     edge = first_edge_from(tables, node, character)
@@ -72,7 +72,7 @@ def _passing_guards(tables: Words, lexeme: int, node: int, shapes: int, length: 
     return shapes
 
 
-@inlined
+@shared
 def _live_shapes(tables: Words, state: Words, node: int, length: int, remainder: int) -> int:
     lexeme = state[State.LEXEME]
     shapes = state[State.SHAPES] & tables[node + Node.REACHES]
@@ -117,7 +117,7 @@ def can_become(tables: Words, state: Words, allowed: Words, first: int, last: in
     return False
 
 
-@inlined
+@shared
 def leave_lexeme(state: Words) -> None:
     for register in range(State.NODE, State.SIZE):
         state[register] = 0
@@ -132,7 +132,7 @@ def begin_lexeme(tables: Words, state: Words, phase: int, lexeme: int, shapes: i
     state[State.SHAPES] = shapes & tables[state[State.NODE] + Node.REACHES]
 
 
-@inlined
+@shared
 def _read_character(tables: Words, state: Words, allowed: Words, character: int) -> bool:
     lexeme, source = state[State.LEXEME], state[State.NODE]
     node = follow(tables, source, character)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from maskdecode_kernels.jit import Words, constants, inlined, shared
+from maskdecode_kernels.jit import Words, constants, shared
 from maskdecode_kernels.memory import LANES, blend, copy, tail, view
 
 
@@ -17,7 +17,7 @@ class Scores:
     TARGET, TARGET_ROW_STRIDE, TARGET_STRIDE = 6, 7, 8
 
 
-@inlined
+@shared
 def _is_legal(mask: Words, words: int, token: int) -> bool:
     return token < words * LANES and mask[token // LANES] >> (token % LANES) & 1 != 0
 

@@ -1,7 +1,7 @@
 """What a driver can know about a state without stepping, so that it steps through few tokens."""
 
 from maskdecode_kernels.characters import Byte, Pending
-from maskdecode_kernels.jit import Words, inlined, shared
+from maskdecode_kernels.jit import Words, shared
 from maskdecode_kernels.layout import (
     UNBOUNDED,
     Edge,
@@ -20,7 +20,7 @@ from maskdecode_kernels.lexemes import edges_end
 CONTROL_CLASS, NON_ASCII_CLASS = 3, 4  # shared with "#" and "$", which are seldom expected
 
 
-@inlined
+@shared
 def byte_class(byte: int) -> int:
     """One of 63 classes, so that a set of them is a word. The two cases of a letter share one."""
     if byte < Byte.SPACE:

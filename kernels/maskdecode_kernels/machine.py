@@ -18,7 +18,7 @@ from maskdecode_kernels.containers import (
     push,
     wanted_shapes,
 )
-from maskdecode_kernels.jit import Words, inlined, shared, word
+from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import (
     Branch,
     Frame,
@@ -44,13 +44,13 @@ from maskdecode_kernels.lexemes import (
 )
 
 
-@inlined
+@shared
 def _enter(state: Words, phase: int) -> bool:
     state[State.PHASE] = phase
     return True
 
 
-@inlined
+@shared
 def _in_xml(tables: Words, state: Words) -> bool:
     return state[State.DEPTH] == 1 and tables[open_group(state) + Group.CLOSER] >= 0
 
@@ -219,7 +219,7 @@ def _step_punctuation(tables: Words, state: Words, allowed: Words, byte: int) ->
     return _step_value(tables, state, allowed, byte)
 
 
-@inlined
+@shared
 def _step_markup(tables: Words, state: Words, byte: int) -> bool:
     node = follow(tables, state[State.NODE], byte)
     if node and tables[node + Markup.ROLE] >= Role.NAME_FOLLOWS:
@@ -253,14 +253,14 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
     return _step_punctuation(tables, state, allowed, byte)
 
 
-@inlined
+@shared
 def may_end(tables: Words, state: Words) -> bool:
     """Whether an end token is legal. It stays so after the end, or a failure, so that no mask is empty."""
     phase = state[State.PHASE]
     return phase < Phase.MARKUP or (phase == Phase.MARKUP and tables[state[State.NODE] + Markup.MAY_END] != 0)
 
 
-@inlined
+@shared
 def is_thinking(tables: Words, state: Words) -> bool:
     return state[State.PHASE] == Phase.MARKUP and tables[state[State.NODE] + Markup.ROLE] == Role.THINKING
 

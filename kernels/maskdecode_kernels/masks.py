@@ -9,7 +9,7 @@ import numpy as np
 
 from maskdecode_kernels import cache
 from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of
-from maskdecode_kernels.jit import Words, inlined, shared, word
+from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Phase, Slice, State
 from maskdecode_kernels.lookahead import expected_classes, forget_distant_limits, slice_of
 from maskdecode_kernels.machine import may_end, step
@@ -20,12 +20,12 @@ from maskdecode_kernels.vocabulary import Twig
 LEVEL_SHIFT, NODE_SHIFT = 1, 32
 
 
-@inlined
+@shared
 def _bit(token: int) -> int:
     return np.int32(np.int64(1) << (token & 31))  # type: ignore[return-value]
 
 
-@inlined
+@shared
 def _push_children(trie: Words, node: int, classes: int, level: int, stack: Words, height: int) -> int:
     is_last = min(level, 1)  # the first pushed is visited last; level 0 is kept for the next walk
     for child in range(trie[node + Twig.CHILDREN], trie[node + Twig.SIZE + Twig.CHILDREN], Twig.SIZE):
@@ -73,19 +73,13 @@ def _walk(
 
 
 @shared
-def _walk_and_cache(
-    context: Words, allowed: Words, part: int, base: Words, row: Words, state_hash: int
-) -> None:
-    patches = cache.begin_entry(context, int64s(context, Array.STATES), state_hash)
-    count, serial = 0, cache.ANY_CHOICE
-    for trie in (Array.TRIES + part, Array.TAGS):
-        count, met_names = _walk(context, allowed, int32s(context, trie), base, row, patches, count)
-        if met_names:
-            serial = allowed[Allowed.SERIAL]
-    for patch in range(count):
-        index = patches[patch]
-        patches[patch] = index << 32 | word(row[index] ^ base[index]) & 0xFFFFFFFF
-    cache.end_entry(context, count, serial)
+def _set_ends(context: Words, row: Words, is_legal: bool) -> None:
+    ends = int32s(context, Array.ENDS)
+    for index in range(length_of(context, Array.ENDS)):
+        token = word(ends[index])
+        row[token >> SET_SHIFT] &= ~_bit(token)
+        if is_legal:
+            row[token >> SET_SHIFT] |= _bit(token)
 
 
 @shared
@@ -104,15 +98,12 @@ def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
     state_hash = cache.hash_state(key, allowed[Allowed.SERIAL])
     position = cache.find(context, key, allowed[Allowed.SERIAL], state_hash)
     if position:
-        patches, count = cache.patches_of(context, position)
-        for patch in range(count):
-            row[patches[patch] >> 32] |= np.int32(patches[patch])
+        cache.patch(context, position, row)
     else:
-        _walk_and_cache(context, allowed, part, base, row, state_hash)
-
-    ends, is_legal = int32s(context, Array.ENDS), may_end(tables, state)
-    for index in range(length_of(context, Array.ENDS)):
-        token = word(ends[index])
-        row[token >> SET_SHIFT] &= ~_bit(token)
-        if is_legal:
-            row[token >> SET_SHIFT] |= _bit(token)
+        touched, count, serial = cache.begin_entry(context, key, state_hash), 0, cache.ANY_CHOICE
+        for trie in (Array.TRIES + part, Array.TAGS):
+            count, met_names = _walk(context, allowed, int32s(context, trie), base, row, touched, count)
+            if met_names:
+                serial = allowed[Allowed.SERIAL]
+        cache.end_entry(context, base, row, count, serial)
+    _set_ends(context, row, may_end(tables, state))

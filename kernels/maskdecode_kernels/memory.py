@@ -16,7 +16,6 @@ from numba.extending import intrinsic, overload
 from maskdecode_kernels.jit import BOUNDS_CHECKED, OPTIONS, Words
 
 LANES = 32  # the bits of a mask word
-_INLINE = OPTIONS
 
 
 def view(address: int, length: int, dtype: type) -> Words:
@@ -108,7 +107,7 @@ def _checked_blend(target, source, bits, banned):  # type: ignore[no-untyped-def
 
 
 def _compile_as(function: Any, fast: Any, checked: Any) -> None:
-    overload(function, jit_options=_INLINE, strict=False)(lambda *_: checked if BOUNDS_CHECKED else fast)
+    overload(function, jit_options=OPTIONS, strict=False)(lambda *_: checked if BOUNDS_CHECKED else fast)
 
 
 _compile_as(

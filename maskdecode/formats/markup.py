@@ -116,7 +116,7 @@ def _text(text: str, then: _Ways) -> _Ways:
 class _Writer:
     def __init__(self, wire: Format, tags: tuple[bytes, ...]) -> None:
         self.words = [0] * Header.SIZE
-        self._tags = tags
+        self._tags, self._tag_bytes = tags, {*wire.opening.encode(), *_THINK_CLOSE}
         self._nodes: dict[_Ways, int] = {}
         # Every other byte behaves as NUL does, which saves trying them all.
         self._special = {*repr(wire).encode(), *_THINK_CLOSE, *_ID_BYTES, _NEWLINE}
@@ -168,8 +168,8 @@ class _Writer:
         return onward
 
     def _after_free(self, way: _Free, byte: int) -> _Ways:
-        recent = way.recent + bytes([byte])
-        at_start = way.at_start and way.exit_tag.startswith(recent)
+        recent = way.recent + bytes([byte]) if byte in self._tag_bytes else b""
+        at_start = way.at_start and bool(recent) and way.exit_tag.startswith(recent)
         while not (at_start or not recent or any(tag.startswith(recent) for tag in self._tags)):
             recent = recent[1:]
         if recent == way.exit_tag:
