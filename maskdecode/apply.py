@@ -1,12 +1,13 @@
 """The masking kernel alone, for a bitmask from `Matcher.fill` or from another engine."""
 
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from maskdecode.errors import MaskError
-from maskdecode.scores import check_logits, describe, is_on_cpu, memory_of, score_type
+from maskdecode.scores import check_logits, describe, is_on_cpu, memory_of, score_type, type_name
 from maskdecode_kernels.cpu import apply_masks
 from maskdecode_kernels.jit import load_kernels
 
@@ -17,9 +18,8 @@ def apply_mask(logits: Any, bitmask: Any) -> None:
     `logits` is one row or many, and `bitmask` has an int32 row for each, or one row for them all.
     """
     score_type(logits)
-    if str(getattr(bitmask, "dtype", None)).removeprefix("torch.") != "int32":
-        given = getattr(bitmask, "dtype", type(bitmask).__name__)
-        raise MaskError(f"A bitmask is an int32 tensor or array, not {given}.")
+    if type_name(bitmask) != "int32":
+        raise MaskError(f"A bitmask is an int32 tensor or array, not {type_name(bitmask)}.")
     logits, bitmask = (items[None] if items.ndim == 1 else items for items in (logits, bitmask))
     check_logits(logits, 0)
     rows, width = logits.shape
@@ -34,12 +34,17 @@ def apply_mask(logits: Any, bitmask: Any) -> None:
     import torch
 
     bitmask = torch.as_tensor(bitmask, device=logits.device).expand(rows, -1)
-    if logits.is_cuda and find_spec("numba_cuda"):
+    if logits.is_cuda and has_cuda_kernels():
         from maskdecode.cuda_batch import apply_mask_cuda
 
         apply_mask_cuda(logits, bitmask)
     else:
         logits.masked_fill_(~unpack(bitmask, width), -torch.inf)
+
+
+@cache
+def has_cuda_kernels() -> bool:
+    return find_spec("numba_cuda") is not None
 
 
 def unpack(bitmask: Any, width: int) -> Any:

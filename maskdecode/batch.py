@@ -106,6 +106,24 @@ class Batch(ABC):
         for row in range(len(self)):
             self.reset(row)
 
+    def _checked_rows(self, given: Any, count: int) -> np.ndarray:
+        rows = self._integers(given, count, "rows")
+        used = rows[rows != -1]
+        if len(np.unique(used)) < len(used) or ((used < 0) | (used >= len(self))).any():
+            raise MaskError(f"`rows` takes -1, and rows from 0 to {len(self) - 1} at most once each.")
+        return rows
+
+    @staticmethod
+    def _integers(given: Any, count: int, name: str) -> np.ndarray:
+        numbers = np.array(given.tolist() if hasattr(given, "is_cpu") else given)
+        if numbers.shape == (count, 1):
+            numbers = numbers[:, 0]
+        if numbers.shape != (count,) or (count and numbers.dtype.kind not in "iu"):
+            raise MaskError(
+                f"`{name}` needs one integer for each of the {count} rows of logits, not {given!r:.80}."
+            )
+        return numbers.astype(np.int64, copy=False)
+
     def _one_for_each_row(self, given: Any, name: str, most: int) -> list[int]:
         numbers = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(numbers, Sequence) or len(numbers) != len(self):

@@ -51,7 +51,7 @@ class CpuBatch(Batch):
             )
         else:
             rows = self._every_row
-        tokens = np.full(count, NO_TOKEN) if tokens is None else _integers(tokens, count, "tokens")
+        tokens = np.full(count, NO_TOKEN) if tokens is None else self._integers(tokens, count, "tokens")
         if is_on_cpu(logits):
             self._step(rows, tokens, describe(logits, out), count * logits.shape[1])
         else:
@@ -104,13 +104,6 @@ class CpuBatch(Batch):
         stuck = rows[is_stuck.cpu().numpy()[:, 0]]
         self._records[stuck[self._phases()[stuck] >= Phase.MARKUP], Row.OVERRULED] = 1
 
-    def _checked_rows(self, given: Any, count: int) -> np.ndarray:
-        rows = _integers(given, count, "rows")
-        used = rows[rows != -1]
-        if len(np.unique(used)) < len(used) or ((used < 0) | (used >= len(self))).any():
-            raise MaskError(f"`rows` takes -1, and rows from 0 to {len(self) - 1} at most once each.")
-        return rows
-
     def _write(self, row: int, allowed: array, state: array) -> None:
         record = self._records[row]
         record[: Row.SIZE] = 0
@@ -133,17 +126,6 @@ class CpuBatch(Batch):
     def _phases(self) -> np.ndarray:
         states = self._ring_start + self._records[:, Row.SLOT] * self._state_words
         return self._records[self._every_row, states + State.PHASE]
-
-
-def _integers(given: Any, count: int, name: str) -> np.ndarray:
-    numbers = np.array(given.tolist() if hasattr(given, "is_cpu") else given)
-    if numbers.shape == (count, 1):
-        numbers = numbers[:, 0]
-    if numbers.shape != (count,) or (count and numbers.dtype.kind not in "iu"):
-        raise MaskError(
-            f"`{name}` needs one integer for each of the {count} rows of logits, not {given!r:.80}."
-        )
-    return numbers.astype(np.int64, copy=False)
 
 
 def _thread_count() -> int:

@@ -30,7 +30,7 @@ from maskdecode_kernels.context import Context
 from maskdecode_kernels.jit import load_kernels
 
 if TYPE_CHECKING:
-    from transformers import LogitsProcessor
+    from maskdecode.hosts.transformers import Processor
 
 MAX_VOCAB_SIZE = 1 << 24
 
@@ -122,7 +122,7 @@ class Guide:
         """The chat template with all tools, and then the prefill of `choice`."""
         return prompting.prompt(self, messages, choice, **template_options)
 
-    def processor(self, choice: Any = None, *, finish_within: int | None = None) -> LogitsProcessor:
+    def processor(self, choice: Any = None, *, finish_within: int | None = None) -> Processor:
         """A logits processor for `generate`, for one choice or a list with one for each prompt.
 
         With `finish_within`, every row ends validly within that many new tokens.
@@ -146,8 +146,13 @@ class Guide:
 
     def batch(self, choices: Sequence[Any], *, device: Any = "cpu", history: int = 1) -> Batch:
         """A sequence for each choice, kept on `device`. Each can be rolled back by `history` tokens."""
-        if str(device).partition(":")[0] != "cuda":
+        kind = str(device).partition(":")[0]
+        if kind == "cpu":
             return CpuBatch(self, choices, history)
+        if kind != "cuda":
+            raise MaskdecodeError(
+                f'A batch is kept on "cpu" or "cuda", not {device!r}. One on the CPU masks logits on any device.'
+            )
         import torch
 
         try:
@@ -204,4 +209,5 @@ def _checked_ends(given: Any, tokenizer: Any, vocabulary: Vocabulary, width: int
 def _summary(unenforced: tuple[Unenforced, ...]) -> str:
     first, others = unenforced[0], len(unenforced) - 1
     more = f", nor {others} more" if others else ""
-    return f"The mask cannot enforce {first.keyword!r} at {'#' + first.path!r} of tool {first.tool!r} ({first.reason}){more}."
+    place = f"{'#' + first.path!r} of tool {first.tool!r}"
+    return f"The mask cannot enforce {first.keyword!r} at {place} ({first.reason}){more}."

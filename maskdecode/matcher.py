@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from maskdecode.errors import ChoiceError, MaskError
+from maskdecode.scores import type_name
 from maskdecode.starts import Start
 from maskdecode_kernels.cpu import Verdict, accept, fill, forced_bytes
 from maskdecode_kernels.layout import Markup, Phase, Role, State
@@ -167,10 +168,9 @@ class Matcher:
     def _fill_unusual(self, row: Any) -> None:
         """A row that is strided or on a GPU gets a copy. Anything else is wrong."""
         mask = np.empty(-(-self._guide.vocab_size // 32), np.int32)
-        shape, dtype = tuple(getattr(row, "shape", ())), str(getattr(row, "dtype", "")).removeprefix("torch.")
-        is_array = isinstance(row, np.ndarray)
-        if shape != mask.shape or dtype != "int32" or (is_array and not row.flags.writeable):
-            given = f"{dtype} of shape {shape}" if dtype else type(row).__name__
+        shape, is_array = tuple(getattr(row, "shape", ())), isinstance(row, np.ndarray)
+        if shape != mask.shape or type_name(row) != "int32" or (is_array and not row.flags.writeable):
+            given = f"{type_name(row)} of shape {shape}" if shape else type_name(row)
             raise MaskError(
                 f"A mask row is a writable int32 array or tensor of shape {mask.shape}, for "
                 f"{self._guide.vocab_size:,} tokens, not {given}. If the model's logits are wider than the "

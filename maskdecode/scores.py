@@ -1,5 +1,6 @@
 """Logits as hosts hand them over: checked, and described to the CPU kernels."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,6 @@ from maskdecode.errors import MaskError
 
 # By the name of its type: the bytes of a score, and the bits of -inf as a signed integer.
 _TYPES = {"float32": (4, -0x800000), "float16": (2, -0x400), "bfloat16": (2, -0x80)}
-_known: dict[Any, tuple[int, int]] = {}
 
 
 class Memory(NamedTuple):
@@ -19,14 +19,21 @@ class Memory(NamedTuple):
     stride: int
 
 
+def type_name(items: Any) -> str:
+    """Of the items in a tensor or an array, or else of the object itself."""
+    dtype = getattr(items, "dtype", None)
+    return type(items).__name__ if dtype is None else _dtype_name(dtype)
+
+
+@cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def score_type(logits: Any) -> tuple[int, int]:
-    dtype = getattr(logits, "dtype", None)
-    if dtype not in _known:
-        if (name := str(dtype).removeprefix("torch.")) not in _TYPES:
-            given = type(logits).__name__ if dtype is None else name
-            raise MaskError(f"Logits are a tensor or array of float32, float16 or bfloat16, not {given}.")
-        _known[dtype] = _TYPES[name]
-    return _known[dtype]
+    if (name := type_name(logits)) not in _TYPES:
+        raise MaskError(f"Logits are a tensor or array of float32, float16 or bfloat16, not {name}.")
+    return _TYPES[name]
 
 
 def check_logits(logits: Any, width: int) -> None:
@@ -36,8 +43,8 @@ def check_logits(logits: Any, width: int) -> None:
         raise MaskError(f"Logits have the shape (rows, vocabulary), not {tuple(logits.shape)}.")
     if logits.shape[1] < width:
         raise MaskError(
-            f"The logits are {logits.shape[1]:,} wide, but the guide has {width:,} tokens. Use the model's own "
-            f"tokenizer, and if it has more tokens than the model, compile with vocab_size={logits.shape[1]}."
+            f"The logits are {logits.shape[1]:,} wide, but the guide has {width:,} tokens. Use the model's "
+            f"own tokenizer; if that has more tokens, compile with vocab_size={logits.shape[1]}."
         )
 
 

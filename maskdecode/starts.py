@@ -55,8 +55,8 @@ class Starts:
         offered = [index for index in chosen if self._leaves[index] is not None]
         if chosen and not offered and choice.mode != "auto":
             raise ChoiceError(
-                f"{choice!r} demands a call, but no arguments satisfy the schema of {self._names[chosen[0]]!r} "
-                "or any other tool that it allows. See `guide.unenforced`."
+                f"{choice!r} demands a call, but no arguments satisfy {self._names[chosen[0]]!r}, nor any "
+                "other tool that it allows. See `guide.unenforced`."
             )
         return offered
 

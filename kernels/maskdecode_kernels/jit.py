@@ -24,7 +24,7 @@ word: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 BOUNDS_CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
 
 # Nothing here allocates or divides by zero, so reference counts and division checks are left out.
-OPTIONS = {"_nrt": False, "error_model": "numpy"}
+OPTIONS: Any = {"_nrt": False, "error_model": "numpy"}
 
 # numba's cache notices a change to a kernel's own file, but not to the files that it calls.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

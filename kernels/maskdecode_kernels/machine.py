@@ -142,6 +142,15 @@ def _end_key(tables: Words, state: Words, allowed: Words) -> bool:
 
 
 @shared
+def _insist_on_another_key(tables: Words, state: Words, allowed: Words) -> None:
+    """As in `_end_key`, for XML, where the `>` that would end a repeat is part of the lexeme."""
+    if can_become(tables, state, allowed, 0, Byte.GREATER - 1) or can_become(
+        tables, state, allowed, Byte.GREATER + 1, LAST_CODE_POINT
+    ):
+        state[State.SHAPES] = 0
+
+
+@shared
 def _end_raw(tables: Words, state: Words, allowed: Words) -> None:
     """The terminator of a name, or of an XML key or value, is complete."""
     phase, leaf = state[State.PHASE], tables[state[State.NODE] + Node.FIRST_LEAF]
@@ -242,7 +251,7 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
             if phase == Phase.KEY:
                 return _end_key(tables, state, allowed) and _enter(state, Phase.COLON)
         if byte == Byte.GREATER and phase == Phase.RAW_KEY and is_repeated_key(tables, state):
-            state[State.SHAPES] &= ~tables[state[State.NODE] + Node.FREE]  # it must grow into another key
+            _insist_on_another_key(tables, state, allowed)
         if read_byte(tables, state, allowed, byte):
             if phase >= Phase.NAME and tables[state[State.NODE] + Node.EDGES] == 0:
                 _end_raw(tables, state, allowed)

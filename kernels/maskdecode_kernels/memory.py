@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, types
+from numba import carray, extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, overload
 
 from maskdecode_kernels.jit import BOUNDS_CHECKED, OPTIONS, Words
 
 LANES = 32  # the bits of a mask word
 
+intrinsic: Any = extending.intrinsic  # its declared type keeps the argument that numba supplies
+
 
 def view(address: int, length: int, dtype: type) -> Words:
     """The `length` items at `address`."""
     memory = (ctypes.c_byte * (int(length) * np.dtype(dtype).itemsize)).from_address(int(address))
-    return np.frombuffer(memory, dtype)
+    return np.frombuffer(memoryview(memory), dtype)
 
 
 def tail(words: Words, start: int) -> Words:
@@ -51,15 +52,17 @@ def _pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def _offset(_: Any, pointer: Any, start: Any) -> Any:
-    return pointer(pointer, types.int64), lambda context, builder, _, arguments: builder.gep(
-        *arguments[:1], arguments[1:]
-    )
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.gep(arguments[0], [arguments[1]])
+
+    return pointer(pointer, types.int64), generate
 
 
 @intrinsic
 def _memcpy(_: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        cgutils.raw_memcpy(builder, *arguments, itemsize=target.dtype.bitwidth // 8)
+        written, read, items = arguments
+        cgutils.raw_memcpy(builder, written, read, items, target.dtype.bitwidth // 8)
 
     return types.void(target, source, types.int64), generate
 
@@ -107,7 +110,9 @@ def _checked_blend(target, source, bits, banned):  # type: ignore[no-untyped-def
 
 
 def _compile_as(function: Any, fast: Any, checked: Any) -> None:
-    overload(function, jit_options=OPTIONS, strict=False)(lambda *_: checked if BOUNDS_CHECKED else fast)
+    extending.overload(function, jit_options=OPTIONS, strict=False)(
+        lambda *_: checked if BOUNDS_CHECKED else fast
+    )
 
 
 _compile_as(

@@ -66,13 +66,13 @@ def build_trie(
 
 @kernel("void(uint8[::1], int32[::1], int32[::1], boolean, int32[::1])")
 def count_characters(spellings: Words, offsets: Words, tokens: Words, quoted: bool, costs: Words) -> None:
-    """Each token's cost in a JSON string, or in a raw one, which only a newline can begin to end."""
-    closer = Byte.QUOTE if quoted else Byte.NEWLINE
+    """Each token's cost in a JSON string, or in a raw one, whose closing tag runs from a newline to a `>`."""
     for token in tokens:
         pending = code = cost = 0
         for position in range(offsets[token], offsets[token + 1]):
             byte = word(spellings[position])
-            if pending == Pending.NOTHING and byte == closer:
+            may_close = byte == Byte.QUOTE if quoted else byte in (Byte.NEWLINE, Byte.GREATER)
+            if may_close and pending == Pending.NOTHING:
                 cost = Slice.TRY
                 break
             cost += pending == Pending.NOTHING
