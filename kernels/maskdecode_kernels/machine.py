@@ -18,7 +18,7 @@ from maskdecode_kernels.containers import (
     push,
     wanted_shapes,
 )
-from maskdecode_kernels.jit import Words, inlined, shared, word
+from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import (
     Branch,
     Frame,
@@ -44,13 +44,13 @@ from maskdecode_kernels.lexemes import (
 )
 
 
-@inlined
+@shared
 def _enter(state: Words, phase: int) -> bool:
     state[State.PHASE] = phase
     return True
 
 
-@inlined
+@shared
 def _in_xml(tables: Words, state: Words) -> bool:
     return state[State.DEPTH] == 1 and tables[open_group(state) + Group.CLOSER] >= 0
 
@@ -142,6 +142,15 @@ def _end_key(tables: Words, state: Words, allowed: Words) -> bool:
 
 
 @shared
+def _insist_on_another_key(tables: Words, state: Words, allowed: Words) -> None:
+    """As in `_end_key`, for XML, where the `>` that would end a repeat is part of the lexeme."""
+    if can_become(tables, state, allowed, 0, Byte.GREATER - 1) or can_become(
+        tables, state, allowed, Byte.GREATER + 1, LAST_CODE_POINT
+    ):
+        state[State.SHAPES] = 0
+
+
+@shared
 def _end_raw(tables: Words, state: Words, allowed: Words) -> None:
     """The terminator of a name, or of an XML key or value, is complete."""
     phase, leaf = state[State.PHASE], tables[state[State.NODE] + Node.FIRST_LEAF]
@@ -219,7 +228,7 @@ def _step_punctuation(tables: Words, state: Words, allowed: Words, byte: int) ->
     return _step_value(tables, state, allowed, byte)
 
 
-@inlined
+@shared
 def _step_markup(tables: Words, state: Words, byte: int) -> bool:
     node = follow(tables, state[State.NODE], byte)
     if node and tables[node + Markup.ROLE] >= Role.NAME_FOLLOWS:
@@ -242,7 +251,7 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
             if phase == Phase.KEY:
                 return _end_key(tables, state, allowed) and _enter(state, Phase.COLON)
         if byte == Byte.GREATER and phase == Phase.RAW_KEY and is_repeated_key(tables, state):
-            state[State.SHAPES] &= ~tables[state[State.NODE] + Node.FREE]  # it must grow into another key
+            _insist_on_another_key(tables, state, allowed)
         if read_byte(tables, state, allowed, byte):
             if phase >= Phase.NAME and tables[state[State.NODE] + Node.EDGES] == 0:
                 _end_raw(tables, state, allowed)
@@ -253,14 +262,14 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
     return _step_punctuation(tables, state, allowed, byte)
 
 
-@inlined
+@shared
 def may_end(tables: Words, state: Words) -> bool:
     """Whether an end token is legal. It stays so after the end, or a failure, so that no mask is empty."""
     phase = state[State.PHASE]
     return phase < Phase.MARKUP or (phase == Phase.MARKUP and tables[state[State.NODE] + Markup.MAY_END] != 0)
 
 
-@inlined
+@shared
 def is_thinking(tables: Words, state: Words) -> bool:
     return state[State.PHASE] == Phase.MARKUP and tables[state[State.NODE] + Markup.ROLE] == Role.THINKING
 
