@@ -4,12 +4,21 @@ import json
 import random
 import warnings
 from functools import partial
+from typing import NamedTuple
 
 from walks import accepts, random_walk
 
 import maskdecode as md
 
 ONE_CALL = md.required(max_calls=1, max_thinking=0)
+STRING, INTEGER, NUMBER, NULL = ({"type": name} for name in ("string", "integer", "number", "null"))
+
+
+class Case(NamedTuple):
+    schema: object  # of the argument `v`
+    valid: list
+    invalid: list
+    beside: dict = {}  # noqa: RUF012  (keywords of the root)
 
 
 def compile_quietly(tools, tokenizer, **options):
@@ -26,6 +35,14 @@ def guide_for(parameters, tokenizer, **options):
 
 def as_argument(schema, **beside):
     return {"type": "object", "properties": {"v": schema}, "required": ["v"], **beside}
+
+
+def record(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
 
 
 def turn(guide, arguments, name="f"):

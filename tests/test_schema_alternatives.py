@@ -1,23 +1,18 @@
 """Alternatives that are followed side by side, and keys that are not declared, in JSON and in XML."""
 
 import pytest
-from schemas import as_argument, errors, gaps, guide_for, passes, walked_calls
+from schemas import INTEGER, NULL, STRING, as_argument, errors, gaps, guide_for, passes, record, walked_calls
 from walks import encode, legal_tokens
 
 import maskdecode as md
 from maskdecode_kernels.layout import REMEMBERED_KEYS
 
-STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 HALF = "\ud83d"  # of a surrogate pair
 
 
 @pytest.fixture(params=["hermes", "qwen-xml"])
 def guide_of(request, tiny_tokenizer):
     return lambda parameters: guide_for(parameters, tiny_tokenizer, format=request.param)
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties}
 
 
 def any_of(branches):

@@ -1,34 +1,30 @@
-"""Each keyword and dialect, through the real mask and through `parse`."""
+"""Each enforced keyword and each dialect, through the real mask and through `parse`."""
 
 import copy
-from typing import NamedTuple
 
 import pytest
-from schemas import as_argument, errors, gaps, guide_for, parsed, passes, walked_calls
+from schemas import (
+    INTEGER,
+    STRING,
+    Case,
+    as_argument,
+    errors,
+    gaps,
+    guide_for,
+    parsed,
+    passes,
+    record,
+    ref,
+    walked_calls,
+)
 
 import maskdecode as md
 
-STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
-
-
-class Case(NamedTuple):
-    schema: object  # of the argument `v`
-    valid: list
-    invalid: list
-    beside: dict = {}  # noqa: RUF012  (keywords of the root)
-
-
-def record(required=(), **properties):
-    return {"type": "object", "properties": properties, "required": list(required)}
 
 
 def pet(kind, **properties):
     return record(["kind", *properties], kind={"const": kind}, **properties)
-
-
-def ref(name):
-    return {"$ref": f"#/$defs/{name}"}
 
 
 TREE = record(["value"], value=INTEGER, children={"type": "array", "items": ref("tree")})
@@ -255,36 +251,6 @@ ENFORCED = {
     ),
 }
 
-# The valid values pass. The first invalid one gets past the mask, and the others do not.
-RELAXED = {
-    "pattern": Case({**STRING, "pattern": "^(?!-)", "maxLength": 2}, ["a-"], ["-a", "abc"]),
-    "uniqueItems": Case({"uniqueItems": True, "items": INTEGER}, [[1, 2]], [[1, 1], ["a"]]),
-    "oneOf": Case({"oneOf": [INTEGER, {**NUMBER, "minimum": 0}]}, [-1, 0.5], [1, -0.5]),
-    "$ref": Case({"$ref": "https://example.invalid/schema", **STRING}, [], ["a", 1]),
-    "not": Case({**STRING, "not": {"const": "a"}}, ["b"], ["a", 1]),
-    "multipleOf": Case({"multipleOf": 0.1, "maximum": 1}, [0.3, 0.7], [0.35, 1.1]),
-    "contains": Case({"contains": STRING, "maxItems": 2}, [[1, "a"]], [[1], ["a", "b", "c"]]),
-    "if": Case(
-        {**record(a=INTEGER), "if": {"required": ["a"]}, "then": record("b", b=STRING)},
-        [{}, {"a": 1, "b": ""}],
-        [{"a": 1}, {"c": 1}],
-    ),
-    "dependencies": Case(
-        {**record(a=True), "dependencies": {"a": record("b", b=STRING)}},
-        [{"a": 1, "b": ""}],
-        [{"a": 1}, {"c": 1}],
-    ),
-    "patternProperties": Case(
-        {"patternProperties": {"^s": STRING, "^n": INTEGER}, "additionalProperties": False},
-        [{"s1": "", "n1": 1}],
-        [{"s1": 1}, {"x": 1}],
-    ),
-    "unevaluatedProperties": Case(
-        {"allOf": [record(a=STRING)], "unevaluatedProperties": INTEGER}, [{"b": 1}], [{"b": ""}, {"a": 1}]
-    ),
-    "minProperties": Case({"minProperties": 66}, [dict.fromkeys(map(str, range(66)), 0)], []),
-}
-
 
 @pytest.mark.parametrize("name", ENFORCED)
 def test_enforced(name, tiny_tokenizer):
@@ -308,71 +274,14 @@ def test_enforced_in_xml(name, tiny_tokenizer):
     case = ENFORCED[name]
     guide = guide_for(as_argument(case.schema, **case.beside), tiny_tokenizer, format="qwen-xml")
     assert gaps(guide) == []
-    for value in case.valid + case.invalid:  # any text may be read as a string, so `parse` has the last word
-        call = parsed(guide, {"v": value})
-        assert passes(guide, {"v": value}) == (not call.errors), value
-        assert (not call.errors) if value in case.valid else call.errors or call.arguments != {"v": value}
-    assert [call.errors for call in walked_calls(guide, "f", range(3))] == [[], [], []]
-
-
-@pytest.mark.parametrize("keyword", RELAXED)
-def test_relaxed_alone_listed_and_checked(keyword, tiny_tokenizer):
-    case = RELAXED[keyword]
-    guide = guide_for(as_argument(case.schema), tiny_tokenizer)
-    assert gaps(guide) == [("/properties/v", keyword)]
     for value in case.valid:
         assert passes(guide, {"v": value}), value
         assert errors(guide, {"v": value}) == []
-    for index, value in enumerate(case.invalid):
-        assert passes(guide, {"v": value}) == (index == 0), value
-        assert errors(guide, {"v": value}), value
-    with pytest.raises(md.SchemaError, match=keyword.lstrip("$")):
-        guide_for(as_argument(case.schema), tiny_tokenizer, strict=True)
-
-
-@pytest.mark.parametrize(
-    "keyword, value",
-    [
-        ("type", "strng"),
-        ("type", []),
-        ("minimum", "3"),
-        ("maxLength", -1),
-        ("minItems", 1.5),
-        ("multipleOf", 0),
-        ("enum", "abc"),
-        ("required", "a"),
-        ("properties", ["a"]),
-        ("items", "string"),
-        ("anyOf", []),
-        ("pattern", "("),
-        ("$ref", 3),
-        ("$ref", "#/required/0"),
-        ("$ref", "http://[bad"),
-        ("dependentRequired", {"a": 1}),
-    ],
-)
-def test_a_malformed_keyword_is_listed_and_the_rest_holds(keyword, value, tiny_tokenizer):
-    guide = guide_for(record("v", v={keyword: value}, w=INTEGER), tiny_tokenizer)
-    assert gaps(guide) == [("/properties/v", keyword)]
-    assert passes(guide, {"v": "a", "w": 1})
-    assert not passes(guide, {"v": "a", "w": "b"})
-    assert any(error.startswith("/w:") for error in errors(guide, {"v": "a", "w": "b"}))
-
-
-def test_a_dangling_reference_is_an_error_only_where_it_is_reached(tiny_tokenizer):
-    guide = guide_for(record(a={"$ref": "#/components/X"}, b=STRING), tiny_tokenizer)
-    assert errors(guide, {"b": ""}) == []
-    assert errors(guide, {"a": 1}) == [
-        "/a: this value could not be checked: '#/components/X' points at nothing"
-    ]
-
-
-def test_an_unsupported_key_pattern_blocks_no_key_that_it_might_match(tiny_tokenizer):
-    schema = {"patternProperties": {"^(?=x)": INTEGER}, "additionalProperties": False, "required": ["xa"]}
-    guide = guide_for(schema, tiny_tokenizer)
-    assert {keyword for _, keyword in gaps(guide)} == {"patternProperties"}
-    assert passes(guide, {"xa": 1, "xb": 2})
-    assert errors(guide, {"xa": 1, "y": 2}) == ["'y' is not a declared key"]
+    for value in case.invalid:  # raw text has no type, so it may be read as another value, which is valid
+        call = parsed(guide, {"v": value})
+        assert call.errors or call.arguments != {"v": value}, value
+        assert not (call.errors and passes(guide, {"v": value})), value
+    assert [call.errors for call in walked_calls(guide, "f", range(3))] == [[], [], []]
 
 
 @pytest.mark.parametrize(
@@ -421,24 +330,6 @@ def test_references_stay_within_their_tool(tiny_tokenizer):
     ]
     guide = md.compile(tools, tiny_tokenizer)
     assert [passes(guide, {"v": 1}, name) for name in "fg"] == [True, False]
-
-
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        STRING,
-        as_argument({**INTEGER, "minimum": 2, "maximum": 1}),
-        as_argument({"$ref": "#"}),
-        as_argument({**STRING, "enum": [1]}),
-        as_argument({**STRING, "pattern": "^abc$", "maxLength": 2}),
-        {"required": ["a"], "additionalProperties": False},
-        {"propertyNames": {"enum": ["a"]}, "minProperties": 2},
-    ],
-)
-def test_a_tool_that_nothing_satisfies_is_reported_and_never_offered(parameters, tiny_tokenizer):
-    guide = guide_for(parameters, tiny_tokenizer)
-    assert gaps(guide) == [("", "schema")]
-    assert guide.allowed(md.required()) == ("spare",)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,12 @@
 """Large schemas work, and those past a limit are refused by name."""
 
 import pytest
-from schemas import as_argument, errors, gaps, guide_for, passes, walked_calls
+from schemas import STRING, as_argument, errors, gaps, guide_for, passes, ref, walked_calls
 
 import maskdecode as md
 from maskdecode.schema.normal import normalise
 from maskdecode.schema.pruning import reachable
 from maskdecode_kernels.layout import MAX_DEPTH, MAX_SHAPES
-
-STRING = {"type": "string"}
-
-
-def ref(name):
-    return {"$ref": f"#/$defs/{name}"}
 
 
 def ladder(rungs, rung, last):

@@ -1,11 +1,12 @@
 """What differs in `qwen-xml`, where scalars and top-level keys are raw text between tags."""
 
 import pytest
-from schemas import as_argument, errors, gaps, guide_for, parsed, passes, walked_calls
+from schemas import INTEGER, NULL, STRING, as_argument, errors, gaps, guide_for, parsed, passes, walked_calls
+from tiny import build_tiny_tokenizer
+from walks import encode, legal_tokens
 
 import maskdecode as md
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 CLOSER = "\n</parameter>"
 NEARLY = CLOSER[:-1]
 
@@ -65,6 +66,38 @@ def test_keys_that_look_like_markup(guide_of):
 def test_an_undeclared_key_holds_no_end_of_a_tag(guide_of):
     guide = guide_of({"type": "object"})
     assert [key for key in ("", "a<b", "a>b", "a\nb") if passes(guide, {key: 1})] == ["", "a<b"]
+
+
+@pytest.mark.parametrize(
+    "names", [{}, {"maxLength": 2}, {"pattern": "^[ab]+$"}, {"pattern": "^a", "maxLength": 1_000}]
+)
+def test_a_repeated_key_must_grow_into_another(names, guide_of):
+    guide = guide_of({"properties": {"a>b": NULL}, "propertyNames": names, "additionalProperties": INTEGER})
+    assert not passes(guide, [("a", 1), ("a", 2)])
+    assert passes(guide, [("a", 1), ("ab", 2)])
+    assert passes(guide, [("ab", 1), ("a", 2)])
+    assert passes(guide, [("a", 1), ("a>b", None)]) == passes(guide, {"a>b": None})
+
+
+@pytest.mark.parametrize(
+    "schema, text",
+    [
+        (STRING, f"a>{CLOSER}"),
+        ({**STRING, "maxLength": 15}, f"a>{NEARLY}"),
+        ({**STRING, "minLength": 13}, NEARLY + NEARLY),
+        ({**STRING, "pattern": ">$"}, f">a{NEARLY}"),
+        ({**STRING, "pattern": "^[^>]*$"}, f"a{CLOSER}"),
+    ],
+)
+def test_the_stored_mask_for_raw_text_holds_at_each_byte_of_a_closing_tag(schema, text):
+    pieces = [b">>", b">a", b"r>", b"r>\n", b"r>a", b"er", b"era", b"abcdef", b"/parameter>", b"\n<", b"a\n"]
+    guide = guide_for(as_argument(schema), build_tiny_tokenizer(pieces), format="qwen-xml")
+    matcher = guide.matcher(md.required())
+    assert all(map(matcher.accept, encode(guide, "<tool_call>\n<function=f>\n<parameter=v>\n")))
+    for byte in text.encode():
+        assert matcher.accept(byte)
+        stepped = [token for token in range(guide.vocab_size) if matcher.fork().accept(token)]
+        assert legal_tokens(matcher) == stepped
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from maskdecode.schema.limits import Budget
 from maskdecode.schema.normal import ANY_VALUE
 from maskdecode.schema.numbers import MAX_MULTIPLE
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
-from maskdecode.schema.tracks import key_track, track_of
+from maskdecode.schema.tracks import track_of
 from maskdecode.schema.unions import cover, value_at
-from maskdecode.schema.xml import RawSyntax
+from maskdecode.schema.xml import RAW_STOPS, RawSyntax
 from maskdecode_kernels.layout import (
     MAX_SHAPES,
     REMEMBERED_KEYS,
@@ -161,7 +161,7 @@ class Tables:
         tracks = []
         for index, shape in enumerate(shapes):
             if isinstance(shape, Text | Number):
-                tracks.append((track_of(shape, "\n" * is_raw), 1 << index))
+                tracks.append((track_of(shape, RAW_STOPS if is_raw else ""), 1 << index))
             else:
                 listed = shape.values if isinstance(shape, Strings) else shape.spellings
                 if shape in self._listed:  # an enum is written again beside each of its rivals
@@ -233,13 +233,13 @@ class Tables:
         for variant, shape in enumerate(shapes):
             if shape.extra.shapes:
                 variants[shape.extra_keys] |= 1 << variant
-        stops = raw.key_stops if raw else ""
-        tracks = tuple((key_track(text, stops), bits) for text, bits in variants.items())
+        stops = RAW_STOPS if raw else ""
+        tracks = tuple((track_of(text, stops), bits) for text, bits in variants.items())
         try:
             return self.append(leaf_lexeme(keys, tracks, self._effort))
         except TooManyStates as error:
             self._report(path, "propertyNames", f"with the keys beside it, {error}")
-            any_key = key_track(raw.any_key if raw else Text(), stops)
+            any_key = track_of(raw.any_key if raw else Text(), stops)
             return self.append(leaf_lexeme(keys, ((any_key, sum(variants.values())),)))
 
     def _write_group(

@@ -1,7 +1,7 @@
 """A string or number shape as the kernels follow it: an automaton, and what its registers are held to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Track:
 
 @lru_cache(maxsize=1024)
 def track_of(shape: Text | Number, stops: str = "") -> Track:
-    """`stops` are the characters that may begin to end a raw text. "Any text" has none of them."""
+    """`stops` are the characters that may have a part in ending a raw text. "Any text" has none of them."""
     language = shape.language
     if isinstance(shape, Number):
         if shape.multiple_of == 1:
@@ -48,13 +48,6 @@ def track_of(shape: Text | Number, stops: str = "") -> Track:
     outlooks = [(fewest, UNBOUNDED if most is None else most) for fewest, most in length_ranges(language)]
     most_characters = UNBOUNDED if shape.max_length is None else shape.max_length
     return Track(language, Limits(shape.min_length, most_characters), outlooks, free)
-
-
-@lru_cache(maxsize=1024)
-def key_track(keys: Text, stops: str) -> Track:
-    """A repeated raw key must grow wherever it is free, which under a maximum it may be unable to."""
-    track = track_of(keys, stops)
-    return replace(track, free=frozenset()) if stops and track.is_bounded else track
 
 
 def _free_states(language: Dfa, stops: str, in_place: bool) -> frozenset[int]:

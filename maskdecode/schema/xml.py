@@ -26,6 +26,9 @@ from maskdecode.schema.shapes import Literals, Number, Object, Shape, Strings, T
 from maskdecode.schema.text import text_shape
 from maskdecode_kernels.layout import MAX_DEPTH
 
+RAW_STOPS = "\n>"
+"""The characters that the kernels always step through in raw text, since a closing tag may hold them."""
+
 _PYTHON_SPELLINGS = {"true": "True", "false": "False", "null": "None"}
 _TOO_LARGE = "with the format's tags around it, its automaton is too large"
 
@@ -42,7 +45,6 @@ class RawSyntax:
     def __init__(self, xml: XmlArguments) -> None:
         self._xml = xml
         self.closer = xml.end  # stands among the keys
-        self.key_stops = xml.key_close
         self._value_end = xml.value_close.rstrip("\n")
         self._values = complement(containing(self._value_end))
         self._keys = complement(unite(*map(containing, xml.key_close)))
