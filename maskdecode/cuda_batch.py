@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from maskdecode.batch import Batch
-from maskdecode.cpu_batch import CpuBatch, _integers
 from maskdecode.errors import LimitError, MaskError
 from maskdecode.scores import check_logits, check_out, describe
 from maskdecode_kernels.cuda import kernels
@@ -35,8 +34,6 @@ _NO_COLUMN = (0, 0, 0)
 
 class CudaBatch(Batch):
     """Its tensors are only ever changed in place, so a captured step stays valid while the batch lives."""
-
-    _integers, _checked_rows = staticmethod(_integers), CpuBatch._checked_rows
 
     def __init__(self, guide: Guide, choices: Sequence[Any], history: int, device: torch.device) -> None:
         super().__init__(guide, choices, history)
@@ -76,7 +73,7 @@ class CudaBatch(Batch):
         if not self._is_ready(tokens):
             tokens = _upload(self._integers(tokens, count, "tokens"), self._device)
         if not self._is_ready(rows):
-            rows = _upload(self._checked_rows(rows, count), self._device)  # type: ignore[misc]
+            rows = _upload(self._checked_rows(rows, count), self._device)
         span, spans = kernels.spans_for(count, width)
         columns = (*_column(tokens, count, "tokens"), *_column(rows, count, "rows"))
         if count:

@@ -22,7 +22,7 @@ from maskdecode_kernels.cuda.records import (
 )
 from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, plan_of, record_of, state_in
 from maskdecode_kernels.cuda.scores import is_banned
-from maskdecode_kernels.jit import Words, constants, inlined, word
+from maskdecode_kernels.jit import Words, constants, shared, word
 from maskdecode_kernels.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State, Token
 from maskdecode_kernels.lookahead import byte_class, expected_classes, forget_distant_limits, slice_of
 from maskdecode_kernels.machine import advance, end_turn, step
@@ -40,7 +40,7 @@ class Pool:
     SIZE = DIFFERS + WAYS
 
 
-@inlined
+@shared
 def _spelling_of(grammar: Grammar, token: int) -> tuple[int, int, int]:
     """A token's kind, and where its bytes start and end."""
     if not 0 <= token < grammar.vocab_size:
@@ -48,14 +48,14 @@ def _spelling_of(grammar: Grammar, token: int) -> tuple[int, int, int]:
     return word(grammar.kinds[token]), word(grammar.offsets[token]), word(grammar.offsets[token + 1])
 
 
-@inlined
+@shared
 def _take(grammar: Grammar, state: Words, allowed: Words, kind: int, start: int, end: int) -> bool:
     if kind == Token.TEXT:
         return advance(grammar.tables, state, allowed, grammar.spellings, start, end)
     return kind == Token.END and end_turn(grammar.tables, state)
 
 
-@inlined
+@shared
 def _make_key(grammar: Grammar, state: Words) -> None:
     """Drop from a state what cannot matter to its mask."""
     if state[State.PHASE] >= Phase.MARKUP:
@@ -66,7 +66,7 @@ def _make_key(grammar: Grammar, state: Words) -> None:
         state[State.TOP], state[State.PHASE] = State.SIZE, Phase.ENDED
 
 
-@inlined
+@shared
 def _bucket_of(cache: Cache, key: Words, serial: int) -> int:
     # Only names set choices apart here; in other states a mask seldom depends on the choice.
     mixed = serial & LOW_HALF if key[State.PHASE] == Phase.NAME else 0
@@ -75,7 +75,7 @@ def _bucket_of(cache: Cache, key: Words, serial: int) -> int:
     return (mixed * cache.buckets >> 32) * WAYS
 
 
-@inlined
+@shared
 def _compare_keys(grammar: Grammar, cache: Cache, pool: Words, key: Words, thread: int) -> None:
     for place in range(thread, key[State.TOP], Block.ADVANCE_THREADS):
         differing = 0
@@ -89,7 +89,7 @@ def _compare_keys(grammar: Grammar, cache: Cache, pool: Words, key: Words, threa
                 pool[Pool.DIFFERS + way] = 1
 
 
-@inlined
+@shared
 def _choose_entry(grammar: Grammar, cache: Cache, pool: Words, serial: int) -> tuple[int, bool]:
     """The entry that has the key and True, or else the one that was used longest ago."""
     oldest = bucket = pool[Pool.BUCKET]
@@ -103,7 +103,7 @@ def _choose_entry(grammar: Grammar, cache: Cache, pool: Words, serial: int) -> t
     return oldest, False
 
 
-@inlined
+@shared
 def _find_followers(
     grammar: Grammar, key: Words, allowed: Words, plan: Words, trials: Words, trial_words: int, thread: int
 ) -> None:

@@ -29,7 +29,7 @@ from maskdecode_kernels.cuda.records import (
 )
 from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, plan_of, record_of, state_in
 from maskdecode_kernels.cuda.scores import is_banned, mask_span, set_to_zero, span_of
-from maskdecode_kernels.jit import Words, constants, inlined, word
+from maskdecode_kernels.jit import Words, constants, shared, word
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Phase, Row, State, Token
 from maskdecode_kernels.lookahead import slice_of
 from maskdecode_kernels.machine import may_end, step
@@ -65,17 +65,17 @@ class Span(NamedTuple):
     thread: int
 
 
-@inlined
+@shared
 def _bits(span: Span) -> Words:
     return region(span.pool, Pool.SIZE, np.int32)
 
 
-@inlined
+@shared
 def _candidates_start(span: Span) -> int:
     return Pool.SIZE + (span.length >> 6)
 
 
-@inlined
+@shared
 def _sift(grammar: Grammar, span: Span, key: Words, followers: Words) -> None:
     """Set the bits that the hints settle, and list the candidates: the tokens that must be tried."""
     part, budget = slice_of(grammar.tables, key)
@@ -102,7 +102,7 @@ def _sift(grammar: Grammar, span: Span, key: Words, followers: Words) -> None:
             passing, place = passing >> 1, place + 1
 
 
-@inlined
+@shared
 def _try_token(grammar: Grammar, span: Span, trial: Words, allowed: Words, token: int, room: int) -> int:
     highest_top = room - grammar.frame_words if room < grammar.state_words else room
     position, end = word(grammar.offsets[token]), word(grammar.offsets[token + 1])
@@ -117,7 +117,7 @@ def _try_token(grammar: Grammar, span: Span, trial: Words, allowed: Words, token
     return Trial.LEGAL
 
 
-@inlined
+@shared
 def _try_candidates(grammar: Grammar, span: Span, key: Words, allowed: Words, room: int) -> bool:
     """Set the bits of the legal candidates. Returns whether some are left, since they outgrew `room`."""
     candidates = region(span.pool, _candidates_start(span), np.uint16)
@@ -142,7 +142,7 @@ def _try_candidates(grammar: Grammar, span: Span, key: Words, allowed: Words, ro
     return some_left
 
 
-@inlined
+@shared
 def _make_span(grammar: Grammar, span: Span, plan: Words, allowed: Words) -> None:
     key = region(plan, Plan.SIZE, np.int64)
     for place in range(span.thread, Pool.SIZE, Block.MASK_THREADS):
@@ -155,7 +155,7 @@ def _make_span(grammar: Grammar, span: Span, plan: Words, allowed: Words) -> Non
         room = min(2 * room + 1, grammar.state_words)
 
 
-@inlined
+@shared
 def _keep_span(grammar: Grammar, span: Span, scores: Scores, mask: Words) -> int:
     """Copy the span into `mask`, and note what it holds. Returns a token whose score is not -inf, or -1."""
     bits, first_word, witness = _bits(span), span.first >> SET_SHIFT, -1
@@ -172,7 +172,7 @@ def _keep_span(grammar: Grammar, span: Span, scores: Scores, mask: Words) -> int
     return witness
 
 
-@inlined
+@shared
 def _report(span: Span, plan: Words) -> int:
     """The row's Tally with this block added. The blocks that it counts have all their writes in sight."""
     pool = span.pool
@@ -188,12 +188,12 @@ def _report(span: Span, plan: Words) -> int:
     return pool[Pool.TALLY]
 
 
-@inlined
+@shared
 def _count(tally: int, count: int) -> int:
     return tally >> count * Tally.BITS & (1 << Tally.BITS) - 1
 
 
-@inlined
+@shared
 def _revive(grammar: Grammar, span: Span, scores: Scores, mask: Words, is_dead_end: bool) -> None:
     """Leave a row that is all -inf something to sample: its legal tokens, or at a dead end the end tokens."""
     for token in range(span.thread, grammar.vocab_size, Block.MASK_THREADS):
@@ -201,7 +201,7 @@ def _revive(grammar: Grammar, span: Span, scores: Scores, mask: Words, is_dead_e
             set_to_zero(scores, span.score_row, token)
 
 
-@inlined
+@shared
 def _serve_miss(
     grammar: Grammar, sequences: Sequences, cache: Cache, scores: Scores, span: Span, row: int
 ) -> None:

@@ -4,11 +4,11 @@ import numpy as np
 
 from maskdecode_kernels.cuda.memory import items_at, region
 from maskdecode_kernels.cuda.records import Cache, Column, Entry, Grammar, Plan, Sequences
-from maskdecode_kernels.jit import Words, inlined, word
+from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import State
 
 
-@inlined
+@shared
 def item_of(column: Column, index: int, default: int) -> int:
     if not column.address:
         return default
@@ -18,28 +18,28 @@ def item_of(column: Column, index: int, default: int) -> int:
     return items_at(address, 1, np.int64)[0]
 
 
-@inlined
+@shared
 def record_of(grammar: Grammar, sequences: Sequences, row: int) -> Words:
     record_words = sequences.ring_start + sequences.ring_slots * grammar.state_words
     return region(sequences.records, row * record_words, np.int64)
 
 
-@inlined
+@shared
 def state_in(grammar: Grammar, sequences: Sequences, record: Words, slot: int) -> Words:
     return region(record, sequences.ring_start + slot * grammar.state_words, np.int64)
 
 
-@inlined
+@shared
 def plan_of(grammar: Grammar, sequences: Sequences, row: int) -> Words:
     return region(sequences.plans, row * (Plan.SIZE + grammar.state_words), np.int64)
 
 
-@inlined
+@shared
 def entry_at(grammar: Grammar, cache: Cache, number: int) -> Words:
     return region(cache.entries, number * (Entry.SIZE + grammar.state_words), np.int64)
 
 
-@inlined
+@shared
 def copy_state(target: Words, source: Words, thread: int, threads: int) -> None:
     """One thread's share of a copy."""
     place, top = thread, source[State.TOP]

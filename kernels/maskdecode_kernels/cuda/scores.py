@@ -8,28 +8,28 @@ from numba import cuda, types
 
 from maskdecode_kernels.cuda.memory import VECTOR_BYTES, blend, items_at, region
 from maskdecode_kernels.cuda.records import Bitmask, Block, Scores
-from maskdecode_kernels.jit import Words, inlined, word
+from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import SET_SHIFT
 
 
-@inlined
+@shared
 def span_of(scores: Scores, block: int) -> tuple[int, int]:
     """A block's row of the scores, and its first token."""
     index = word(np.uint32(block) // np.uint32(scores.spans))
     return index, (block - index * scores.spans) * scores.span
 
 
-@inlined
+@shared
 def _source_address(scores: Scores, index: int) -> int:
     return scores.source + index * scores.source_row_stride * scores.item_bytes
 
 
-@inlined
+@shared
 def _target_address(scores: Scores, index: int) -> int:
     return scores.target + index * scores.target_row_stride * scores.item_bytes
 
 
-@inlined
+@shared
 def is_banned(scores: Scores, index: int, token: int) -> bool:
     address = _source_address(scores, index) + token * scores.source_stride * scores.item_bytes
     if scores.item_bytes == 4:
@@ -37,7 +37,7 @@ def is_banned(scores: Scores, index: int, token: int) -> bool:
     return items_at(address, 1, np.int16)[0] == scores.banned
 
 
-@inlined
+@shared
 def set_to_zero(scores: Scores, index: int, token: int) -> None:
     address = _target_address(scores, index) + token * scores.target_stride * scores.item_bytes
     if scores.item_bytes == 4:
@@ -46,7 +46,7 @@ def set_to_zero(scores: Scores, index: int, token: int) -> None:
         items_at(address, 1, np.int16)[0] = 0
 
 
-@inlined
+@shared
 def _mask_items(
     scores: Scores, index: int, first: int, bits: Words, thread: int, dtype: type, lanes: int
 ) -> None:
@@ -78,7 +78,7 @@ def _mask_items(
         place += Block.MASK_THREADS
 
 
-@inlined
+@shared
 def mask_span(scores: Scores, index: int, first: int, bits: Words, thread: int) -> None:
     """One thread's share of a span. Bit 0 of `bits` is token `first`."""
     if scores.item_bytes == 4:
