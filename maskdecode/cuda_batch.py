@@ -18,7 +18,7 @@ from maskdecode.scores import check_logits, check_out, describe
 from maskdecode_kernels.cuda import kernels
 from maskdecode_kernels.cuda.hints import token_hints
 from maskdecode_kernels.cuda.launch import Launcher, largest_pool, load
-from maskdecode_kernels.cuda.records import WAYS, Cache, Entry, Grammar, Plan, Sequences
+from maskdecode_kernels.cuda.records import WAYS, Cache, Entry, Grammar, Move, Plan, Sequences
 from maskdecode_kernels.layout import Header, Phase, Row, State
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ CACHED_MASKS = (1_024, 8_192)
 """The fewest and the most that a batch keeps. Between these it keeps `MASKS_PER_ROW` for each row."""
 
 MASKS_PER_ROW = 16
+MOVES_PER_MASK = 8
 
 _NO_COLUMN = (0, 0, 0)
 
@@ -163,8 +164,10 @@ class _Resident:
             lent = Cache(
                 _zeros(self._device, entries, Entry.SIZE + self.grammar.state_words),
                 _zeros(self._device, entries, self.grammar.mask_words, dtype=torch.int32),
+                _zeros(self._device, MOVES_PER_MASK * entries, Move.SIZE),
                 _zeros(self._device, 1) + 1,
                 entries // WAYS,
+                MOVES_PER_MASK * entries,
             )
         weakref.finalize(batch, idle.append, lent)
         return lent

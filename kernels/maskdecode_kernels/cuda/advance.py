@@ -7,6 +7,7 @@ import numpy as np
 from numba import cuda, types
 
 from maskdecode_kernels.cuda.memory import atomic_swap, region
+from maskdecode_kernels.cuda.moves import spell, take
 from maskdecode_kernels.cuda.records import (
     ANY_CHOICE,
     WAYS,
@@ -20,15 +21,12 @@ from maskdecode_kernels.cuda.records import (
     Scores,
     Sequences,
 )
-from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, plan_of, record_of, state_in
+from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, place_of, plan_of, record_of, state_in
 from maskdecode_kernels.cuda.scores import is_banned
 from maskdecode_kernels.jit import Words, constants, shared, word
-from maskdecode_kernels.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State, Token
+from maskdecode_kernels.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State
 from maskdecode_kernels.lookahead import byte_class, expected_classes, forget_distant_limits, slice_of
-from maskdecode_kernels.machine import advance, end_turn, step
-
-LOW_HALF = 0xFFFFFFFF
-HASH_MULTIPLIER = 0x5BD1E995
+from maskdecode_kernels.machine import step
 
 
 @constants
@@ -41,18 +39,9 @@ class Pool:
 
 
 @shared
-def _spelling_of(grammar: Grammar, token: int) -> tuple[int, int, int]:
-    """A token's kind, and where its bytes start and end."""
-    if not 0 <= token < grammar.vocab_size:
-        return Token.NEVER, 0, 0
-    return word(grammar.kinds[token]), word(grammar.offsets[token]), word(grammar.offsets[token + 1])
-
-
-@shared
-def _take(grammar: Grammar, state: Words, allowed: Words, kind: int, start: int, end: int) -> bool:
-    if kind == Token.TEXT:
-        return advance(grammar.tables, state, allowed, grammar.spellings, start, end)
-    return kind == Token.END and end_turn(grammar.tables, state)
+def _load_state(state: Words, kept: Words, thread: int) -> None:
+    state[thread] = kept[thread]  # before TOP has arrived: a state has room for a word for each thread
+    copy_state(state, kept, thread + Block.ADVANCE_THREADS, Block.ADVANCE_THREADS)
 
 
 @shared
@@ -69,10 +58,7 @@ def _make_key(grammar: Grammar, state: Words) -> None:
 @shared
 def _bucket_of(cache: Cache, key: Words, serial: int) -> int:
     # Only names set choices apart here; in other states a mask seldom depends on the choice.
-    mixed = serial & LOW_HALF if key[State.PHASE] == Phase.NAME else 0
-    for place in range(key[State.TOP]):
-        mixed = (mixed + key[place] & LOW_HALF) * HASH_MULTIPLIER & LOW_HALF
-    return (mixed * cache.buckets >> 32) * WAYS
+    return place_of(key, serial if key[State.PHASE] == Phase.NAME else 0, cache.buckets) * WAYS
 
 
 @shared
@@ -138,22 +124,20 @@ def advance_rows(
     record, plan = record_of(grammar, sequences, row), plan_of(grammar, sequences, row)
     allowed, state = region(record, Row.SIZE, np.int64), region(pool, Pool.SIZE, np.int64)
     slot, undoable, serial = record[Row.SLOT], record[Row.UNDOABLE], allowed[Allowed.SERIAL]
-    kind, start, end = _spelling_of(grammar, token)
+    spelled = spell(grammar, token)
     # Two blocks on one row could tear its state, and so send a later step to a wild address.
     if rows.address:
         is_taken = thread == 0 and atomic_swap(plan, Plan.CLOCK, clock) == clock
         if cuda.syncthreads_or(np.int32(is_taken)):
             return
-    copy_state(state, state_in(grammar, sequences, record, slot), thread, Block.ADVANCE_THREADS)
+    _load_state(state, state_in(grammar, sequences, record, slot), thread)
     cuda.syncthreads()
 
     if token != NO_TOKEN:
         slot = slot + 1 if slot + 1 < sequences.ring_slots else 0
         if thread == 0:
             record[Row.SLOT], record[Row.UNDOABLE] = slot, min(undoable + 1, sequences.ring_slots - 1)
-            if state[State.PHASE] >= Phase.MARKUP and not _take(grammar, state, allowed, kind, start, end):
-                state[State.PHASE] = Phase.FAILED
-        cuda.syncthreads()
+        take(grammar, cache, state, region(state, grammar.state_words, np.int64), allowed, spelled)
         copy_state(state_in(grammar, sequences, record, slot), state, thread, Block.ADVANCE_THREADS)
         cuda.syncthreads()
 

@@ -50,12 +50,14 @@ class Sequences(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """Masks by state. The first kernel only reads keys and masks, and only the second writes them."""
+    """Masks by state, which the first kernel only reads and the second writes, and moves between states."""
 
     entries: Int64s  # WAYS for each bucket
     masks: Int32s  # one for each entry
+    moves: Int64s
     clock: Int64s  # one word, which counts steps from 1
     buckets: int
+    move_count: int
 
 
 class Scores(NamedTuple):
@@ -111,6 +113,19 @@ class Entry:
     SERIAL = 2  # of the allowed set that the mask depends on, or ANY_CHOICE
     WITNESS = 3  # a legal token: while its score is not -inf, the row needs no search for one that is not
     SIZE = 4
+
+
+@constants
+class Move:
+    """Where a token led from a state. A Move is emptied in one step, written in a later one, and then read."""
+
+    STAMP = 0  # twice the clock at its last change, plus one if it is full
+    TOKEN = 1
+    SERIAL = 2  # of the allowed set
+    STATE_WORDS = 62  # larger states are not remembered
+    BEFORE = 4
+    AFTER = BEFORE + STATE_WORDS
+    SIZE = AFTER + STATE_WORDS
 
 
 @constants

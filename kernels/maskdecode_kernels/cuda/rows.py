@@ -7,6 +7,9 @@ from maskdecode_kernels.cuda.records import Cache, Column, Entry, Grammar, Plan,
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import State
 
+LOW_HALF = 0xFFFFFFFF
+HASH_MULTIPLIER = 0x5BD1E995
+
 
 @shared
 def item_of(column: Column, index: int, default: int) -> int:
@@ -37,6 +40,15 @@ def plan_of(grammar: Grammar, sequences: Sequences, row: int) -> Words:
 @shared
 def entry_at(grammar: Grammar, cache: Cache, number: int) -> Words:
     return region(cache.entries, number * (Entry.SIZE + grammar.state_words), np.int64)
+
+
+@shared
+def place_of(state: Words, seed: int, places: int) -> int:
+    """A hash below `places`."""
+    mixed = seed & LOW_HALF
+    for place in range(state[State.TOP]):
+        mixed = (mixed + (state[place] & LOW_HALF) & LOW_HALF) * HASH_MULTIPLIER & LOW_HALF
+    return mixed * places >> 32
 
 
 @shared
