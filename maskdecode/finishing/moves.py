@@ -122,7 +122,9 @@ class Moves:
     def _value(self, at: Snapshot, state: Words) -> list[Move]:
         """Scalars and empty containers if there are any, and else the shallowest containers."""
         tables = self._tables
-        is_raw = state[State.DEPTH] == 1 and tables[state[state[State.FRAME] + Frame.GROUP] + Group.CLOSER] >= 0
+        is_raw = (
+            state[State.DEPTH] == 1 and tables[state[state[State.FRAME] + Frame.GROUP] + Group.CLOSER] >= 0
+        )
         starts: dict[Snapshot, bytes] = {}
         for text, after in self._taken(at, _RAW_STARTS if is_raw else _SCALAR_STARTS):
             starts.setdefault(after, text)
@@ -149,7 +151,9 @@ class Moves:
             slots = [closer]
         elif not (slots := self._missing_keys(state, below)):
             # A key has been begun, or minProperties wants one.
-            depths = {slot: self._depth(state, slot) for slot in [*below, *[undeclared] * bool(state[State.SHAPES])]}
+            depths = {
+                slot: self._depth(state, slot) for slot in [*below, *[undeclared] * bool(state[State.SHAPES])]
+            }
             least = min(depths.values(), default=UNBOUNDED)
             slots = [slot for slot, depth in depths.items() if depth == least < UNBOUNDED][:ALTERNATIVES]
         quote = b'"' * (state[State.PHASE] == Phase.KEY)
@@ -178,22 +182,23 @@ class Moves:
         tables, group = self._tables, state[state[State.FRAME] + Frame.GROUP]
         needs = tables[group + Group.MEMBERS] + slot * tables[group + Group.MEMBER_WORDS] + Member.SIZE
         admitting = admitting_variants(tables, state, slot)
-        depths = [tables[needs + v * Need.SIZE + Need.DEPTH] for v, _ in _variants(state) if admitting >> v & 1]
+        depths = [
+            tables[needs + v * Need.SIZE + Need.DEPTH] for v, _ in _variants(state) if admitting >> v & 1
+        ]
         return min(depths, default=UNBOUNDED)
 
     def _undeclared_key(self, at: Snapshot, state: Words) -> list[Move]:
-        """A key that the object does not have yet, for which it may take one character more than keys."""
-        is_repeat = is_repeated_key(self._tables, state)
+        """A key that the object does not have yet. Of one more ways than it has keys, one leads there."""
+        tables, frame = self._tables, state[State.FRAME]
+        is_repeat, is_free = is_repeated_key(tables, state), tables[state[State.NODE] + Node.FREE]
         if state[State.PHASE] == Phase.KEY and not is_repeat and (closed := self._first(at, b'"')):
             return closed
-        keys = state[state[State.FRAME] + Frame.COUNT]
-        texts = self._towards_a_match(state, keys + 1)
-        if is_repeat and state[State.PHASE] == Phase.RAW_KEY:
-            texts = [text for text in texts if text != b">"]
-        # Starting at another character for each key saves trying those that are taken.
-        turn = keys % len(texts) if texts and self._tables[state[State.NODE] + Node.FREE] and is_repeat else 0
-        ways = 1 if self._tables[state[State.NODE] + Node.FREE] else keys + 1
-        return list(islice(self._taken(at, texts[turn:] + texts[:turn]), ways))
+        hashes = frame + Frame.SIZE + tables[state[frame + Frame.GROUP] + Group.SEEN_WORDS]
+        keys = state[State.TOP] - hashes
+        texts = self._towards_a_match(state, keys + 1, any_way=keys > 0)
+        if is_repeat and is_free and texts:  # another start for each key saves trying those that are taken
+            texts = texts[keys % len(texts) :] + texts[: keys % len(texts)]
+        return list(islice(self._taken(at, texts), 1 if is_free else keys + 1))
 
     def _scalar(self, at: Snapshot, state: Words) -> list[Move]:
         tables, lexeme = self._tables, state[State.LEXEME]
@@ -249,7 +254,6 @@ class Moves:
             for first, last, target in edges(tables, state[State.NODE])
             for character in characters(first, last, count)
         )
-        any_way |= count > 1
         return [
             _written(character, state)
             for left, _, _, character in ranked
@@ -264,7 +268,9 @@ class Moves:
             return 0 if accepted != Node.IS_LEAF and accepted & shapes else None
 
         if (lexeme, shapes) not in self._lexeme_distances:
-            self._lexeme_distances[lexeme, shapes] = distances(tables, lexeme + tables[lexeme + Lexeme.START], toll)
+            self._lexeme_distances[lexeme, shapes] = distances(
+                tables, lexeme + tables[lexeme + Lexeme.START], toll
+            )
         return self._lexeme_distances[lexeme, shapes]
 
 

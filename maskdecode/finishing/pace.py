@@ -15,7 +15,7 @@ import numpy as np
 from maskdecode.errors import BudgetError
 from maskdecode.finishing.automata import edges
 from maskdecode.finishing.routes import Route, Routes
-from maskdecode.finishing.stepper import Snapshot, words_of
+from maskdecode.finishing.stepper import Snapshot, snapshot_of, words_of
 from maskdecode_kernels.layout import NO_TOKEN, UNBOUNDED, Lexeme, Markup, Phase, Slice, State
 from maskdecode_kernels.lookahead import slice_of
 
@@ -33,6 +33,8 @@ SLACK = 24
 """More than a token of plain text can add to a route, by leaving a character or a tag half written."""
 
 NOTICEABLE_SHARE = 0.1
+
+_NEWLINE = {(ord("\n"), ord("\n"))}  # may begin a closing tag, so no plain token of raw text holds one
 
 
 class Squeeze(NamedTuple):
@@ -64,9 +66,8 @@ class Pace(NamedTuple):
     witness: Route
 
     @classmethod
-    def of(cls, matcher: Matcher, budget: int) -> Pace:
-        routes, budget = Routes(matcher), checked_budget(budget)
-        state = routes.stepper.origin
+    def of(cls, matcher: Matcher, budget: int, routes: Routes) -> Pace:
+        state = snapshot_of(matcher)
         if witness := routes.find(state, budget, OPENING_EFFORT):
             return cls(routes, state, budget, witness)
         shortest = UNBOUNDED
@@ -125,8 +126,8 @@ class Pace(NamedTuple):
         if part == Slice.PROSE:
             spare += SLACK * tables[node + Markup.MAY_END] - 1
         else:
-            stays = all(target == node or first == last == ord("\n") and part == Slice.RAW for first, last, target in edges(tables, node))
-            if not stays or shapes & shapes - 1:
+            exits = {(first, last) for first, last, target in edges(tables, node) if target != node}
+            if exits - (_NEWLINE if part == Slice.RAW else set()) or shapes.bit_count() > 1:
                 return None
             spare -= max(tables[state[State.LEXEME] + Lexeme.SETTLED] - state[State.LENGTH], 0)
         costs: np.ndarray = self.routes.stepper.guide._lexicon.slices[part].costs
@@ -137,7 +138,7 @@ class Finisher:
     """Advances `matcher`, and ends its turn validly within `budget` tokens, the end token included."""
 
     def __init__(self, matcher: Matcher, budget: int) -> None:
-        self._matcher, self._pace = matcher, Pace.of(matcher, budget)
+        self._matcher, self._pace = matcher, Pace.of(matcher, checked_budget(budget), Routes(matcher))
         self._squeeze, self._verdict = Squeeze(), Verdict()
 
     @property

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from maskdecode.finishing.moves import Move, Moves
-from maskdecode.finishing.stepper import Snapshot, words_of
+from maskdecode.finishing.stepper import Snapshot, with_a_new_key, without_thinking_limit, words_of
 from maskdecode_kernels.layout import NO_TOKEN, UNBOUNDED
 from maskdecode_kernels.machine import may_end
 
@@ -54,7 +54,21 @@ class Routes:
         """A route of at most `limit` tokens. Gives up once it has turned back `effort` times."""
         if len(self._places) > KEPT_PLACES:
             self._moves, self._places = {}, {}
-        start = self._place(b"", self.stepper.untimed(state))
+        # Each undeclared key makes states of its own. Most go on alike, so they share one search.
+        state = without_thinking_limit(state)
+        if (typical := with_a_new_key(state)) != state:
+            route = self._search(typical, limit, effort)
+            if route is None or self._is_legal(route, state):
+                return route
+        return self._search(state, limit, effort)
+
+    def _is_legal(self, route: Route | None, state: Snapshot | None) -> bool:
+        while route and state:
+            route, state = route.rest, self.stepper.after_token(state, route.token)
+        return state is not None
+
+    def _search(self, state: Snapshot, limit: int, effort: int) -> Route | None:
+        start = self._place(b"", state)
         if start.route and start.route.length <= limit:
             return start.route
         if start.at_least > limit:
@@ -74,7 +88,9 @@ class Routes:
                     break
             else:
                 _, place, _ = path.pop()
-                place.at_least = 1 + min([after.at_least for _, after in self._onward(place)], default=UNBOUNDED)
+                place.at_least = 1 + min(
+                    [after.at_least for _, after in self._onward(place)], default=UNBOUNDED
+                )
                 effort -= 1
         return None
 
@@ -94,7 +110,9 @@ class Routes:
             place.onward = [(token, after) for _, token, after in found]
         return place.onward
 
-    def _spell_on(self, text: bytes, ahead: bytes, state: Snapshot, found: list[tuple[int, int, _Place]]) -> None:
+    def _spell_on(
+        self, text: bytes, ahead: bytes, state: Snapshot, found: list[tuple[int, int, _Place]]
+    ) -> None:
         for taken in range(1, len(ahead) + 1):
             token, may_grow = self.stepper.spell(text + ahead[:taken])
             if token != NO_TOKEN:
@@ -102,6 +120,8 @@ class Routes:
             if not may_grow:
                 return
         if state not in self._moves:
-            self._moves[state] = [] if may_end(self.stepper.tables, words_of(state)) else self._moves_of(state)
+            self._moves[state] = (
+                [] if may_end(self.stepper.tables, words_of(state)) else self._moves_of(state)
+            )
         for move, after in self._moves[state]:
             self._spell_on(text + ahead, move, after, found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import lru_cache
@@ -27,8 +28,28 @@ def words_of(snapshot: Snapshot) -> Words:
     return memoryview(snapshot).cast("q")
 
 
+def snapshot_of(matcher: Matcher) -> Snapshot:
+    return matcher._state[: matcher._state[State.TOP]].tobytes()
+
+
+def without_thinking_limit(at: Snapshot) -> Snapshot:
+    """That limit counts tokens, and never hinders closing the block."""
+    return _replace(at, State.THINKING_LEFT, -1)
+
+
+def with_a_new_key(at: Snapshot) -> Snapshot:
+    """As if the undeclared key that is being read, if any, began like no other."""
+    return _replace(at, State.KEY_HASH, 1 << 61) if words_of(at)[State.KEY_HASH] else at
+
+
+def _replace(at: Snapshot, register: int, value: int) -> Snapshot:
+    state = array("q", at)
+    state[register] = value
+    return state.tobytes()
+
+
 class Stepper:
-    """Steps under a matcher's guide and choice. `origin` is where that matcher stood."""
+    """Steps under a matcher's guide and choice."""
 
     def __init__(self, matcher: Matcher) -> None:
         self.guide = guide = matcher._guide
@@ -38,27 +59,17 @@ class Stepper:
         self._addresses, self._state = self._matcher._addresses, self._matcher._state
         self._bytes = memoryview(self._state).cast("B")
         self._byte_tokens = [self.spell(bytes([byte]))[0] for byte in range(256)]
-        self.origin = self._snapshot()
 
     def after_token(self, at: Snapshot, token: int) -> Snapshot | None:
         self._bytes[: len(at)] = at
-        return self._snapshot() if accept(*self._addresses, token) == Verdict.ACCEPTED else None
+        return snapshot_of(self._matcher) if accept(*self._addresses, token) == Verdict.ACCEPTED else None
 
     def after_text(self, at: Snapshot, text: bytes) -> Snapshot | None:
         self._bytes[: len(at)] = at
         for byte in text:
             if accept(*self._addresses, self._byte_tokens[byte]) != Verdict.ACCEPTED:
                 return None
-        return self._snapshot()
-
-    def untimed(self, at: Snapshot) -> Snapshot:
-        """Without the limit on thinking, which counts tokens and never hinders closing the block."""
-        self._bytes[: len(at)] = at
-        self._state[State.THINKING_LEFT] = -1
-        return self._snapshot()
-
-    def _snapshot(self) -> Snapshot:
-        return self._bytes[: self._state[State.TOP] * self._state.itemsize].tobytes()
+        return snapshot_of(self._matcher)
 
 
 _spellers: WeakKeyDictionary[Guide, Speller] = WeakKeyDictionary()

@@ -1,97 +1,95 @@
-"""The transformers processor under a budget of new tokens."""
+"""The rows of a transformers processor under a budget of new tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-import torch
+from typing import TYPE_CHECKING
 
 from maskdecode.errors import MaskError
 from maskdecode.finishing.pace import Pace, Squeeze, Verdict, checked_budget
-from maskdecode.hosts.transformers import Processor
+from maskdecode.finishing.routes import Routes
 
 if TYPE_CHECKING:
+    import torch
+
+    from maskdecode.choice import Choice
     from maskdecode.guide import Guide
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Step:
     """A node in the tree of what has been written behind one prompt, by any beam or draft."""
 
     pace: Pace | None  # None behind a masked token
+    before: _Step | None = None
     squeeze: Squeeze = field(default_factory=Squeeze)
     onward: dict[int, _Step] = field(default_factory=dict)
 
     def after(self, token: int) -> _Step:
         if token not in self.onward:
-            self.onward[token] = _Step(self.pace and self.pace.after(token))
+            self.onward[token] = _Step(self.pace and self.pace.after(token), self)
         return self.onward[token]
 
 
-class FinishingProcessor(Processor):
-    """Also masks the tokens behind which the turn could not end within `budget`."""
+class Budget:
+    """Moves in step with the processor's batch, and masks the tokens behind which a turn could not end."""
 
-    def __init__(self, guide: Guide, choice: Any, budget: int) -> None:
-        self._budget = checked_budget(budget)
-        super().__init__(guide, choice)
-
-    def reset(self) -> None:
-        super().reset()
+    def __init__(self, guide: Guide, choices: Sequence[Choice], tokens: int) -> None:
+        self._guide, self._choices, self._tokens = guide, choices, checked_budget(tokens)
+        self._routes = {choice: Routes(guide.matcher(choice)) for choice in set(choices)}
         self._roots: dict[tuple[int, ...], _Step] = {}  # by group and prompt
+        self._prompt_length = 0
+        self._steps: list[_Step] = []
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        masked = super().__call__(input_ids, scores)
-        for row, (step, output) in enumerate(self._outputs(input_ids.tolist())):
-            for token in output:
-                step = step.after(token)
+    @property
+    def is_kept(self) -> bool:
+        """Whether every row's tokens have fitted."""
+        return all(step.pace for step in self._steps)
+
+    def start(self, groups: list[int], prompts: list[list[int]]) -> None:
+        self._roots, self._prompt_length = {}, len(prompts[0])
+        for group, prompt in zip(groups, prompts, strict=True):
+            if (key := (group, *prompt)) not in self._roots:
+                choice = self._choices[group]
+                matcher = self._guide.matcher(choice, after=prompt)
+                self._roots[key] = _Step(Pace.of(matcher, self._tokens, self._routes[choice]))
+        self._steps = [self._root(*row) for row in zip(groups, prompts, strict=True)]
+
+    def resume(self, groups: list[int], ids: list[list[int]]) -> bool:
+        """Whether `ids` are one token beyond what has been seen. A longer prefill gets its own budget."""
+        self._steps = []
+        for group, row in zip(groups, ids, strict=True):
+            step = self._root(group, row)
+            for token in row[self._prompt_length : -1]:
+                if token not in step.onward:
+                    return False
+                step = step.onward[token]
+            self._steps.append(step.after(row[-1]))
+        return self.is_kept
+
+    def advance(self, parents: list[int] | None, tokens: list[int]) -> None:
+        steps = [self._steps[parent] for parent in parents] if parents else self._steps
+        self._steps = [step.after(token) for step, token in zip(steps, tokens, strict=True)]
+
+    def rollback(self, count: int) -> None:
+        for _ in range(count):
+            self._steps = [step.before or step for step in self._steps]
+
+    def restrict(self, masked: torch.Tensor) -> None:
+        for step, scores in zip(self._steps, masked, strict=True):
             if step.pace:
-                step.squeeze = step.pace.restrict(masked[row])
-        return masked
+                step.squeeze = step.pace.restrict(scores)
 
-    def cut_short(self, sequences: Any) -> list[bool]:
-        """For each sequence that the last `generate` returned, whether the budget changed its turn."""
-        verdicts = []
-        for step, output in self._outputs(torch.as_tensor(sequences).tolist()):
-            verdict = Verdict()
-            for token in output:
-                verdict, step = verdict.after(step.squeeze, token), step.after(token)
-                if token in self._guide.eos_token_ids:
-                    break
-            verdicts.append(verdict.cut_short)
-        return verdicts
+    def cut_short(self, group: int, sequence: list[int]) -> bool:
+        step, verdict = self._root(group, sequence), Verdict()
+        for token in sequence[self._prompt_length :]:
+            verdict, step = verdict.after(step.squeeze, token), step.after(token)
+            if token in self._guide.eos_token_ids:
+                break
+        return verdict.cut_short
 
-    def _start_over(self, ids: list[list[int]], scores: torch.Tensor, masked: torch.Tensor) -> None:
-        self._last_roots = self._roots
-        super()._start_over(ids, scores, masked)
-        try:
-            for group, prompt in zip(self._groups(len(ids)), self._prompts, strict=True):
-                if (key := (group, *prompt)) not in self._roots:
-                    self._roots[key] = self._last_roots.get(key) or self._root(group, prompt)
-        except BaseException:
-            self.reset()
-            raise
-
-    def _replay(self, prompts: list[list[int]], ids: list[list[int]]) -> bool:
-        """What these prompts' own tokens never led to is a longer prefill, with a budget of its own."""
-        if not super()._replay(prompts, ids):
-            return False
-        for group, prompt, row in zip(self._groups(len(ids)), prompts, ids, strict=True):
-            step: _Step | None = self._last_roots[group, *prompt]
-            for token in row[len(prompt) : -1]:
-                step = step and step.onward.get(token)
-            if not (step and step.after(row[-1]).pace):
-                return False
-        return True
-
-    def _root(self, group: int, prompt: list[int]) -> _Step:
-        return _Step(Pace.of(self._guide.matcher(self._choices[group], after=prompt), self._budget))
-
-    def _outputs(self, sequences: Any) -> Iterator[tuple[_Step, list[int]]]:
-        """Each sequence as the root of its prompt, and the tokens behind that prompt."""
-        length = len(self._prompts[0]) if self._prompts else 0
-        for group, row in zip(self._groups(len(sequences)), sequences, strict=True):
-            if not isinstance(row, list) or (group, *row[:length]) not in self._roots:
-                raise MaskError("Pass all the sequences that the last `generate` returned, with their prompts.")
-            yield self._roots[group, *row[:length]], row[length:]
+    def _root(self, group: int, sequence: list[int]) -> _Step:
+        if (root := self._roots.get((group, *sequence[: self._prompt_length]))) is None:
+            raise MaskError("Pass all the sequences that the last `generate` returned, with their prompts.")
+        return root

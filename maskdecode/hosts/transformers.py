@@ -11,6 +11,7 @@ from transformers import LogitsProcessor
 from maskdecode.choice import as_choice
 from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
 from maskdecode.hosts._devices import mask_device
+from maskdecode.hosts._finishing import Budget
 from maskdecode.hosts._trail import WINDOW, Trail
 
 if TYPE_CHECKING:
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 
 DRAFT_HISTORY = 64
 """How far a single row can step back at once. A longer draft is replayed from the prompt."""
+
+_OVERRULED = (
+    "Another logits processor (min_new_tokens, a ban or an n-gram rule) removed every token that the tool "
+    "call allows. The constraint won; relax that setting to avoid the conflict."
+)
 
 
 class Processor(LogitsProcessor):
@@ -38,6 +44,7 @@ class Processor(LogitsProcessor):
         self._choices = [as_choice(each) for each in choices]
         for each in set(self._choices):
             guide.allowed(each)  # fails now, not in the middle of `generate`
+        self._budget = None if finish_within is None else Budget(guide, self._choices, finish_within)
         self._warned = False
         self.reset()
 
@@ -50,23 +57,40 @@ class Processor(LogitsProcessor):
         # transformers keeps `scores` for `output_logits` and for later drafts.
         masked = torch.empty_like(scores)
         if self._trail and scores.device == self._device and (step := self._trail.follow(input_ids)):
-            parents, tokens = step
-            if parents:
-                self._rows.reorder(parents)
-            self._advance(input_ids, tokens[0], scores, masked)
+            self._advance(*step, input_ids, scores, masked)
         else:
             _check_shapes(input_ids, scores)
             if not self._step_back(input_ids, scores, masked):
                 self._start_over(input_ids.tolist(), scores, masked)
-        if not self._warned:
-            self._warn_if_overruled()
+        if self._budget:
+            self._budget.restrict(masked)
+        if not self._warned and self._rows.overruled.any():
+            self._warned = True
+            warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=2)
         return masked
 
+    def cut_short(self, sequences: Any) -> list[bool]:
+        """For each sequence that the last `generate` returned, whether `finish_within` changed its turn."""
+        sequences = getattr(sequences, "sequences", sequences)
+        if (ids := torch.as_tensor(sequences)).ndim != 2:
+            raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
+        rows = zip(self._groups(len(ids)), ids.tolist(), strict=True)
+        return [self._budget is not None and self._budget.cut_short(*row) for row in rows]
+
     def _advance(
-        self, input_ids: torch.Tensor, token: int, scores: torch.Tensor, masked: torch.Tensor
+        self,
+        parents: list[int] | None,
+        tokens: list[int],
+        input_ids: torch.Tensor,
+        scores: torch.Tensor,
+        masked: torch.Tensor,
     ) -> None:
-        self._rows.step(scores, input_ids[:, -1], out=masked)
-        self._first_row.append(token)
+        if parents:
+            self._rows.reorder(parents)
+        self._rows.step(scores, tokens if scores.is_cpu else input_ids[:, -1], out=masked)
+        if self._budget:
+            self._budget.advance(parents, tokens)
+        self._first_row.append(tokens[0])
         self._undoable = min(self._undoable + 1, self._history)
 
     def _step_back(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> bool:
@@ -83,12 +107,14 @@ class Processor(LogitsProcessor):
             return False
         retraced = token == self._first_row[kept]
         self._rows.rollback(undone)
+        if self._budget:
+            self._budget.rollback(undone)
         self._undoable -= undone
         del self._first_row[kept:]
         self._trail.rewind([*window, token], kept + 1)
-        self._advance(input_ids, token, scores, masked)
+        self._advance(None, [token], input_ids, scores, masked)
         # What replaces a rejected draft was chosen under the mask. Anything else is a new prompt.
-        return retraced or not self._rows.failed[0]
+        return retraced or (not self._rows.failed[0] and (not self._budget or self._budget.is_kept))
 
     def _start_over(self, ids: list[list[int]], scores: torch.Tensor, masked: torch.Tensor) -> None:
         """Builds every row anew: as the last prompts and a turn in progress, or else as new prompts."""
@@ -99,23 +125,27 @@ class Processor(LogitsProcessor):
         self._device = scores.device
         self._history = DRAFT_HISTORY if len(ids) == 1 else 1
         self._rows = self._guide.batch(choices, device=mask_device(scores.device), history=self._history)
-        if not self._replay(prompts, ids):
+        if not self._replay(prompts, ids, groups):
             prompts = [row.copy() for row in ids]
             self._check_prompts(prompts, groups)
             for row, prompt in enumerate(prompts):
                 self._rows.reset(row, after=prompt)
+            if self._budget:
+                self._budget.start(groups, prompts)
         self._rows.step(scores, out=masked)
         self._prompts, self._trail = prompts, Trail(ids, groups)
         self._first_row, self._undoable = ids[0], 0
 
-    def _replay(self, prompts: list[list[int]], ids: list[list[int]]) -> bool:
+    def _replay(self, prompts: list[list[int]], ids: list[list[int]], groups: list[int]) -> bool:
         """Whether `ids` are `prompts` and a valid, unfinished turn each. If so the rows now stand there."""
         length = len(prompts[0]) if prompts else 0
         if len(ids[0]) <= length or [row[:length] for row in ids] != prompts:
             return False
         for row, prompt in enumerate(prompts):
             self._rows.reset(row, after=prompt, output=ids[row][length:])
-        return not (self._rows.failed | self._rows.finished).any()
+        if (self._rows.failed | self._rows.finished).any():
+            return False
+        return not self._budget or self._budget.resume(groups, ids)
 
     def _groups(self, rows: int) -> list[int]:
         """Which choice each row takes. Beams and `num_return_sequences` repeat prompts as A, A, B, B."""
@@ -136,17 +166,6 @@ class Processor(LogitsProcessor):
             f"The processor has {len(self._choices)} choices, which do not match the prompts of these "
             f"{rows} rows: pass one choice, or one per prompt."
         )
-
-    def _warn_if_overruled(self) -> None:
-        rows = self._rows
-        if rows.overruled.any() and (rows.overruled & ~rows.finished & ~rows.failed).any():
-            self._warned = True
-            warnings.warn(
-                "Another logits processor (min_new_tokens, a ban or an n-gram rule) removed every token that "
-                "the tool call allows. The constraint won; relax that setting to avoid the conflict.",
-                MaskdecodeWarning,
-                stacklevel=3,
-            )
 
 
 def _check_shapes(input_ids: torch.Tensor, scores: torch.Tensor) -> None:
