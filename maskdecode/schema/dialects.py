@@ -86,6 +86,11 @@ class Subschema:
             _collect_required_flags(raw["properties"], found)
         return found
 
+    @cached_property
+    def lists_only_strings(self) -> bool:
+        """Whether its `enum` is of the usual kind, which needs no look at each value."""
+        return set(map(type, self.keywords["enum"])) == {str}
+
     @property
     def unresolved(self) -> list[Gap]:
         return [fault for fault in self.faults if fault.keyword in REFERENCES]

@@ -12,9 +12,11 @@ from os.path import commonprefix
 
 from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
 from maskdecode.schema.tracks import Track
+from maskdecode.schema.tries import append_trie
 from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
 
 _PLAIN_NODE = 16  # the edges of a trie's node that cost no effort
+_LARGE_TRIE = 300  # characters, from which array operations repay their overhead
 
 Tracks = tuple[tuple[Track, int], ...]
 """Each with the bits of the shapes that follow it."""
@@ -82,6 +84,10 @@ class _Writer:
         self._off_trie: list[tuple[_Places, int, int]] = []  # each with the node and edge that lead to it
 
     def run(self) -> array:
+        if not self._tracks and sum(map(len, self._words)) >= _LARGE_TRIE:
+            record = array("q", self._out)
+            append_trie(record, self._words, self._shapes)
+            return record
         start = tuple((index, 0) for index in range(len(self._tracks)))
         if self._words or not start:
             self._write_trie(start)

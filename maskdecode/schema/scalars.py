@@ -1,6 +1,7 @@
 """The strings, numbers, booleans and null that a term admits."""
 
 import math
+import re
 from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from functools import lru_cache
@@ -27,6 +28,7 @@ from maskdecode.schema.terms import Term
 from maskdecode.schema.text import text_shape
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS = {"boolean": {"true": True, "false": False}, "null": {"null": None}}
 
 
@@ -55,7 +57,10 @@ def listed_scalars(term: Term) -> dict[Hashable, Any] | None:
     for part in term.parts:
         if (values := part.keywords.get("enum")) is not None:
             part.document.budget.spend(len(values) // 10, part.path)
-            listed = {_identity(value): value for value in values if not isinstance(value, dict | list)}
+            if part.lists_only_strings:
+                listed = dict(zip(values, values, strict=True))
+            else:
+                listed = {_identity(value): value for value in values if not isinstance(value, dict | list)}
             common = listed if common is None else {key: listed[key] for key in listed if key in common}
     return common
 
@@ -91,11 +96,17 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
         part.document.budget.spend_once(rules, 20 * len(rules) + states, part.path)
     if text is None:
         return []
-    if words is not None and not (words := [word for word in words if admits(text, word)]):
+    if words is not None and not (words := _admitted(text, words)):
         return []
     for keyword, value, reason in relaxed:
         gaps += [part.gap(keyword, reason) for part in term.parts if part.keywords.get(keyword) == value]
     return [text if words is None else Strings(frozenset(words))]
+
+
+def _admitted(text: Text, words: list[str]) -> list[str]:
+    if text == Text() and not _SURROGATE.search("".join(words)):
+        return words
+    return [word for word in words if admits(text, word)]
 
 
 def admits(shape: Strings | Text, word: str) -> bool:

@@ -167,8 +167,9 @@ class Tables:
                 if shape in self._listed:  # an enum is written again beside each of its rivals
                     self._budget.spend(2 * len(listed), path)
                 self._listed.add(shape)
-                for word in listed:
-                    words[word] = words.get(word, 0) | 1 << index
+                shared = {word: words[word] | 1 << index for word in words.keys() & listed} if words else {}
+                words |= dict.fromkeys(listed, 1 << index)
+                words |= shared
         return self.append(value_lexeme(words, tuple(tracks), effort))
 
     def _group(self, shapes: list[Any], path: str) -> int:

@@ -8,6 +8,7 @@ from maskdecode.schema.limits import MAX_CHAIN, MAX_COMBINATIONS, Budget
 
 _COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "nullable", "type"})
 _SCALARS = NUMBERS | {"boolean", "null", "string"}
+_STRING = frozenset({"string"})
 
 
 class Term(NamedTuple):
@@ -66,7 +67,9 @@ class Expander:
         types = keywords.get("type", ALL_TYPES)
         constrains = subschema.faults or not _COMBINING.issuperset(keywords)
         terms = [Term(types, (subschema,) if constrains else ())] if types else []
-        if "enum" in keywords and any(isinstance(value, dict | list) for value in keywords["enum"]):
+        if "enum" in keywords and subschema.lists_only_strings:
+            terms = [Term(_STRING, (subschema,))] if "string" in types else []
+        elif "enum" in keywords and any(isinstance(value, dict | list) for value in keywords["enum"]):
             terms = self._product(terms, self._listed_containers(subschema), path)
         elif "enum" in keywords:
             terms = [term._replace(types=types & _SCALARS) for term in terms if types & _SCALARS]
