@@ -15,7 +15,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 TAGS = {"type": "array", "uniqueItems": True}
 TOOLS = [
-    {"name": "tag_café", "inputSchema": {"properties": {"tags": TAGS, "n": {"default": float("nan")}}, "required": ["tags"]}},
+    {
+        "name": "tag_café",
+        "inputSchema": {"properties": {"tags": TAGS, "n": {"default": float("nan")}}, "required": ["tags"]},
+    },
     {"name": "tag_clear"},
     {"name": "ping", "inputSchema": {"type": "object"}},
 ]
