@@ -1,11 +1,13 @@
 """Valid calls, right tool and right arguments on BFCL by five methods, and whether a note of the tools helps.
 
-Each prompt's outcome is saved as it ends. If the run is stopped, the same command resumes it.
+Each prompt's outcome is saved as it ends. If the run is stopped, the same command resumes it. Replies quote
+BFCL, so they are printed, and only their digests are saved.
 """
 
 import json
 import statistics
 import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +64,7 @@ def score(question: Question, guide: md.Guide, prompt: list[int], output: list[i
         "valid": valid,
         "right tool": right_tool,
         "right arguments": right_tool and has_right_arguments(calls[0].arguments, question.arguments),
-        "text": guide.tokenizer.decode(output),
+        "digest": zlib.crc32(guide.tokenizer.decode(output).encode()),
     }
 
 
@@ -78,6 +80,7 @@ def answer(
     def record(method: str, prompt: list[int], output: list[int], **counts: Any) -> None:
         model.learn(prompt[-8:] + output)
         outcome[method] = score(question, guide, prompt, output) | counts
+        print(f"{question.id}, {method}: {guide.tokenizer.decode(output)!r}")
 
     def jump_forward(method: str, prompt: list[int], choice: md.Choice) -> md.Reply:
         turn = model.decoder(guide).generate(prompt, choice, max_new_tokens=MAX_NEW_TOKENS)
@@ -112,7 +115,8 @@ def answers_after(reply: md.Reply, question: Question, model: MemoModel, guide: 
     for method, messages in zip(ANSWER_METHODS, (history, [*history, note]), strict=True):
         prompt = guide.prompt(messages, md.none())
         text = model.decoder(guide).generate(prompt, md.none(), max_new_tokens=ANSWER_TOKENS).reply.text
-        outcome[method] = {"prose": text.lstrip()[:1].isalnum(), "text": text}
+        outcome[method] = {"prose": text.lstrip()[:1].isalnum()}
+        print(f"{question.id}, {method}: {text!r}")
     return outcome
 
 
@@ -129,7 +133,7 @@ def summarise(outcomes: list[dict[str, Any]]) -> dict[str, Any]:
         pairs = [(outcome[method], outcome["xgrammar"]) for outcome in outcomes]
         gains = [ours["right arguments"] - theirs["right arguments"] for ours, theirs in pairs]
         return {
-            "same text as xgrammar": sum(ours["text"] == theirs["text"] for ours, theirs in pairs),
+            "same text as xgrammar": sum(ours["digest"] == theirs["digest"] for ours, theirs in pairs),
             "right where xgrammar is not": gains.count(1),
             "wrong where xgrammar is not": gains.count(-1),
         }
