@@ -12,8 +12,10 @@ import torch
 pytest.importorskip("numba_cuda")
 
 from numba.cuda.simulator.kernel import FakeCUDAKernel
+from numba.cuda.simulator.kernelapi import FakeCUDAModule
 
 from maskdecode import cuda_batch
+from maskdecode_kernels.cuda import moves
 from maskdecode_kernels.cuda.build import argument_classes
 from maskdecode_kernels.cuda.records import Block
 
@@ -55,6 +57,8 @@ def simulator():
         patch.setattr(Block, "ADVANCE_THREADS", SIMULATED_THREADS)
         patch.setattr(Block, "MASK_THREADS", SIMULATED_THREADS)
         patch.setattr(Block, "SHORTEST_SPAN", 256)
+        # The simulator itself replaces `cuda` only in a kernel's own module.
+        patch.setattr(moves, "cuda", FakeCUDAModule((1, 1, 1), (SIMULATED_THREADS, 1, 1), 0))
         interval = sys.getswitchinterval()
         sys.setswitchinterval(1e-4)  # the simulator polls its threads in a busy loop
         try:

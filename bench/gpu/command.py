@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ TESTS = [
     "pytest",
     "-q",
     "--tb=short",
+    "--durations=5",
     *map(str, sorted(ROOT.glob("tests/test_cuda*.py"))),
 ]
 ON_GPU = "gpu and not simulator"
@@ -62,7 +64,8 @@ def main(argv: list[str] | None = None) -> int:
     results |= measure(tokenizer, results["width"], options)
     packages = ["torch", "numba", "numba-cuda"] + ["xgrammar"] * (results["baseline"] == "xgrammar")
     results["versions"] = {"Python": platform.python_version()} | {name: version(name) for name in packages}
-    results["checks"] = {"tests": _run([*TESTS, "-k", ON_GPU], options.data)}
+    workers = ["-n", "auto", "--maxprocesses", "12"] if find_spec("xdist") else []
+    results["checks"] = {"tests": _run([*TESTS, *workers, "-k", ON_GPU], options.data)}
     for tool in ("memcheck", "racecheck") * options.sanitize:
         sanitizer = [
             "compute-sanitizer",

@@ -37,6 +37,7 @@ class Rig:
         self.actions = {
             "step": partial(self.batch.step, self.logits, self.tokens),
             "step into out": partial(self.batch.step, self.fresh, self.tokens, out=self.logits),
+            "smallest kernel": torch.zeros(1, device="cuda").zero_,  # what this clock shows for no work
             "fill": partial(self.logits.fill_, -torch.inf),
             "copy": partial(torch.mul, self.fresh, 2, out=self.logits),
             "apply_mask": partial(md.apply_mask, self.logits, self.mask),
@@ -128,6 +129,7 @@ class Rig:
 
     def _empty_cache(self) -> None:
         self.batch._cache.entries.zero_()
+        self.batch._cache.moves.zero_()
 
     def _check_rows(self) -> None:
         if self.batch.failed.any() or self.batch.overruled.any():

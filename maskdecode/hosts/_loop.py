@@ -23,7 +23,11 @@ class Loop:
 
     def goes_on(self, processors: LogitsProcessorList | None, input_ids: torch.Tensor) -> bool:
         rows, length = self.input_ids.shape
-        if processors is None or processors is not self._processors() or input_ids.shape != (rows, length + 1):
+        if (
+            processors is None
+            or processors is not self._processors()
+            or input_ids.shape != (rows, length + 1)
+        ):
             return False
         self.input_ids = input_ids
         return True

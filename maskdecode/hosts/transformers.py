@@ -9,9 +9,11 @@ import torch
 from transformers import LogitsProcessor
 
 from maskdecode.choice import as_choice
+from maskdecode.cpu_batch import CpuBatch
 from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
 from maskdecode.hosts._devices import mask_device
 from maskdecode.hosts._finishing import Budget
+from maskdecode.hosts._loop import Loop, looping_processors
 from maskdecode.hosts._trail import WINDOW, Trail
 
 if TYPE_CHECKING:
@@ -52,10 +54,15 @@ class Processor(LogitsProcessor):
         """Makes the next call a new prompt, whatever it looks like."""
         self._trail: Trail | None = None
         self._prompts: list[list[int]] = []
+        self._loop: Loop | None = None
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         # transformers keeps `scores` for `output_logits` and for later drafts.
         masked = torch.empty_like(scores)
+        if self._loop and self._loop.goes_on(looping_processors(), input_ids):
+            self._rows.step(scores, input_ids[:, -1], out=masked)
+            return masked
+        self._leave_loop()
         if self._trail and scores.device == self._device and (step := self._trail.follow(input_ids)):
             self._advance(*step, input_ids, scores, masked)
         else:
@@ -64,9 +71,10 @@ class Processor(LogitsProcessor):
                 self._start_over(input_ids.tolist(), scores, masked)
         if self._budget:
             self._budget.restrict(masked)
-        if not self._warned and self._rows.overruled.any():
-            self._warned = True
-            warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=2)
+        if not (self._budget or isinstance(self._rows, CpuBatch)) and (processors := looping_processors()):
+            self._loop = Loop(processors, input_ids, self._leave_loop)
+        else:
+            self._warn_if_overruled()
         return masked
 
     def cut_short(self, sequences: Any) -> list[bool]:
@@ -76,6 +84,20 @@ class Processor(LogitsProcessor):
             raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
         rows = zip(self._groups(len(ids)), ids.tolist(), strict=True)
         return [self._budget is not None and self._budget.cut_short(*row) for row in rows]
+
+    def _leave_loop(self) -> None:
+        """Reads what was not read while the loop ran."""
+        loop, self._loop = self._loop, None
+        if loop and self._trail:
+            ids = loop.input_ids.tolist()
+            self._undoable = min(self._undoable + len(ids[0]) - self._trail.length, self._history)
+            self._trail, self._first_row = Trail(ids, self._groups(len(ids))), ids[0]
+            self._warn_if_overruled()
+
+    def _warn_if_overruled(self) -> None:
+        if not self._warned and self._rows.overruled.any():
+            self._warned = True
+            warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=3)
 
     def _advance(
         self,
