@@ -10,7 +10,7 @@ import pytest
 import torch
 from samples import FORMATS, INTEGER, NULL, OPEN_SCHEMAS, SCHEMAS, STRING, array, record, tools_of, written
 from schemas import as_argument, compile_quietly
-from walks import encode, legal_tokens, random_walk, spell
+from walks import encode, legal_tokens, spell, walk
 
 import maskdecode as md
 from maskdecode.finishing import Finisher
@@ -33,7 +33,9 @@ DEMANDING = {
     "counted": {"type": "object", "minProperties": 4},
     "few_keys": {"type": "object", "minProperties": 3, "propertyNames": {"pattern": "^[ab][cd]$"}},
     "some_of": record({"a": SELF, "b": NULL, "c": STRING, "d": INTEGER}, minProperties=2),
-    "dependent": record({"a": NULL, "b": STRING, "c": INTEGER}, "c", dependentRequired={"c": ["a"], "a": ["b"]}),
+    "dependent": record(
+        {"a": NULL, "b": STRING, "c": INTEGER}, "c", dependentRequired={"c": ["a"], "a": ["b"]}
+    ),
     "recursive": {"anyOf": [record({"l": SELF, "r": SELF}, "l", "r"), record({"x": array(NULL)}, "x")]},
     "mixed": {"anyOf": [array(SELF, minItems=2), {"type": "string", "minLength": 4}, {"const": 12.5}]},
     "trap": record({"huge": {"type": "string", "minLength": 5000}, "many": array(NULL, minItems=900)}),
@@ -45,6 +47,11 @@ def smallest_budget(guide, choice, after=None):
     with pytest.raises(md.BudgetError, match="shortest takes") as refusal:
         Finisher(guide.matcher(choice, after=after), 1)
     return int(re.search(r"takes ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+
+
+def start_of_a_walk(guide, choice, rng, length):
+    """A whole walk through a schema that branches recursively need not end."""
+    return list(itertools.islice(walk(guide, guide.matcher(choice), rng), length))
 
 
 def masked(matcher, scores):
@@ -90,7 +97,7 @@ def test_every_schema_ends_in_time(tiny_tokenizer, format, key_order):
         with pytest.raises(md.BudgetError):
             Finisher(guide.matcher(choice), least - 1)
         for budget in (least, least + rng.randrange(1, 30)):
-            wishes = [] if name == "trap" else random_walk(guide, choice, rng)
+            wishes = start_of_a_walk(guide, choice, rng, budget)
             assert_valid(guide, decode(guide, choice, budget, wishes, seed=budget)[0], name)
 
 
@@ -100,7 +107,7 @@ def test_an_ample_budget_refuses_no_token_of_any_turn(tiny_tokenizer, format):
     guide, rng = compile_quietly(tools_of(schemas), tiny_tokenizer, format=format), random.Random(0)
     for name in schemas:
         choice = md.specified(name)
-        wishes = random_walk(guide, choice, rng)
+        wishes = start_of_a_walk(guide, choice, rng, 200)
         finisher = Finisher(guide.matcher(choice), len(wishes) + 1000)
         for position, token in enumerate(wishes):
             assert finisher.accept(token), spell(guide, wishes[: position + 1])
@@ -123,7 +130,9 @@ def test_every_budget_up_to_80(request, vocabulary):
 def test_the_smallest_budget_is_no_more_than_a_plain_call_takes(smol_tokenizer, format):
     unit = {"enum": ["x7q", "celsius"]}
     schemas = {
-        "weather": record({"city": STRING, "unit": unit, "days": INTEGER, "note": STRING}, "city", "unit", "days"),
+        "weather": record(
+            {"city": STRING, "unit": unit, "days": INTEGER, "note": STRING}, "city", "unit", "days"
+        ),
         "a": record({"text": {"type": "string", "minLength": 400}}, "text"),
     }
     guide = compile_quietly(tools_of(schemas), smol_tokenizer, format=format)
@@ -164,7 +173,9 @@ def test_text_and_thinking(tiny_tokenizer, format, choice):
         assert_valid(guide, decode(guide, choice, budget, wishes)[0])
 
 
-@pytest.mark.parametrize("turn", ["Some <tool", "<think>hm", '<tool_call>\n{"name": "get_file", "arguments": {"path": "a'])
+@pytest.mark.parametrize(
+    "turn", ["Some <tool", "<think>hm", '<tool_call>\n{"name": "get_file", "arguments": {"path": "a']
+)
 def test_far_from_the_budget_plain_text_is_left_alone(smol_tokenizer, turn):
     guide = md.compile(tools_of(SCHEMAS), smol_tokenizer)
     matcher = guide.matcher(md.auto())
@@ -178,7 +189,7 @@ def test_far_from_the_budget_plain_text_is_left_alone(smol_tokenizer, turn):
 
 @pytest.mark.parametrize("format", ["hermes", "qwen-xml"])
 def test_every_token_that_is_left_unchecked_fits(tiny_tokenizer, format):
-    guide = md.compile(tools_of(EVERY_SCHEMA), tiny_tokenizer, format=format)
+    guide = compile_quietly(tools_of(EVERY_SCHEMA), tiny_tokenizer, format=format)
     wishes = encode(guide, "<think>a</thin</think>" + written(format, [("long", {"v": "xé\n" * 10})]))
     least = smallest_budget(guide, md.specified("long"))
     for budget in range(least + 24, least + 100, 15):

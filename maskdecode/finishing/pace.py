@@ -43,6 +43,7 @@ class Squeeze(NamedTuple):
     favourite: int = NO_TOKEN  # the best token before
     lost_favourite: bool = False
     lost_share: float = 0.0  # of the probability
+    overruled: bool = False  # another processor had banned all that fits
 
 
 class Verdict(NamedTuple):
@@ -112,9 +113,9 @@ class Pace(NamedTuple):
             share = float(weights[lost].sum() / weights.sum())
         if len(lost):
             scores.masked_fill_(scores.new_tensor(doubtful, dtype=bool), -np.inf)  # type: ignore[arg-type]
-        if scores.max() == -np.inf:  # another processor banned all that fits
+        if overruled := bool(scores.max() == -np.inf):
             scores[fitting] = 0
-        return Squeeze(favourite, bool(doubtful[favourite]), share)
+        return Squeeze(favourite, bool(doubtful[favourite]), share, overruled)
 
     def _plain_text(self) -> np.ndarray | None:
         """Far from the budget, in prose or a string with no pattern: the tokens that stay within it."""

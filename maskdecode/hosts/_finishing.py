@@ -11,6 +11,7 @@ from maskdecode.finishing.pace import Pace, Squeeze, Verdict, checked_budget
 from maskdecode.finishing.routes import Routes
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
     from maskdecode.choice import Choice
@@ -38,7 +39,7 @@ class Budget:
     def __init__(self, guide: Guide, choices: Sequence[Choice], tokens: int) -> None:
         self._guide, self._choices, self._tokens = guide, choices, checked_budget(tokens)
         self._routes = {choice: Routes(guide.matcher(choice)) for choice in set(choices)}
-        self._roots: dict[tuple[int, ...], _Step] = {}  # by group and prompt
+        self._roots: dict[tuple[int, bytes], _Step] = {}  # by group and prompt
         self._prompt_length = 0
         self._steps: list[_Step] = []
 
@@ -47,25 +48,31 @@ class Budget:
         """Whether every row's tokens have fitted."""
         return all(step.pace for step in self._steps)
 
-    def start(self, groups: list[int], prompts: list[list[int]]) -> None:
-        self._roots, self._prompt_length = {}, len(prompts[0])
+    @property
+    def overruled(self) -> bool:
+        """Whether in the last step another processor had banned all that fits in some row."""
+        return any(step.squeeze.overruled for step in self._steps)
+
+    def start(self, groups: list[int], prompts: np.ndarray) -> None:
+        self._roots, self._prompt_length = {}, prompts.shape[1]
         for group, prompt in zip(groups, prompts, strict=True):
-            if (key := (group, *prompt)) not in self._roots:
+            if (key := (group, prompt.tobytes())) not in self._roots:
                 choice = self._choices[group]
                 matcher = self._guide.matcher(choice, after=prompt)
                 self._roots[key] = _Step(Pace.of(matcher, self._tokens, self._routes[choice]))
         self._steps = [self._root(*row) for row in zip(groups, prompts, strict=True)]
 
-    def resume(self, groups: list[int], ids: list[list[int]]) -> bool:
+    def resume(self, groups: list[int], ids: np.ndarray) -> bool:
         """Whether `ids` are one token beyond what has been seen. A longer prefill gets its own budget."""
         self._steps = []
         for group, row in zip(groups, ids, strict=True):
             step = self._root(group, row)
-            for token in row[self._prompt_length : -1]:
+            *seen, latest = row[self._prompt_length :].tolist()
+            for token in seen:
                 if token not in step.onward:
                     return False
                 step = step.onward[token]
-            self._steps.append(step.after(row[-1]))
+            self._steps.append(step.after(latest))
         return self.is_kept
 
     def advance(self, parents: list[int] | None, tokens: list[int]) -> None:
@@ -81,15 +88,15 @@ class Budget:
             if step.pace:
                 step.squeeze = step.pace.restrict(scores)
 
-    def cut_short(self, group: int, sequence: list[int]) -> bool:
+    def cut_short(self, group: int, sequence: np.ndarray) -> bool:
         step, verdict = self._root(group, sequence), Verdict()
-        for token in sequence[self._prompt_length :]:
+        for token in sequence[self._prompt_length :].tolist():
             verdict, step = verdict.after(step.squeeze, token), step.after(token)
             if token in self._guide.eos_token_ids:
                 break
         return verdict.cut_short
 
-    def _root(self, group: int, sequence: list[int]) -> _Step:
-        if (root := self._roots.get((group, *sequence[: self._prompt_length]))) is None:
+    def _root(self, group: int, sequence: np.ndarray) -> _Step:
+        if (root := self._roots.get((group, sequence[: self._prompt_length].tobytes()))) is None:
             raise MaskError("Pass all the sequences that the last `generate` returned, with their prompts.")
         return root

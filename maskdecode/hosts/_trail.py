@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 WINDOW = 32
@@ -16,11 +17,13 @@ class Trail:
     and have written the same since. There are fewer marks than rows.
     """
 
-    def __init__(self, ids: list[list[int]], groups: Sequence[int]) -> None:
+    def __init__(self, ids: np.ndarray, groups: Sequence[int]) -> None:
         """A row may descend only from a row of the same group."""
         self._groups = groups
-        self.length = len(ids[0])
-        self._keep(ids, range(self.length))
+        self.length = ids.shape[1]
+        start = max(self.length - WINDOW, 0)
+        columns = [*sorted(_partings_of_long(ids[:, :start])), *range(start, self.length)]
+        self._keep(ids[:, columns].tolist(), columns)
 
     def follow(self, input_ids: torch.Tensor) -> tuple[list[int] | None, list[int]] | None:
         """Each row's parent (None if no row moved) and new token; None if this is not the next step."""
@@ -68,5 +71,15 @@ def _partings(rows: list[list[int]]) -> set[int]:
     return {
         next(place for place, token in enumerate(row) if token != other[place])
         for row, other in pairwise(sorted(rows))
+        if row != other
+    }
+
+
+def _partings_of_long(rows: np.ndarray) -> set[int]:
+    """The same, without a Python object for each token."""
+    ordered = sorted(map(np.ndarray.tobytes, rows)) if len(rows) > 1 else []
+    return {
+        int((np.frombuffer(row, rows.dtype) != np.frombuffer(other, rows.dtype)).argmax())
+        for row, other in pairwise(ordered)
         if row != other
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from transformers import LogitsProcessor
 
@@ -53,7 +54,7 @@ class Processor(LogitsProcessor):
     def reset(self) -> None:
         """Makes the next call a new prompt, whatever it looks like."""
         self._trail: Trail | None = None
-        self._prompts: list[list[int]] = []
+        self._prompts = np.empty((0, 0), np.int64)
         self._loop: Loop | None = None
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
@@ -68,7 +69,7 @@ class Processor(LogitsProcessor):
         else:
             _check_shapes(input_ids, scores)
             if not self._step_back(input_ids, scores, masked):
-                self._start_over(input_ids.tolist(), scores, masked)
+                self._start_over(_on_host(input_ids), scores, masked)
         if self._budget:
             self._budget.restrict(masked)
         if not (self._budget or isinstance(self._rows, CpuBatch)) and (processors := looping_processors()):
@@ -82,20 +83,24 @@ class Processor(LogitsProcessor):
         sequences = getattr(sequences, "sequences", sequences)
         if (ids := torch.as_tensor(sequences)).ndim != 2:
             raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
-        rows = zip(self._groups(len(ids)), ids.tolist(), strict=True)
+        rows = zip(self._groups(len(ids)), _on_host(ids), strict=True)
         return [self._budget is not None and self._budget.cut_short(*row) for row in rows]
 
     def _leave_loop(self) -> None:
         """Reads what was not read while the loop ran."""
         loop, self._loop = self._loop, None
         if loop and self._trail:
-            ids = loop.input_ids.tolist()
-            self._undoable = min(self._undoable + len(ids[0]) - self._trail.length, self._history)
-            self._trail, self._first_row = Trail(ids, self._groups(len(ids))), ids[0]
+            ids = _on_host(loop.input_ids)
+            self._undoable = min(self._undoable + ids.shape[1] - self._trail.length, self._history)
+            self._remember(ids)
             self._warn_if_overruled()
 
+    def _remember(self, ids: np.ndarray) -> None:
+        self._trail = Trail(ids, self._groups(len(ids)))
+        self._recent: list[int] = ids[0, -WINDOW - DRAFT_HISTORY :].tolist()  # the end of the first row
+
     def _warn_if_overruled(self) -> None:
-        if not self._warned and self._rows.overruled.any():
+        if not self._warned and (self._rows.overruled.any() or (self._budget and self._budget.overruled)):
             self._warned = True
             warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=3)
 
@@ -112,7 +117,7 @@ class Processor(LogitsProcessor):
         self._rows.step(scores, tokens if scores.is_cpu else input_ids[:, -1], out=masked)
         if self._budget:
             self._budget.advance(parents, tokens)
-        self._first_row.append(tokens[0])
+        self._recent.append(tokens[0])
         self._undoable = min(self._undoable + 1, self._history)
 
     def _step_back(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> bool:
@@ -123,22 +128,21 @@ class Processor(LogitsProcessor):
         undone = self._trail.length - kept
         if not 0 < undone <= self._undoable:
             return False
-        start = max(kept - WINDOW, 0)
-        *window, token = input_ids[0, start:].tolist()
-        if window != self._first_row[start:kept]:
+        *window, token = input_ids[0, -WINDOW - 1 :].tolist()
+        if window != self._recent[-WINDOW - undone : -undone]:
             return False
-        retraced = token == self._first_row[kept]
+        retraced = token == self._recent[-undone]
         self._rows.rollback(undone)
         if self._budget:
             self._budget.rollback(undone)
         self._undoable -= undone
-        del self._first_row[kept:]
+        del self._recent[-undone:]
         self._trail.rewind([*window, token], kept + 1)
         self._advance(None, [token], input_ids, scores, masked)
         # What replaces a rejected draft was chosen under the mask. Anything else is a new prompt.
         return retraced or (not self._rows.failed[0] and (not self._budget or self._budget.is_kept))
 
-    def _start_over(self, ids: list[list[int]], scores: torch.Tensor, masked: torch.Tensor) -> None:
+    def _start_over(self, ids: np.ndarray, scores: torch.Tensor, masked: torch.Tensor) -> None:
         """Builds every row anew: as the last prompts and a turn in progress, or else as new prompts."""
         prompts = self._prompts
         self.reset()
@@ -148,23 +152,23 @@ class Processor(LogitsProcessor):
         self._history = DRAFT_HISTORY if len(ids) == 1 else 1
         self._rows = self._guide.batch(choices, device=mask_device(scores.device), history=self._history)
         if not self._replay(prompts, ids, groups):
-            prompts = [row.copy() for row in ids]
+            prompts = ids.copy()  # the caller may write to its buffer
             self._check_prompts(prompts, groups)
             for row, prompt in enumerate(prompts):
                 self._rows.reset(row, after=prompt)
             if self._budget:
                 self._budget.start(groups, prompts)
         self._rows.step(scores, out=masked)
-        self._prompts, self._trail = prompts, Trail(ids, groups)
-        self._first_row, self._undoable = ids[0], 0
+        self._prompts, self._undoable = prompts, 0
+        self._remember(ids)
 
-    def _replay(self, prompts: list[list[int]], ids: list[list[int]], groups: list[int]) -> bool:
+    def _replay(self, prompts: np.ndarray, ids: np.ndarray, groups: list[int]) -> bool:
         """Whether `ids` are `prompts` and a valid, unfinished turn each. If so the rows now stand there."""
-        length = len(prompts[0]) if prompts else 0
-        if len(ids[0]) <= length or [row[:length] for row in ids] != prompts:
+        length = prompts.shape[1]
+        if ids.shape[1] <= length or not np.array_equal(ids[:, :length], prompts):
             return False
         for row, prompt in enumerate(prompts):
-            self._rows.reset(row, after=prompt, output=ids[row][length:])
+            self._rows.reset(row, after=prompt, output=ids[row, length:].tolist())
         if (self._rows.failed | self._rows.finished).any():
             return False
         return not self._budget or self._budget.resume(groups, ids)
@@ -176,9 +180,9 @@ class Processor(LogitsProcessor):
             raise self._miscount(rows)
         return [row // repeats for row in range(rows)]
 
-    def _check_prompts(self, prompts: list[list[int]], groups: list[int]) -> None:
+    def _check_prompts(self, prompts: np.ndarray, groups: list[int]) -> None:
         if len(self._choices) > 1 and any(
-            groups[row] == groups[row - 1] and prompts[row] != prompts[row - 1]
+            groups[row] == groups[row - 1] and not np.array_equal(prompts[row], prompts[row - 1])
             for row in range(1, len(groups))
         ):
             raise self._miscount(len(prompts))
@@ -188,6 +192,10 @@ class Processor(LogitsProcessor):
             f"The processor has {len(self._choices)} choices, which do not match the prompts of these "
             f"{rows} rows: pass one choice, or one per prompt."
         )
+
+
+def _on_host(ids: torch.Tensor) -> np.ndarray:
+    return ids.to("cpu", torch.int64).numpy()
 
 
 def _check_shapes(input_ids: torch.Tensor, scores: torch.Tensor) -> None:

@@ -13,6 +13,14 @@ TOOLS = [
     },
 ]
 
+STRATEGIES = {
+    "greedy": {},
+    "sampling": {"do_sample": True, "top_k": 5, "temperature": 2.0},
+    "several": {"do_sample": True, "num_return_sequences": 3},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+    "beam-sampling": {"num_beams": 3, "do_sample": True},
+}
+
 
 def random_llama(tokenizer, seed=0):
     """Its logits are wider than the tokenizer, as many real models' are."""
@@ -30,6 +38,19 @@ def random_llama(tokenizer, seed=0):
         pad_token_id=tokenizer.pad_token_id,
     )
     return LlamaForCausalLM(config).eval()
+
+
+def encode(guide, text):
+    return guide.tokenizer.encode(text, add_special_tokens=False)
+
+
+def chat(guide, question, turn=""):
+    return encode(guide, f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{turn}")
+
+
+def left_padded(guide, prompts):
+    width = max(map(len, prompts))
+    return torch.tensor([[guide.tokenizer.pad_token_id] * (width - len(row)) + row for row in prompts])
 
 
 def legal_after(guide, choice, prompt, output):

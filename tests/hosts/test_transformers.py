@@ -1,9 +1,10 @@
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
-from host_support import TOOLS, finite, legal_after, random_llama
+from host_support import STRATEGIES, TOOLS, chat, encode, finite, left_padded, legal_after, random_llama
 
 import maskdecode as md
 from maskdecode.hosts._trail import WINDOW, Trail
@@ -15,20 +16,12 @@ NOTE = {"name": "note", "parameters": {"properties": {"a": {"type": "string"}, "
 
 @pytest.fixture(scope="module")
 def guide(tiny_tokenizer):
-    return md.compile([*TOOLS, NOTE], tiny_tokenizer)
+    return md.compile([*TOOLS, NOTE], tiny_tokenizer, eos_token_ids=tiny_tokenizer.eos_token_id)
 
 
 @pytest.fixture(scope="module")
 def model(tiny_tokenizer):
     return random_llama(tiny_tokenizer)
-
-
-def encode(guide, text):
-    return guide.tokenizer.encode(text, add_special_tokens=False)
-
-
-def chat(guide, question, turn=""):
-    return encode(guide, f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{turn}")
 
 
 def masks(processor, guide, *rows):
@@ -37,9 +30,8 @@ def masks(processor, guide, *rows):
 
 def generate(model, guide, processor, prompts, choices, *, embeds=False, **options):
     """Runs `generate`, comparing every mask with a new matcher's. Returns each row's prompt and output."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[guide.tokenizer.pad_token_id] * (width - len(row)) + row for row in prompts])
-    start = 0 if embeds else width
+    ids = left_padded(guide, prompts)
+    start = 0 if embeds else ids.shape[1]
     lengths = []
 
     def checked(input_ids, scores):
@@ -66,15 +58,6 @@ def called(guide, sequence):
     assert not reply.truncated and not any(call.errors for call in reply.calls)
     (call,) = reply.calls
     return call.name
-
-
-STRATEGIES = {
-    "greedy": {},
-    "sampling": {"do_sample": True, "top_k": 5, "temperature": 2.0},
-    "several": {"do_sample": True, "num_return_sequences": 3},
-    "beams": {"num_beams": 3, "num_return_sequences": 2},
-    "beam-sampling": {"num_beams": 3, "do_sample": True},
-}
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -203,7 +186,7 @@ def test_a_buffer_that_is_written_in_place(guide):
 def test_the_trail_finds_every_parent_from_a_bounded_part():
     rng = random.Random(0)
     rows = [[rng.randrange(2) for _ in range(5)] + [7] * 200 for _ in range(6)]
-    trail = Trail(rows, [0] * 6)
+    trail = Trail(np.array(rows), [0] * 6)
     for _ in range(600):
         order = rng.choices(range(6), k=6) if rng.random() < 0.05 else rng.sample(range(6), 6)
         following = [[*rows[parent], rng.randrange(2) if rng.random() < 0.03 else 7] for parent in order]
@@ -213,6 +196,18 @@ def test_the_trail_finds_every_parent_from_a_bounded_part():
         rows = following
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_steps_and_drafts_read_only_the_end_of_a_long_sequence(guide, rows):
+    """The rest is overwritten with ids that would be refused if they were read."""
+    prompt, processor = chat(guide, "a" * 5_000), guide.processor(FILE)
+    output = encode(guide, '<tool_call>\n{"name": "get_file", "arguments": {"path": "ab"}}')
+    masks(processor, guide, *[prompt] * rows)
+    hidden = [-5] * (len(prompt) - WINDOW) + prompt[-WINDOW:]
+    for length in [*range(1, len(output)), *([4, 5, 2] if rows == 1 else [])]:
+        expected = legal_after(guide, FILE, prompt, output[:length])
+        assert masks(processor, guide, *[hidden + output[:length]] * rows) == [expected] * rows
+
+
 def test_the_constraint_wins_over_min_new_tokens_with_one_warning(model, guide):
     ids = torch.tensor([chat(guide, "a"), chat(guide, "b")])
     processor = guide.processor([BROWSER, FILE])
@@ -220,6 +215,16 @@ def test_the_constraint_wins_over_min_new_tokens_with_one_warning(model, guide):
         out = model.generate(ids, logits_processor=[processor], min_new_tokens=150, max_new_tokens=150)
     assert sum(warning.category is md.MaskdecodeWarning for warning in caught) == 1
     assert called(guide, out[1]) == "get_file"
+
+
+def test_an_end_id_on_which_generate_does_not_stop_still_ends_the_turn(model, tiny_tokenizer):
+    guide, pad = md.compile(TOOLS, tiny_tokenizer), tiny_tokenizer.pad_token_id
+    assert pad in guide.eos_token_ids
+    ids = torch.tensor([chat(guide, "a")])
+    (out,) = model.generate(
+        ids, logits_processor=[guide.processor(FILE)], min_new_tokens=99, max_new_tokens=99
+    )
+    assert called(guide, out) == "get_file" and out[-3:].tolist() == [pad] * 3
 
 
 def test_a_finished_row_whose_end_is_banned_is_no_conflict(guide):

@@ -4,6 +4,7 @@ The file is not named test_*, since it needs an environment of its own.
 """
 
 import os
+import sys
 
 os.environ.update(
     TRITON_INTERPRET="1",
@@ -13,6 +14,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    NUMBA_CACHE_DIR=f"{sys.prefix}/numba-cache",  # two versions of numba would overwrite each other's kernels
 )
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  (it must patch torch before the rest loads)
 
@@ -242,7 +244,7 @@ def test_a_prefill_that_the_choice_forbids_ends_only_its_own_request(folder, tin
         ({"maskdecode_tools": '"tools.json"'}, "JSON list"),
         ({"maskdecode_tools": ["get_file"]}, "json.dumps"),
         ({"maskdecode_tools": json.dumps(TOOLS * 2)}, "browser_open"),
-        ({"maskdecode_names": ["get_fil"]}, "get_file"),
+        ({"maskdecode_names": ["get_flie"]}, "get_file"),
         ({"maskdecode_mode": "requird"}, "required"),
         ({"maskdecode_max_calls": 0}, "max_calls"),
         ({"maskdecode_format": "herms"}, "hermes"),
