@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from maskdecode.agent.policy import Policy
 from maskdecode.apply import apply_mask
 from maskdecode.batch import Batch
-from maskdecode.choice import Choice, auto, none, required, specified
+from maskdecode.choice import Choice, as_choice, auto, none, required, specified
 from maskdecode.errors import (
     BudgetError,
     ChoiceError,
@@ -46,6 +46,7 @@ __all__ = [
     "TokenizerError",
     "ToolError",
     "apply_mask",
+    "as_choice",
     "auto",
     "compile",
     "none",
