@@ -17,7 +17,7 @@ from maskdecode.errors import LimitError, MaskError
 from maskdecode.scores import check_logits, check_out, describe
 from maskdecode_kernels.cuda import kernels
 from maskdecode_kernels.cuda.hints import token_hints
-from maskdecode_kernels.cuda.launch import Launcher, largest_pool, load
+from maskdecode_kernels.cuda.launch import Launcher, largest_pool
 from maskdecode_kernels.cuda.records import WAYS, Cache, Entry, Grammar, Move, Plan, Sequences
 from maskdecode_kernels.layout import Header, Phase, Row, State
 
@@ -40,8 +40,7 @@ class CudaBatch(Batch):
         super().__init__(guide, choices, history)
         self._device = device = _indexed(device)
         self._state_words = state_words = int(guide._tables[Header.STATE_WORDS])
-        pools = kernels.step_pools(state_words)
-        if max(pools) > largest_pool(device.index):
+        if not fits(guide, device):
             raise LimitError(
                 "An object in these tools has so many keys that a state does not fit in this GPU's shared "
                 'memory. Split that object, or pass device="cpu".'
@@ -52,6 +51,7 @@ class CudaBatch(Batch):
         self._records = _zeros(device, size, self._ring_start + ring_slots * state_words)
         plans = _zeros(device, size, Plan.SIZE + state_words)
         spares = _zeros(device, size, grammar.mask_words, dtype=torch.int32)
+        pools = kernels.step_pools(state_words)
         sequences = Sequences(self._records, plans, spares, size, self._ring_start, ring_slots, *pools)
         self._cache = resident.lend_cache(self)
         self._launch = Launcher(device.index, kernels.STEP, pools, grammar, sequences, self._cache)
@@ -125,10 +125,10 @@ def apply_mask_cuda(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
         )
 
 
-def load_step_kernels(device: torch.device) -> None:
-    """Raises whatever keeps them from being built for this GPU."""
-    for kernel in kernels.STEP:
-        load(kernel, _indexed(device).index)
+def fits(guide: Guide, device: torch.device) -> bool:
+    """Whether a block's shared memory holds the guide's largest state."""
+    pools = kernels.step_pools(int(guide._tables[Header.STATE_WORDS]))
+    return max(pools) <= largest_pool(_indexed(device).index)
 
 
 class _Resident:

@@ -1,7 +1,5 @@
 """transformers' `generate` gives the same tokens with CUDA masks, and its plain loop never reads the GPU."""
 
-import warnings
-
 import pytest
 import torch
 from cuda_support import device, needs_gpu  # noqa: F401
@@ -46,7 +44,7 @@ def generate(guide, device, monkeypatch):
         torch.manual_seed(1)
         with monkeypatch.context() as patch:
             if masks != device.type:
-                patch.setattr(host, "mask_device", lambda _: masks)
+                patch.setattr(host, "mask_device", lambda *_: masks)
             out = model.generate(
                 ids, logits_processor=processors, output_scores=True, return_dict_in_generate=True, **options
             )
@@ -108,15 +106,45 @@ def test_cuda_masks_in_generate_make_no_host_wait(guide, generate):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize(("installed", "cause"), [(False, "not installed"), (True, "OSError: no compiler")])
-def test_cuda_logits_get_host_masks_and_one_warning_without_the_kernels(monkeypatch, installed, cause):
-    def load(device):
-        raise OSError("no compiler")
+@pytest.fixture
+def untried(device, monkeypatch):
+    """A GPU for which no host has asked yet. In the simulator, tensors that are sent to it stay here."""
+    monkeypatch.setattr(_devices, "_trusted", {})
+    if device.type == "cpu":
+        monkeypatch.setattr(_devices, "TRIAL_STEPS", 4)
+        monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone())
+    return torch.device("cuda", 0)
 
-    monkeypatch.setattr(_devices, "find_spec", lambda name: installed)
-    monkeypatch.setattr("maskdecode.cuda_batch.load_step_kernels", load)
-    absent = torch.device("cuda", 100 + installed)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [_devices.mask_device(absent) for _ in range(2)] == ["cpu", "cpu"]
-    assert [cause in str(warning.message) for warning in caught] == [True]
+
+@pytest.mark.filterwarnings("error::maskdecode.MaskdecodeWarning")
+def test_cuda_kernels_pass_their_trial_and_draw_no_random_numbers(guide, untried):
+    before = torch.get_rng_state()
+    assert _devices.mask_device(untried, guide) == untried
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def no_compiler(*_):
+    raise OSError("no compiler")
+
+
+@pytest.mark.parametrize(
+    ("target", "broken", "cause"),
+    [
+        ("maskdecode.hosts._devices.find_spec", lambda name: None, "extra is not installed"),
+        ("maskdecode.cuda_batch.Launcher", no_compiler, "OSError: no compiler"),
+        ("maskdecode.cuda_batch.CudaBatch.step", lambda *_: None, "a wrong mask"),
+    ],
+    ids=["absent", "unbuilt", "wrong"],
+)
+def test_cuda_logits_get_host_masks_and_one_warning(guide, untried, monkeypatch, target, broken, cause):
+    monkeypatch.setattr(target, broken)
+    with pytest.warns(md.MaskdecodeWarning, match=cause) as caught:
+        assert [_devices.mask_device(untried, guide) for _ in range(2)] == ["cpu", "cpu"]
+    assert [warning.category for warning in caught].count(md.MaskdecodeWarning) == 1
+
+
+def test_cuda_logits_get_host_masks_for_a_guide_too_large_for_the_device(guide, untried):
+    wide = {"name": "f", "parameters": {"properties": {f"k{key}": {"type": "null"} for key in range(8_000)}}}
+    with pytest.warns(md.MaskdecodeWarning, match="too many keys"):
+        assert _devices.mask_device(untried, md.compile([wide], guide.tokenizer)) == "cpu"
+    assert _devices.mask_device(untried, guide) == untried

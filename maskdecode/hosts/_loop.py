@@ -36,7 +36,7 @@ class Loop:
 def looping_processors() -> LogitsProcessorList | None:
     """The list through which that loop has called the caller. None for a call from anywhere else."""
     through = sys._getframe(1).f_back
-    if through and through.f_code is LogitsProcessorList.__call__.__code__:
-        if through.f_back and through.f_back.f_code.co_qualname == "GenerationMixin._sample":
-            return through.f_locals["self"]
-    return None
+    if not (through and through.f_back and through.f_code is LogitsProcessorList.__call__.__code__):
+        return None
+    is_looping = through.f_back.f_code.co_qualname == "GenerationMixin._sample"
+    return through.f_locals["self"] if is_looping else None

@@ -55,9 +55,10 @@ class Processor(LogitsProcessor):
         """Makes the next call a new prompt, whatever it looks like."""
         self._trail: Trail | None = None
         self._prompts = np.empty((0, 0), np.int64)
+        self._undoable = 0
         self._loop: Loop | None = None
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         # transformers keeps `scores` for `output_logits` and for later drafts.
         masked = torch.empty_like(scores)
         if self._loop and self._loop.goes_on(looping_processors(), input_ids):
@@ -150,7 +151,8 @@ class Processor(LogitsProcessor):
         choices = [self._choices[group] for group in groups]
         self._device = scores.device
         self._history = DRAFT_HISTORY if len(ids) == 1 else 1
-        self._rows = self._guide.batch(choices, device=mask_device(scores.device), history=self._history)
+        where = mask_device(scores.device, self._guide)
+        self._rows = self._guide.batch(choices, device=where, history=self._history)
         if not self._replay(prompts, ids, groups):
             prompts = ids.copy()  # the caller may write to its buffer
             self._check_prompts(prompts, groups)
@@ -159,7 +161,7 @@ class Processor(LogitsProcessor):
             if self._budget:
                 self._budget.start(groups, prompts)
         self._rows.step(scores, out=masked)
-        self._prompts, self._undoable = prompts, 0
+        self._prompts = prompts
         self._remember(ids)
 
     def _replay(self, prompts: np.ndarray, ids: np.ndarray, groups: list[int]) -> bool:

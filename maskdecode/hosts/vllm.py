@@ -161,7 +161,8 @@ class ToolCallProcessor(LogitsProcessor):
         guide = benches[0].guide if benches else self._guide(catalog)
         slots, device = self._requests.max_num_reqs, self._requests.device
         size = min(benches[-1].size * GROWTH if benches else GROWTH, slots)
-        batch = guide.batch([md.none()] * size, device=mask_device(device), history=max(self._drafts, 1))
+        where = mask_device(device, guide)
+        batch = guide.batch([md.none()] * size, device=where, history=max(self._drafts, 1))
         nobody = torch.full((slots,), -1, dtype=torch.int32, device=device)
         bench = _Bench(catalog, guide, batch, size, list(range(size)), nobody)
         self._benches[catalog] = [*benches, bench]
@@ -175,5 +176,6 @@ class ToolCallProcessor(LogitsProcessor):
     def _warm_up(self) -> None:
         """Reads the tokenizer and compiles the kernels at start-up, before any request has to wait."""
         device = self._requests.device
-        batch = self._compile(Catalog("[]", ())).batch([md.none()], device=mask_device(device))
+        guide = self._compile(Catalog("[]", ()))
+        batch = guide.batch([md.none()], device=mask_device(device, guide))
         batch.step(torch.zeros(1, self._requests.vocab_size, device=device))

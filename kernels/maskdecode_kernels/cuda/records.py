@@ -117,7 +117,7 @@ class Entry:
 
 @constants
 class Move:
-    """Where a token led from a state. A Move is emptied in one step, written in a later one, and then read."""
+    """Where a token led from a state. It is emptied in one step, written in a later one, and then read."""
 
     STAMP = 0  # twice the clock at its last change, plus one if it is full
     TOKEN = 1
