@@ -8,6 +8,7 @@ from numba import cuda, types
 
 from maskdecode_kernels.cuda.memory import atomic_swap, region
 from maskdecode_kernels.cuda.moves import spell, take
+from maskdecode_kernels.cuda.overlap import let_next_kernel_start
 from maskdecode_kernels.cuda.records import (
     ANY_CHOICE,
     WAYS,
@@ -116,6 +117,7 @@ def advance_rows(
     grammar: Grammar, sequences: Sequences, cache: Cache, scores: Scores, tokens: Column, rows: Column
 ) -> None:
     """The kernel. It waits on one load after another, so each is started as early as it can be."""
+    let_next_kernel_start()
     pool = region(cuda.shared.array(0, types.int64), 0, np.int64)
     index, thread = word(cuda.blockIdx.x), word(cuda.threadIdx.x)
     row, token, clock = item_of(rows, index, index), item_of(tokens, index, NO_TOKEN), cache.clock[0]

@@ -13,22 +13,27 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from maskdecode_kernels.cuda import overlap
 from maskdecode_kernels.cuda.build import Kernel, argument_classes, cached_cubin, entry_name
 
 _Attribute = driver.CUdevice_attribute
 
 
 class Launcher:
-    """Launches, one after the other, kernels that take the same arguments."""
+    """Launches, one after the other, kernels that take the same arguments.
+
+    Each but the first must call `wait_for_last_kernel`.
+    """
 
     def __init__(
         self, device: int, kernels: Sequence[Kernel], pool_words: Sequence[int], *fixed: tuple[Any, ...]
     ) -> None:
         """`fixed` are the leading arguments. Their pointers are objects with a `data_ptr`."""
         self._context, self._fixed = _primary_context(device), fixed
+        may_overlap = _capability(device) >= overlap.FIRST_CAPABILITY
         self._kernels = [
-            (load(kernel, device), kernel.threads, 8 * words)
-            for kernel, words in zip(kernels, pool_words, strict=True)
+            (_load(kernel, device), _configuration(kernel, words, overlaps=may_overlap and place > 0))
+            for place, (kernel, words) in enumerate(zip(kernels, pool_words, strict=True))
         ]
         leading = [field if isinstance(field, int) else field.data_ptr() for part in fixed for field in part]
         count = sum(len(part._fields) for part in argument_classes(kernels[0]))
@@ -45,16 +50,14 @@ class Launcher:
             self._write(self._words, self._offset, *fields)
             _checked(driver.cuCtxPushCurrent(self._context))
             try:
-                for (function, threads, pool), grid in zip(self._kernels, blocks, strict=True):
-                    _checked(
-                        driver.cuLaunchKernel(
-                            function, grid, 1, 1, threads, 1, 1, pool, stream, self._parameters, 0
-                        )
-                    )
+                for (function, configuration), grid in zip(self._kernels, blocks, strict=True):
+                    configuration.gridDimX, configuration.hStream = grid, stream
+                    _checked(driver.cuLaunchKernelEx(configuration, function, self._parameters, 0))
             finally:
                 driver.cuCtxPopCurrent()
 
 
+@cache
 def largest_pool(device: int) -> int:
     """The most words of shared memory that a block can have."""
     return _attribute(device, _Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) // 8
@@ -72,10 +75,26 @@ def _attribute(device: int, attribute: Any) -> int:
 
 
 @cache
-def load(kernel: Kernel, device: int) -> Any:
+def _capability(device: int) -> tuple[int, int]:
     major = _attribute(device, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
-    minor = _attribute(device, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
-    code = cached_cubin(kernel, (major, minor))
+    return major, _attribute(device, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+
+
+def _configuration(kernel: Kernel, pool_words: int, *, overlaps: bool) -> Any:
+    configuration = driver.CUlaunchConfig()
+    configuration.gridDimY = configuration.gridDimZ = configuration.blockDimY = configuration.blockDimZ = 1
+    configuration.blockDimX, configuration.sharedMemBytes = kernel.threads, 8 * pool_words
+    if overlaps:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        configuration.attrs, configuration.numAttrs = [attribute], 1
+    return configuration
+
+
+@cache
+def _load(kernel: Kernel, device: int) -> Any:
+    code = cached_cubin(kernel, _capability(device))
     _checked(driver.cuCtxPushCurrent(_primary_context(device)))
     try:
         function = _checked(

@@ -14,6 +14,7 @@ from numba import cuda, types
 
 from maskdecode_kernels.containers import has
 from maskdecode_kernels.cuda.memory import atomic_add, region
+from maskdecode_kernels.cuda.overlap import wait_for_last_kernel
 from maskdecode_kernels.cuda.records import (
     ANY_CHOICE,
     Block,
@@ -245,10 +246,11 @@ def mask_rows(
     """The kernel."""
     pool = region(cuda.shared.array(0, types.int64), 0, np.int64)
     block, thread, bits = word(cuda.blockIdx.x), word(cuda.threadIdx.x), region(pool, Pool.SIZE, np.int32)
-    if block == 0 and thread == Block.MASK_THREADS - 1:
-        atomic_add(cache.clock, 0, 1)
     index, first = span_of(scores, block)
     row = item_of(rows, index, index)
+    wait_for_last_kernel()
+    if block == 0 and thread == Block.MASK_THREADS - 1:
+        atomic_add(cache.clock, 0, 1)
     is_used, number, is_miss = 0 <= row < sequences.size, 0, 0
     if is_used:
         plan = plan_of(grammar, sequences, row)

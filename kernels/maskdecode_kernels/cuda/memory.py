@@ -20,7 +20,7 @@ _GLOBAL_MEMORY = 1  # NVVM's address space
 _SIMULATED_ATOMICS = threading.Lock()
 
 
-def _compiled_as(implementation: Callable[..., Any]) -> Callable[[Function], Function]:
+def compiled_as(implementation: Callable[..., Any]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         overload(function, target="cuda", strict=False, jit_options={"forceinline": True})(
             lambda *_: implementation
@@ -40,7 +40,7 @@ def _global_pointer(_: Any, address: Any, dtype: Any) -> Any:
     return types.CPointer(dtype.dtype)(types.int64, dtype), generate
 
 
-@_compiled_as(lambda address, length, dtype: _global_pointer(address, dtype))
+@compiled_as(lambda address, length, dtype: _global_pointer(address, dtype))
 def items_at(address: int, length: int, dtype: type) -> Words:
     return view(address, length, dtype)
 
@@ -58,7 +58,7 @@ def _inner_pointer(_: Any, words: Any, start: Any, dtype: Any) -> Any:
     return types.CPointer(dtype.dtype)(words, types.int64, dtype), generate
 
 
-@_compiled_as(lambda words, start, dtype: _inner_pointer(words, start, dtype))
+@compiled_as(lambda words, start, dtype: _inner_pointer(words, start, dtype))
 def region(words: Words, start: int, dtype: type) -> Words:
     """What lies from `words[start]` on, read as `dtype`."""
     return words[start:].view(dtype)
@@ -74,7 +74,7 @@ def _atomic(operation: str) -> Any:
 
         return words.dtype(words, types.int64, words.dtype), generate
 
-    return _compiled_as(lambda words, index, value: update(words, index, value))
+    return compiled_as(lambda words, index, value: update(words, index, value))
 
 
 @_atomic("add")
@@ -118,7 +118,7 @@ def _blend(_: Any, target: Any, source: Any, start: Any, kept: Any, banned: Any)
     return types.void(target, source, types.int64, types.int32, target.dtype), generate
 
 
-@_compiled_as(lambda target, source, start, kept, banned: _blend(target, source, start, kept, banned))
+@compiled_as(lambda target, source, start, kept, banned: _blend(target, source, start, kept, banned))
 def blend(target: Words, source: Words, start: int, kept: int, banned: int) -> None:
     """Write an aligned vector: the source's items where `kept` has a one, else `banned`."""
     lanes = np.arange(VECTOR_BYTES // target.itemsize)

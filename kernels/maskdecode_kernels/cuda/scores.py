@@ -66,8 +66,12 @@ def _mask_items(
         kept = bits[place >> SET_SHIFT] >> (place & 31) & all_kept
         if kept == 0:  # as a constant, so that the source is not read
             blend(target, source, first + place, 0, scores.banned)
-        elif copies or kept != all_kept:
+        elif copies:
             blend(target, source, first + place, kept, scores.banned)
+        elif kept != all_kept:  # one by one, since a store waits for nothing and a load does
+            for lane in range(lanes):
+                if not kept >> lane & 1:
+                    target[first + place + lane] = scores.banned
         place += Block.MASK_THREADS * lanes
     place = in_vectors + thread
     while place < count:
