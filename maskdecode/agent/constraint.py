@@ -10,6 +10,7 @@ import torch
 from maskdecode.agent.steering import SteeringMeter
 from maskdecode.apply import apply_mask
 from maskdecode.errors import MaskdecodeWarning, MaskError
+from maskdecode.finishing import Finisher
 from maskdecode.reply import Reply
 
 if TYPE_CHECKING:
@@ -22,13 +23,8 @@ class Constraint:
     def __init__(self, guide: "Guide", choice: Any, prompt: Sequence[int], budget: int | None) -> None:
         self.matcher = guide.matcher(choice, after=prompt)
         self.steering = SteeringMeter(guide)
-        self._finisher = None
-        if budget is not None:
-            from maskdecode.finishing import Finisher
-
-            self._finisher = Finisher(self.matcher, budget)
+        self._finisher = None if budget is None else Finisher(self.matcher, budget)
         self._position = len(prompt)
-        self._width = guide.vocab_size
         self._first_cut: int | None = None  # the first call that the budget may have changed
         self._bitmask = torch.zeros((1, (guide.vocab_size + 31) // 32), dtype=torch.int32)
         self.matcher.fill(self._bitmask[0])
@@ -51,7 +47,8 @@ class Constraint:
         """Accept and return the tokens, at most `room`, that need no model."""
         taken = []
         for token in self.matcher.forced()[:room]:
-            if not self._fits(token):
+            # A forced token is the template's spelling, which is not always the shortest.
+            if self._finisher and not self._finisher.fits(token):
                 break
             self.accept(token)
             taken.append(token)
@@ -59,7 +56,7 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         before = self.matcher.part
-        if (self._finisher or self.matcher).accept(token) is False:
+        if not (self._finisher or self.matcher).accept(token):
             raise MaskError(f"Token {token} was chosen though masked. Check the model's logits for NaN.")
         self.steering.note(self._position, token, self._bitmask, before, self.matcher.part)
         self._position += 1
@@ -81,13 +78,3 @@ class Constraint:
         ]
         text_was_cut = cut is not None and not calls
         return dataclasses.replace(reply, calls=calls, truncated=reply.truncated or text_was_cut)
-
-    def _fits(self, token: int) -> bool:
-        """A forced token is the template's spelling, which is not always the shortest."""
-        if self._finisher is None:
-            return True
-        scores = torch.zeros((1, self._width))
-        scores[0, token] = 1.0
-        apply_mask(scores, self._bitmask)
-        self._finisher.fork().restrict(scores[0])
-        return bool(scores[0, token] > 0)

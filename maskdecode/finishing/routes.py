@@ -64,7 +64,8 @@ class Routes:
 
     def _is_legal(self, route: Route | None, state: Snapshot | None) -> bool:
         while route and state:
-            route, state = route.rest, self.stepper.after_token(state, route.token)
+            state = self.stepper.after_token(state, route.token)
+            route = route.rest
         return state is not None
 
     def _search(self, state: Snapshot, limit: int, effort: int) -> Route | None:

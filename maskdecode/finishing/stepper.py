@@ -53,7 +53,7 @@ class Stepper:
 
     def __init__(self, matcher: Matcher) -> None:
         self.guide = guide = matcher._guide
-        self.tables = memoryview(guide._tables)
+        self.tables = guide._tables.data
         self.spell = _speller_of(guide)
         self._matcher = matcher._copy()
         self._addresses, self._state = self._matcher._addresses, self._matcher._state
