@@ -2,17 +2,19 @@
 
 import json
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Event
-from maskdecode.agent.policy import Chooser, bind_policy
 
 CATALOGS = 8
 """Compiled catalogs kept per model. Frameworks send their tools anew with every request."""
+
+Chooser = Callable[[Sequence[Event]], Any]
+"""A `Policy`, or a plain function in its place."""
 
 
 @dataclass
@@ -66,6 +68,11 @@ class LocalModel:
         finish: bool = False,
         **decoder_options: Any,
     ) -> None:
+        if policy is not None and not callable(policy):
+            raise md.ChoiceError(
+                f"A policy is a Policy or a function from events to a choice, not a {type(policy).__name__}. "
+                "For one fixed choice, pass `lambda events: choice`."
+            )
         self._budget = {"max_new_tokens": max_new_tokens, "finish": finish}
         self._tokenizer, self._policy = tokenizer, policy
         self._compile_options = dict(compile_options or {})
@@ -85,9 +92,11 @@ class LocalModel:
     ) -> Answer:
         """Decodes under both `choice` and the policy. `options` are those of `Decoder.generate`."""
         with self._lock:
-            guide, policy = self._catalog(json.dumps(tools))
+            guide = self._catalog(json.dumps(tools))
             if tools and self._policy is not None:
-                choice = _both(guide, choice, policy(transcript.events), answer_tools)
+                if (wanted := self._policy(transcript.events)) is None:  # which would allow every tool
+                    raise md.ChoiceError("The policy function returned None. Return a choice on every path.")
+                choice = _both(guide, choice, md.as_choice(wanted), answer_tools)
             prompt = guide.prompt(transcript.messages, choice, **self._template_options)
             before = self.decoder.stats
             reply = self._decode(prompt, choice, stop, guide=guide, **self._budget | options)
@@ -109,9 +118,11 @@ class LocalModel:
             if places := [text.index(sequence) for sequence in stop if sequence in text]:
                 return md.Reply(text=text[: min(places)])
 
-    def _compile(self, tools: str) -> tuple[md.Guide, Chooser]:
+    def _compile(self, tools: str) -> md.Guide:
         guide = md.compile(json.loads(tools), self._tokenizer, **self._compile_options)
-        return guide, bind_policy(self._policy if guide.tools else None, guide)
+        if guide.tools and isinstance(self._policy, md.Policy):
+            self._policy.bind(guide)
+        return guide
 
 
 def _both(guide: md.Guide, asked: md.Choice, policy: md.Choice, answer_tools: Collection[str]) -> md.Choice:

@@ -20,6 +20,8 @@ class Trail:
     def __init__(self, ids: np.ndarray, groups: Sequence[int]) -> None:
         """A row may descend only from a row of the same group."""
         self._groups = groups
+        self._marks: list[int] = []
+        self._known: list[list[int]] = []  # for each row, its marks and then its window
         self.length = ids.shape[1]
         start = max(self.length - WINDOW, 0)
         columns = [*sorted(_partings_of_long(ids[:, :start])), *range(start, self.length)]

@@ -23,10 +23,13 @@ from pydantic_ai.settings import ModelSettings, ToolOrOutput
 from pydantic_ai.usage import RequestUsage
 
 import maskdecode as md
-from maskdecode.agent.policy import Chooser
-from maskdecode.hosts._local import LocalModel, Transcript
+from maskdecode.hosts._local import Chooser, LocalModel, Transcript
 
 __all__ = ["MaskedModel"]
+
+
+class _Notice(parts.UserPromptPart):
+    """What pydantic-ai says in the user's voice, such as a validator's feedback. It is no `user` event."""
 
 
 class MaskedModel(Model):
@@ -65,6 +68,28 @@ class MaskedModel(Model):
     def stats(self) -> Any:
         """Tokens reused from the KV cache, prefilled, forced and sampled so far."""
         return self._local.decoder.stats
+
+    def prepare_messages(
+        self,
+        messages: list[parts.ModelMessage],
+        model_request_parameters: ModelRequestParameters | None = None,
+    ) -> list[parts.ModelMessage]:
+        """Marks the user prompts that preparing adds. It may rewrite the real ones, but not their times."""
+        times = {
+            part.timestamp for each in messages for part in each.parts if type(part) is parts.UserPromptPart
+        }
+
+        def marked(part: parts.ModelRequestPart) -> parts.ModelRequestPart:
+            if isinstance(part, parts.UserPromptPart) and part.timestamp not in times:
+                return _Notice(part.content, timestamp=part.timestamp)
+            return part
+
+        return [
+            replace(each, parts=list(map(marked, each.parts)))
+            if isinstance(each, parts.ModelRequest)
+            else each
+            for each in super().prepare_messages(messages, model_request_parameters)
+        ]
 
     async def request(
         self,
@@ -183,7 +208,7 @@ def _transcript(instructions: Sequence[str], messages: Sequence[parts.ModelMessa
                 case parts.SystemPromptPart():
                     transcript.system(part.content)
                 case parts.UserPromptPart():
-                    transcript.user(_text(part.content))
+                    transcript.user(_text(part.content), from_framework=isinstance(part, _Notice))
                 case parts.ToolReturnPart() if not part.files:
                     call = md.Call(part.tool_name, {}, part.tool_call_id)
                     transcript.result([call], part.model_response_str(), failed=part.outcome != "success")

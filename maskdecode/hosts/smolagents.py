@@ -14,9 +14,7 @@ from smolagents import ChatMessage, MessageRole, Model, TokenUsage, Tool
 from smolagents.models import get_tool_json_schema
 
 import maskdecode as md
-from maskdecode.agent.policy import Chooser
-from maskdecode.choice import as_choice
-from maskdecode.hosts._local import LocalModel, Transcript
+from maskdecode.hosts._local import Chooser, LocalModel, Transcript
 
 __all__ = ["MaskedModel"]
 
@@ -45,7 +43,7 @@ class MaskedModel(Model):
     ) -> None:
         super().__init__(model_id=model.name_or_path)
         self._local = LocalModel(model, tokenizer, policy, compile_options, template_options, **options)
-        self._choice, self._parallel = as_choice(tool_choice), parallel_tool_calls
+        self._choice, self._parallel = md.as_choice(tool_choice), parallel_tool_calls
 
     @property
     def stats(self) -> Any:
@@ -62,11 +60,11 @@ class MaskedModel(Model):
     ) -> ChatMessage:
         if response_format is not None:
             raise md.MaskdecodeError("MaskedModel masks tool calls only: use a tool, not response_format.")
-        choice = as_choice(options.pop("tool_choice", self._choice))
+        choice = md.as_choice(options.pop("tool_choice", self._choice))
         if not self._parallel:
             choice = replace(choice, max_calls=1)
         tools = [get_tool_json_schema(tool) for tool in tools_to_call_from or ()]
-        if not tools:  # a plan, a summary or a CodeAgent's code.
+        if not tools:  # a plan, a summary or a CodeAgent's code
             choice = md.none(max_thinking=choice.max_thinking)
         answer = self._local.answer(
             _transcript(messages), tools, choice, ["final_answer"], stop_sequences or (), **options

@@ -1,3 +1,4 @@
+import ast
 import copy
 import importlib
 import runpy
@@ -61,6 +62,20 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
     monkeypatch.delitem(sys.modules, f"maskdecode.hosts.{module}", raising=False)
     with pytest.raises(ModuleNotFoundError, match=rf"pip install '\.\[{extra}\]'"):
         importlib.import_module(f"maskdecode.hosts.{module}")
+
+
+@pytest.mark.parametrize("module", ["smolagents", "pydantic_ai", "vllm", "_local", "_request"])
+def test_adapters_use_only_the_public_api(module):
+    public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
+    for node in ast.walk(ast.parse((Path(md.__file__).parent / "hosts" / f"{module}.py").read_text())):
+        match node:
+            case ast.ImportFrom(module=source) if source.startswith("maskdecode"):
+                if not source.startswith("maskdecode.hosts."):
+                    assert {alias.name for alias in node.names} <= set(public.get(source, ()))
+            case ast.Attribute(value=ast.Name(id="md")):
+                assert node.attr in md.__all__
+            case ast.Attribute(attr=name) if name.startswith("_") and not name.endswith("__"):
+                assert ast.unparse(node.value) == "self"
 
 
 class TestOutlines:
@@ -142,9 +157,21 @@ class TestSmolagents:
         stop = next(letter for letter in whole[3:] if letter.isascii())
         assert local.generate(messages, stop_sequences=[stop]).content == whole.partition(stop)[0]
 
+    @pytest.mark.parametrize(
+        ("policy", "message"),
+        [(lambda events: None, "returned None"), (md.Policy({"a": only("rign")}), "ring")],
+    )
+    def test_a_bad_policy_is_refused_before_decoding(self, smolagents, masked, policy, message):
+        local = masked(policy=policy)
+        with pytest.raises(md.ChoiceError, match=message):
+            local.generate([{"role": "user", "content": "Hi"}], tools_to_call_from=[smolagents.tool(ring)])
+        assert local.stats.passes == 0
+
     def test_bad_input(self, masked):
         with pytest.raises(md.MaskdecodeError, match="temprature"):
             masked(temprature=1)
+        with pytest.raises(md.ChoiceError, match="lambda events"):
+            masked(policy=md.required())
         with pytest.raises(md.MaskdecodeError, match="text only"):
             masked().generate([{"role": "user", "content": [{"type": "image", "image": None}]}])
 
@@ -183,6 +210,22 @@ class TestPydanticAi:
             *(Event("call", "knock"), Event("failure", "knock")),
             *(Event("call", "ring"), Event("success", "ring")),
         ]
+
+    def test_only_the_user_makes_user_events(self, pydantic_ai, masked):
+        seen, refusals = [], [pydantic_ai.ModelRetry("Once more.")]
+        local = masked(policy=recording(seen, *[ANSWER] * 3), max_new_tokens=8, finish=True)
+        agent = pydantic_ai.Agent(local, tools=[ring])
+
+        @agent.output_validator
+        def refuse_once(text: str) -> str:
+            if refusals:
+                raise refusals.pop()
+            return text
+
+        history = agent.run_sync("<pyai:retry_feedback>Mine.</pyai:retry_feedback>").all_messages()
+        reminder = pydantic_ai.ModelRequest([pydantic_ai.SystemPromptPart("Be brief.")])
+        agent.run_sync("Again.", message_history=[*history, reminder])
+        assert [event.kind for event in seen] == ["user", "text", "text", "user"]
 
     def test_tool_choice(self, pydantic_ai, masked, monkeypatch):
         from pydantic_ai.direct import model_request_sync
