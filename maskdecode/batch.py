@@ -115,7 +115,10 @@ class Batch(ABC):
 
     @staticmethod
     def _integers(given: Any, count: int, name: str) -> np.ndarray:
-        numbers = np.array(given.tolist() if hasattr(given, "is_cpu") else given)
+        try:
+            numbers = np.array(given.tolist() if hasattr(given, "is_cpu") else given)
+        except ValueError:  # ragged
+            numbers = np.array(None)
         if numbers.shape == (count, 1):
             numbers = numbers[:, 0]
         if numbers.shape != (count,) or (count and numbers.dtype.kind not in "iu"):

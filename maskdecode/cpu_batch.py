@@ -52,10 +52,12 @@ class CpuBatch(Batch):
         else:
             rows = self._every_row
         tokens = np.full(count, NO_TOKEN) if tokens is None else self._integers(tokens, count, "tokens")
-        if is_on_cpu(logits):
-            self._step(rows, tokens, describe(logits, out), count * logits.shape[1])
-        else:
+        if not is_on_cpu(logits):
             self._step_elsewhere(rows, tokens, logits, out)
+            return
+        self._step(rows, tokens, describe(logits, out), count * logits.shape[1])
+        if out is not logits and rows is not self._every_row:
+            out[rows < 0] = logits[rows < 0]
 
     @property
     def overruled(self) -> np.ndarray:
@@ -94,7 +96,7 @@ class CpuBatch(Batch):
         """For logits on a device that has no kernel of ours: upload the masks, and let torch apply them."""
         import torch
 
-        masks = np.full((len(rows), -(-self._guide.vocab_size // 32)), -1, np.int32)
+        masks = np.full((len(rows), self._guide._mask_words), -1, np.int32)
         self._step(rows, tokens, (0, 0, 0, 0, 0, 0, masks.ctypes.data, masks.shape[1], 1), 0)
         legal = unpack(torch.from_numpy(masks).to(logits.device), logits.shape[1])
         is_used = torch.from_numpy(rows >= 0).to(logits.device)[:, None]

@@ -87,6 +87,7 @@ class Guide:
         self._vocabulary = vocabulary = read_vocabulary(tokenizer)
         self.tools, self.tokenizer, self.format = tools, tokenizer, format
         self.vocab_size = _checked_width(vocab_size, vocabulary)
+        self._mask_words = -(-self.vocab_size // 32)
         self.eos_token_ids = _checked_ends(eos_token_ids, tokenizer, vocabulary, self.vocab_size)
         self._undeclared_keys, self._key_order = undeclared_keys, key_order
 
@@ -151,7 +152,7 @@ class Guide:
             return CpuBatch(self, choices, history)
         if kind != "cuda":
             raise MaskdecodeError(
-                f'A batch is kept on "cpu" or "cuda", not {device!r}. One on the CPU masks logits on any device.'
+                f'A batch is kept on "cpu" or "cuda", not {device!r}. One on the CPU masks logits anywhere.'
             )
         import torch
 

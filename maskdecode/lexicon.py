@@ -1,5 +1,6 @@
 """A vocabulary as the arrays that the kernels read. The costly ones are made once for each tokenizer."""
 
+import re
 import threading
 import warnings
 import weakref
@@ -41,6 +42,8 @@ class TokenIndex:
         self._text = self._sorted[self._is_text[self._sorted]]
         self._twins = np.full(len(spellings), -1, np.int32)
         self.lexicon = lru_cache(maxsize=16)(self._lexicon)
+        singles = self._text[self._lengths[self._text] == 1].tolist()
+        self.byte_tokens = {spellings[token][0]: token for token in singles}
         self._warn_of_missing_bytes()
 
     def longer_than(self, prefix: bytes) -> np.ndarray:
@@ -76,7 +79,16 @@ class TokenIndex:
             np.array(reading.end_ids, np.int32),
             build_trie(self._bytes, self._offsets, np.array(tags, np.int32), self._twins),
             tuple(with_tags(slices[part]) for part in range(Slice.COUNT)),
+            self._quotes_end_no_word,
         )
+
+    @cached_property
+    def _quotes_end_no_word(self) -> bool:
+        return not any(re.search(rb'(?s)[0-9A-Za-z].*"', self._spellings[t]) for t in self._holding(b'"'))
+
+    def _holding(self, some_bytes: bytes) -> list[int]:
+        places = np.flatnonzero(np.isin(self._bytes, list(some_bytes)))
+        return np.unique(np.searchsorted(self._offsets, places, side="right") - 1).tolist()
 
     @cached_property
     def _every_token(self) -> SliceArrays:
@@ -99,8 +111,7 @@ class TokenIndex:
         """A token is free unless it could complete a tag: it holds one, or starts with the end of one."""
         costs = np.where(self._is_text, 0, Slice.NEVER).astype(np.int32)
         endings = tuple(tag[start:] for tag in tags for start in range(len(tag)))
-        last_bytes = np.flatnonzero(np.isin(self._bytes, [tag[-1] for tag in tags]))
-        for token in np.unique(np.searchsorted(self._offsets, last_bytes, side="right") - 1).tolist():
+        for token in self._holding(bytes(tag[-1] for tag in tags)):
             spelling = self._spellings[token]
             if self._is_text[token] and (spelling.startswith(endings) or any(t in spelling for t in tags)):
                 costs[token] = Slice.TRY
@@ -112,8 +123,7 @@ class TokenIndex:
         return SliceArrays(costs, masks_by_cost(costs), trie, int(self._lengths[tried].max(initial=0)))
 
     def _warn_of_missing_bytes(self) -> None:
-        single = self._bytes[self._offsets[:-1][self._is_text & (self._lengths == 1)]]
-        if missing := bytes(sorted({*range(0x20, 0x7F), 0x0A} - set(single.tolist()))).decode():
+        if missing := bytes(sorted({*range(0x20, 0x7F), 0x0A} - set(self.byte_tokens))).decode():
             warnings.warn(
                 f"The tokenizer has no token for {missing!r} alone, so a call that needs one of those may "
                 "come to a point where no token is legal. Its row is then marked as failed.",

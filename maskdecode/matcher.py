@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import operator
 from array import array
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from maskdecode.errors import ChoiceError, MaskError
 from maskdecode.scores import type_name
 from maskdecode.starts import Start
-from maskdecode_kernels.cpu import Verdict, accept, fill, forced_bytes
+from maskdecode_kernels.cpu import Verdict, accept, address_of_row, fill, forced_bytes
+from maskdecode_kernels.jit import unchecked
 from maskdecode_kernels.layout import Markup, Phase, Role, State
 
 if TYPE_CHECKING:
@@ -25,18 +27,22 @@ CHECKPOINT_LEAD = 32
 """A rollback replays tokens from a saved state, and saves one this far back for the rollbacks to come."""
 
 _ROLE_PARTS: dict[int, Part] = {Role.PROSE: "text", Role.THINKING: "thinking", Role.TAG: "markup"}
+_NO_ROW = object()
 _ACCEPTED, _REFUSED = Verdict.ACCEPTED, Verdict.REFUSED
 
 
 class Matcher:
     """Made by `Guide.matcher`. One thread at a time may use it."""
 
-    __slots__ = ("_addresses", "_checkpoints", "_guide", "_start", "_state", "_tokens")
+    __slots__ = ("_accept", "_checkpoints", "_fill", "_guide", "_row", "_row_address", "_start", "_state", "_tokens")
 
     def __init__(self, guide: Guide, start: Start, prefill: list[int]) -> None:
         self._guide, self._start = guide, start
         self._state = start.state[:]
-        self._addresses = guide._context.address, start.allowed.buffer_info()[0], self._state.buffer_info()[0]
+        addresses = self._addresses
+        self._fill, self._accept = partial(unchecked(fill), *addresses), partial(unchecked(accept), *addresses)
+        self._row: object = _NO_ROW  # the last one filled: while it is held, its address stays good
+        self._row_address = 0
         self._tokens = array("i")
         if prefill:
             self._read_prefill(prefill)
@@ -44,20 +50,16 @@ class Matcher:
 
     def fill(self, row: Any) -> None:
         """Write which tokens are legal now: token `t` is bit `t % 32` of the int32 `row[t // 32]`."""
-        context, allowed, state = self._addresses
-        try:
-            if fill(context, allowed, state, row if type(row) is np.ndarray else row.numpy()):
-                return
-        except (TypeError, AttributeError, RuntimeError):
-            pass
-        self._fill_unusual(row)
+        if row is self._row or self._hold(row):
+            self._fill(self._row_address)
+        else:
+            self._fill_unusual(row)
 
     def accept(self, token: int) -> bool:
         """Advance by `token` if it is legal. If it is not, nothing changes."""
-        context, allowed, state = self._addresses
         if type(token) is not int or not 0 <= token < 0x7FFFFFFF:
             token = self._token_id(token)
-        verdict = accept(context, allowed, state, token)
+        verdict = self._accept(token)
         if verdict == _ACCEPTED:
             self._tokens.append(token)
             return True
@@ -90,16 +92,12 @@ class Matcher:
         if not ahead or 0x80 <= ahead[0] < 0xC0:  # within a character there is no text to tokenize
             return []
         vocabulary, trial = self._guide._vocabulary, self._copy()
-        row = np.empty(-(-self._guide.vocab_size // 32), np.int32)
+        settled = ahead[: self._settled_length(ahead)]
         for token in vocabulary.encode(codecs.utf_8_decode(ahead)[0], self._guide._tags):
-            if len(longer := self._guide._index.longer_than(ahead)):
-                trial.fill(row)
-                if (row[longer >> 5] >> (longer & 31) & 1).any():
-                    break
             spelling = vocabulary.spellings[token]
-            if token >= self._guide.vocab_size or not ahead.startswith(spelling) or not trial.accept(token):
+            if token >= self._guide.vocab_size or not settled.startswith(spelling) or not trial.accept(token):
                 break
-            ahead = ahead[len(spelling) :]
+            settled = settled[len(spelling) :]
         return trial._tokens.tolist()
 
     def rollback(self, count: int) -> None:
@@ -116,7 +114,7 @@ class Matcher:
         for at in range(position, kept):
             if at == kept - CHECKPOINT_LEAD:
                 checkpoint = at, self._state[:]
-            accept(*self._addresses, self._tokens[at])
+            self._accept(self._tokens[at])
         self._checkpoints = [origin, checkpoint]
 
     def fork(self) -> Matcher:
@@ -133,6 +131,23 @@ class Matcher:
     def __reduce__(self) -> Any:
         raise TypeError("A matcher cannot be pickled. Store its choice and tokens, and accept them again.")
 
+    @property
+    def _addresses(self) -> tuple[int, int, int]:
+        return self._guide._context.address, self._start.allowed.buffer_info()[0], self._state.buffer_info()[0]
+
+    def _settled_length(self, ahead: bytes) -> int:
+        """Where the first legal token begins that runs past the end of the forced bytes."""
+        index, trial = self._guide._index, self._copy()
+        row = np.empty(self._guide._mask_words, np.int32)
+        for offset, byte in enumerate(ahead):
+            if len(longer := index.longer_than(ahead[offset:])):
+                trial.fill(row)
+                if (row[longer >> 5] >> (longer & 31) & 1).any():
+                    return offset
+            if byte not in index.byte_tokens or not trial.accept(index.byte_tokens[byte]):
+                return offset
+        return len(ahead)
+
     def _copy(self) -> Matcher:
         """A matcher that starts where this one stands."""
         return Matcher(self._guide, self._start._replace(state=self._state[:]), [])
@@ -143,7 +158,7 @@ class Matcher:
         budget, state[State.THINKING_LEFT] = state[State.THINKING_LEFT], -1
         state[State.NODE] = self._start.thinking_node
         for position, token in enumerate(prefill):
-            if accept(*self._addresses, self._token_id(token)) != _ACCEPTED:
+            if self._accept(self._token_id(token)) != _ACCEPTED:
                 spellings = self._guide._vocabulary.spellings
                 written = b"".join(spellings[t] for t in prefill[: position + 1] if t < len(spellings))
                 raise ChoiceError(
@@ -165,9 +180,20 @@ class Matcher:
             "model's logits are wider, compile with vocab_size=."
         )
 
+    def _hold(self, row: Any) -> bool:
+        """Whether the kernel can write straight into `row`."""
+        try:
+            items = row if type(row) is np.ndarray else row.numpy()
+            address = address_of_row(items, self._guide._mask_words)
+        except (TypeError, AttributeError, RuntimeError):
+            return False
+        if address:
+            self._row, self._row_address = items, address
+        return address != 0
+
     def _fill_unusual(self, row: Any) -> None:
         """A row that is strided or on a GPU gets a copy. Anything else is wrong."""
-        mask = np.empty(-(-self._guide.vocab_size // 32), np.int32)
+        mask = np.empty(self._guide._mask_words, np.int32)
         shape, is_array = tuple(getattr(row, "shape", ())), isinstance(row, np.ndarray)
         if shape != mask.shape or type_name(row) != "int32" or (is_array and not row.flags.writeable):
             given = f"{type_name(row)} of shape {shape}" if shape else type_name(row)
@@ -176,5 +202,5 @@ class Matcher:
                 f"{self._guide.vocab_size:,} tokens, not {given}. If the model's logits are wider than the "
                 "tokenizer, compile with vocab_size=."
             )
-        fill(*self._addresses, mask)
+        self._fill(mask.ctypes.data)
         row[:] = mask if is_array else row.new_tensor(mask)

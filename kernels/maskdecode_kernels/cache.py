@@ -31,7 +31,7 @@ def hash_state(state: Words, serial: int) -> int:
     # Only names set choices apart here; in other states a mask seldom depends on the choice.
     mixed = np.uint64(serial if state[State.PHASE] == Phase.NAME else 0)
     for index in range(state[State.TOP]):
-        mixed = np.uint64(33) * mixed + (mixed >> np.uint64(47) ^ np.uint64(state[index]))
+        mixed = np.add(np.multiply(mixed, np.uint64(33)), mixed >> np.uint64(47) ^ np.uint64(state[index]))
     return np.int64(np.multiply(mixed, GOLDEN_RATIO) >> np.uint64(24))  # type: ignore[return-value]
 
 

@@ -12,7 +12,7 @@ class Byte:
     BACKSPACE, TAB, NEWLINE, FORM_FEED, RETURN = b"\b\t\n\f\r"
     SPACE, QUOTE, COMMA, COLON, SLASH, BACKSLASH, TILDE, GREATER = b' ",:/\\~>'
     OPEN_BRACE, CLOSE_BRACE, OPEN_BRACKET, CLOSE_BRACKET = b"{}[]"
-    ZERO, NINE, A, B, F, N, R, T, U = b"09abfnrtu"
+    ZERO, NINE, A, B, F, N, R, T, U, Z = b"09abfnrtuz"
     NON_ASCII = 0x80
 
 
@@ -139,6 +139,11 @@ def paired_span(pending: int, code: int) -> tuple[int, int]:
     if Pending.HEX < pending <= Pending.HEX + 4:
         return _pair_span(code, pending - Pending.HEX + 4)
     return 1, 0
+
+
+@shared
+def is_letter_or_digit(character: int) -> bool:
+    return Byte.ZERO <= character <= Byte.NINE or Byte.A <= character | 0x20 <= Byte.Z
 
 
 @shared

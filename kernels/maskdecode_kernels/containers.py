@@ -201,14 +201,15 @@ def push(tables: Words, state: Words, kind: int) -> bool:
 
 
 @shared
-def _key_hashes(tables: Words, state: Words) -> int:
-    return state[State.FRAME] + Frame.SIZE + tables[open_group(state) + Group.SEEN_WORDS]
+def key_hashes(tables: Words, state: Words, frame: int) -> int:
+    """Where the hashes of a frame's undeclared keys begin."""
+    return frame + Frame.SIZE + tables[state[frame + Frame.GROUP] + Group.SEEN_WORDS]
 
 
 @shared
 def pop(tables: Words, state: Words) -> None:
     frame = state[State.FRAME]
-    state[State.REMEMBERED] -= state[State.TOP] - _key_hashes(tables, state)
+    state[State.REMEMBERED] -= state[State.TOP] - key_hashes(tables, state, frame)
     state[State.TOP] = frame
     state[State.FRAME] = state[frame + Frame.PARENT]
     state[State.DEPTH] -= 1
@@ -217,7 +218,7 @@ def pop(tables: Words, state: Words) -> None:
 @shared
 def is_repeated_key(tables: Words, state: Words) -> bool:
     """Whether the open object already has the undeclared key that has been read so far."""
-    word = _key_hashes(tables, state)
+    word = key_hashes(tables, state, state[State.FRAME])
     while word < state[State.TOP] and state[word] != state[State.KEY_HASH]:
         word += 1
     return word < state[State.TOP]

@@ -31,6 +31,7 @@ class Lexicon(NamedTuple):
     ends: np.ndarray  # int32 ids
     tags: np.ndarray  # a trie of the control tokens that the format reads as text
     slices: tuple[SliceArrays, ...]  # by Slice
+    quotes_end_no_word: bool  # whether no token has an ASCII letter or digit anywhere before a quote
 
 
 @constants
@@ -53,7 +54,8 @@ class Size:
     ALLOWED_WORDS = 0
     STORED_WORDS = 1  # of a row of SliceArrays.masks
     CACHE_HEAD = 2
-    HORIZONS = 3  # and on, by Slice
+    QUOTES_END_NO_WORD = 3
+    HORIZONS = 4  # and on, by Slice
     LAST_ROWS = HORIZONS + Slice.COUNT
 
 
@@ -64,12 +66,11 @@ class Context:
         slices = lexicon.slices
         horizons = [part.horizon for part in slices]
         levels = max(horizons) + 2
+        sizes = [allowed_words, slices[0].masks.shape[1], 1, lexicon.quotes_end_no_word]
         self._arrays = [
             tables,
-            *lexicon[:-1],
-            np.array(
-                [allowed_words, slices[0].masks.shape[1], 1, *horizons, *(len(s.masks) - 1 for s in slices)]
-            ),
+            *lexicon[: Array.TAGS],
+            np.array([*sizes, *horizons, *(len(part.masks) - 1 for part in slices)]),
             np.empty(levels * tables[Header.STATE_WORDS], np.int64),
             np.empty(levels * 256, np.int64),
             np.empty(len(lexicon.kinds) + 31 >> SET_SHIFT, np.int32),

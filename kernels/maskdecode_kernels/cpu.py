@@ -57,14 +57,16 @@ def accept(context_address: int, allowed_address: int, state_address: int, token
     return Verdict.ACCEPTED
 
 
-@kernel("boolean(int64, int64, int64, int32[::1])")
-def fill(context_address: int, allowed_address: int, state_address: int, row: Words) -> bool:
-    """Write the state's mask, unless `row` has the wrong length."""
+@kernel("int64(int32[::1], int64)")
+def address_of_row(row: Words, words: int) -> int:
+    """0 unless `row` has that length. It is several times quicker than asking NumPy."""
+    return word(row.ctypes.data) if len(row) == words and row.strides[0] == row.itemsize == 4 else 0
+
+
+@kernel("void(int64, int64, int64, int64)")
+def fill(context_address: int, allowed_address: int, state_address: int, row_address: int) -> None:
     context, allowed, state = _open(context_address, allowed_address, state_address)
-    if len(row) != length_of(context, Array.ROW):
-        return False
-    fill_mask(context, allowed, state, view(word(row.ctypes.data), len(row), np.int32))
-    return True
+    fill_mask(context, allowed, state, view(row_address, length_of(context, Array.ROW), np.int32))
 
 
 @shared

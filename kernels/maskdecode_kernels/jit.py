@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import threading
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -74,3 +75,10 @@ def load_kernels() -> None:
             dispatcher.compile(signature)
             dispatcher.disable_compile()
             _unloaded.pop()
+
+
+@cache
+def unchecked(loaded: Function) -> Function:
+    """A kernel without numba's check of its argument types, which is a quarter of a short call."""
+    overloads = getattr(loaded, "overloads", None)  # there are none without the JIT
+    return next(iter(overloads.values())).entry_point if overloads else loaded

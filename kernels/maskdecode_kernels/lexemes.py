@@ -4,13 +4,14 @@ An edge is open while something live lies below it: an allowed tool, a key that 
 a shape that can still be completed.
 """
 
-from maskdecode_kernels.characters import Byte, Pending, decode, is_needless_escape, paired_span, span
+from maskdecode_kernels.characters import Byte, Pending, decode, is_letter_or_digit, is_needless_escape, paired_span, span
 from maskdecode_kernels.containers import admitting_variants
 from maskdecode_kernels.jit import Words, shared
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Edge, Guard, Lexeme, Node, Outlook, Phase, State
 
-# A multiply-with-carry hash, which stays below 2**63 and so means the same in Python, on a CPU and on a GPU.
+# A multiply-with-carry hash, which stays below 2**62 and so means the same in Python, on a CPU and on a GPU.
 HASH_MULTIPLIER, HASH_SPLIT = 4_193_549, 40
+ENDS_IN_WORD = 1 << 62  # added to the hash of a JSON key whose last character is an ASCII letter or digit
 
 
 @shared
@@ -148,6 +149,8 @@ def _read_character(tables: Words, state: Words, allowed: Words, character: int)
     if shapes and (state[State.PHASE] == Phase.KEY or is_raw_key):
         carry, low = state[State.KEY_HASH] >> HASH_SPLIT, state[State.KEY_HASH] & (1 << HASH_SPLIT) - 1
         state[State.KEY_HASH] = low * HASH_MULTIPLIER + carry + character + 1
+        if not is_raw_key and is_letter_or_digit(character):
+            state[State.KEY_HASH] |= ENDS_IN_WORD
     state[State.NODE] = node
     state[State.SHAPES] = shapes
     state[State.LENGTH] = min(length, tables[lexeme + Lexeme.LENGTH_CAP])

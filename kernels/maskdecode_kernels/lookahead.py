@@ -1,10 +1,12 @@
 """What a driver can know about a state without stepping, so that it steps through few tokens."""
 
 from maskdecode_kernels.characters import Byte, Pending
+from maskdecode_kernels.containers import key_hashes
 from maskdecode_kernels.jit import Words, shared
 from maskdecode_kernels.layout import (
     UNBOUNDED,
     Edge,
+    Frame,
     Guard,
     Header,
     Lexeme,
@@ -15,9 +17,10 @@ from maskdecode_kernels.layout import (
     Slice,
     State,
 )
-from maskdecode_kernels.lexemes import edges_end
+from maskdecode_kernels.lexemes import ENDS_IN_WORD, edges_end
 
 CONTROL_CLASS, NON_ASCII_CLASS = 3, 4  # shared with "#" and "$", which are seldom expected
+SOME_KEY, ANOTHER_KEY = 1 << 61, 1 << 60  # hashes that stand in for real ones
 
 
 @shared
@@ -46,14 +49,11 @@ AFTER_KEY = _classes(b":")
 def _edge_classes(tables: Words, node: int) -> int:
     classes = 0
     for edge in range(node + Node.SIZE, edges_end(tables, node), Edge.SIZE):
-        first, last = (
-            min(tables[edge + Edge.FIRST], Byte.NON_ASCII),
-            min(tables[edge + Edge.LAST], Byte.NON_ASCII),
-        )
-        if last - first > 26:
+        first, last = tables[edge + Edge.FIRST], tables[edge + Edge.LAST]
+        low, high = byte_class(first), byte_class(last)
+        if first < Byte.NON_ASCII and (last >= Byte.NON_ASCII or high - low != last - first):
             return ALL_CLASSES
-        for byte in range(first, last + 1):
-            classes |= 1 << byte_class(byte)
+        classes |= 1 << high | (1 << high) - (1 << low)
     return classes
 
 
@@ -115,3 +115,22 @@ def forget_distant_limits(tables: Words, state: Words, horizon: int) -> None:
         settled = tables[state[State.LEXEME] + Lexeme.SETTLED]
         if settled <= state[State.LENGTH] <= tables[state[State.LEXEME] + Lexeme.ROOMY] - horizon:
             state[State.LENGTH] = settled
+
+
+@shared
+def forget_distant_keys(tables: Words, state: Words) -> None:
+    """Blur the hashes of undeclared keys that no single token can repeat, so that more states share a mask.
+
+    This is for a vocabulary in which no letter or digit comes before a quote within a token. There, a key
+    that ends in one has been written in full before the token that closes it.
+    """
+    frame, end, is_unlike_all = state[State.FRAME], state[State.TOP], True
+    while state[State.REMEMBERED] and state[frame + Frame.GROUP]:
+        for place in range(key_hashes(tables, state, frame), end):
+            if state[place] & ENDS_IN_WORD and state[place] != state[State.KEY_HASH]:
+                state[place] = SOME_KEY
+            elif frame == state[State.FRAME]:
+                is_unlike_all = False
+        frame, end = state[frame + Frame.PARENT], frame
+    if is_unlike_all and state[State.KEY_HASH] & ENDS_IN_WORD:
+        state[State.KEY_HASH] = ANOTHER_KEY

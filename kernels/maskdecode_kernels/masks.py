@@ -11,7 +11,7 @@ from maskdecode_kernels import cache
 from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Phase, Slice, State
-from maskdecode_kernels.lookahead import expected_classes, forget_distant_limits, slice_of
+from maskdecode_kernels.lookahead import expected_classes, forget_distant_keys, forget_distant_limits, slice_of
 from maskdecode_kernels.machine import may_end, step
 from maskdecode_kernels.memory import clear, copy, tail
 from maskdecode_kernels.vocabulary import Twig
@@ -29,7 +29,7 @@ def _bit(token: int) -> int:
 def _push_children(trie: Words, node: int, classes: int, level: int, stack: Words, height: int) -> int:
     is_last = min(level, 1)  # the first pushed is visited last; level 0 is kept for the next walk
     for child in range(trie[node + Twig.CHILDREN], trie[node + Twig.SIZE + Twig.CHILDREN], Twig.SIZE):
-        if classes >> trie[child + Twig.CLASS] & 1:
+        if classes >> word(trie[child + Twig.CLASS]) & 1:
             stack[height] = child << NODE_SHIFT | level << LEVEL_SHIFT | is_last
             height += 1
             is_last = 0
@@ -95,6 +95,8 @@ def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
     key = int64s(context, Array.STATES)
     copy(key, state, state[State.TOP])
     forget_distant_limits(tables, key, sizes[Size.HORIZONS + part])
+    if sizes[Size.QUOTES_END_NO_WORD]:
+        forget_distant_keys(tables, key)
     state_hash = cache.hash_state(key, allowed[Allowed.SERIAL])
     position = cache.find(context, key, allowed[Allowed.SERIAL], state_hash)
     if position:

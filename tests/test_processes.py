@@ -1,0 +1,41 @@
+"""What only a new process shows: its imports, its cache folder, and the kernels as plain Python."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_importing_loads_neither_torch_nor_transformers():
+    code = "import sys, maskdecode; print(*{'torch', 'transformers', 'numba.cuda'} & set(sys.modules))"
+    assert python("-c", code).strip() == ""
+
+
+def test_a_kernel_runs_where_no_cache_folder_is_writable(tmp_path):
+    blocked = tmp_path / "__pycache__"  # as a file, which stops root too
+    blocked.touch()
+    script = tmp_path / "script.py"
+    script.write_text(
+        "from maskdecode_kernels.jit import kernel, load_kernels\n"
+        "double = kernel('int64(int64)')(lambda number: 2 * number)\n"
+        "load_kernels()\n"
+        "print(double(21), double.stats.cache_path)\n"
+    )
+    folders = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], str(blocked))
+    assert python(script, **folders).split() == ["42", "None"]
+
+
+def test_the_kernels_pass_as_plain_python_where_numpy_checks_their_bounds():
+    files = [TESTS / name for name in ("test_apply.py", "test_batch.py", "test_matcher.py")]
+    quick = "not (forced or (rows_follow and not one) or return_to or wrong_row)"
+    assert " passed" in python("-m", "pytest", "-q", "-k", quick, *files, NUMBA_DISABLE_JIT="1")
