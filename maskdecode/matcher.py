@@ -34,13 +34,26 @@ _ACCEPTED, _REFUSED = Verdict.ACCEPTED, Verdict.REFUSED
 class Matcher:
     """Made by `Guide.matcher`. One thread at a time may use it."""
 
-    __slots__ = ("_accept", "_checkpoints", "_fill", "_guide", "_row", "_row_address", "_start", "_state", "_tokens")
+    __slots__ = (
+        "_accept",
+        "_checkpoints",
+        "_fill",
+        "_guide",
+        "_row",
+        "_row_address",
+        "_start",
+        "_state",
+        "_tokens",
+    )
 
     def __init__(self, guide: Guide, start: Start, prefill: list[int]) -> None:
         self._guide, self._start = guide, start
         self._state = start.state[:]
         addresses = self._addresses
-        self._fill, self._accept = partial(unchecked(fill), *addresses), partial(unchecked(accept), *addresses)
+        self._fill, self._accept = (
+            partial(unchecked(fill), *addresses),
+            partial(unchecked(accept), *addresses),
+        )
         self._row: object = _NO_ROW  # the last one filled: while it is held, its address stays good
         self._row_address = 0
         self._tokens = array("i")
@@ -133,7 +146,11 @@ class Matcher:
 
     @property
     def _addresses(self) -> tuple[int, int, int]:
-        return self._guide._context.address, self._start.allowed.buffer_info()[0], self._state.buffer_info()[0]
+        return (
+            self._guide._context.address,
+            self._start.allowed.buffer_info()[0],
+            self._state.buffer_info()[0],
+        )
 
     def _settled_length(self, ahead: bytes) -> int:
         """Where the first legal token begins that runs past the end of the forced bytes."""

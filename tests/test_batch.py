@@ -12,7 +12,13 @@ import maskdecode as md
 from maskdecode import cpu_batch
 
 WIDTH = 350
-CHOICES = [md.required(), md.auto(max_thinking=3), md.specified("browser_*", max_calls=1), md.none(), "required"]
+CHOICES = [
+    md.required(),
+    md.auto(max_thinking=3),
+    md.specified("browser_*", max_calls=1),
+    md.none(),
+    "required",
+]
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import os
 import random
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -157,6 +158,16 @@ def test_the_limits_on_digits_and_nesting(tiny_tokenizer, format):
     numbers = [10**40 - 1, 1.7976931348623157e308, -5e-324, 0.30000000000000004]
     comparison = Comparison(tiny_tokenizer, format, {"f": schema}).choose(md.required())
     comparison.along(written(format, [("f", {"any": lists, "n": numbers, "chain": links})]))
+
+
+@pytest.mark.parametrize("pieces", [[], [b'a"', b'b": ', b'"ab"', b'1, "a"'], [b'_"', b'"_"', b'_":1,"_"']])
+def test_a_cached_mask_never_lets_an_undeclared_key_be_repeated(pieces):
+    """The cache forgets keys that no token can repeat, and which those are depends on the vocabulary."""
+    comparison = Comparison(build_tiny_tokenizer([*PIECES, *pieces]), "hermes", {"f": record({"v": {}})})
+    comparison.choose(md.required())
+    for keys in permutations(["a", "b", "ab", "_", "a_"], 3):
+        inner = dict.fromkeys(keys, 1)
+        comparison.along(written("hermes", [("f", {"v": {**inner, keys[0]: inner}})]))
 
 
 @pytest.mark.parametrize(

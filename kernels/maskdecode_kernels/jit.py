@@ -25,7 +25,8 @@ word: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 BOUNDS_CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
 
 # Nothing here allocates or divides by zero, so reference counts and division checks are left out.
-OPTIONS: Any = {"_nrt": False, "error_model": "numpy"}
+# Bounds checks need whole arrays, and those need the counts.
+OPTIONS: Any = {"_nrt": BOUNDS_CHECKED, "error_model": "numpy"}
 
 # numba's cache notices a change to a kernel's own file, but not to the files that it calls.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -42,9 +43,6 @@ def constants(namespace: Namespace) -> Namespace:
 def shared(function: Function) -> Function:
     """Plain Python that is compiled into whichever CPU or CUDA kernel calls it."""
     return cast(Function, register_jitable(**OPTIONS)(function))
-
-
-inlined = shared
 
 
 _unloaded: list[tuple[Any, str]] = []

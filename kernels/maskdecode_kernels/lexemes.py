@@ -4,7 +4,15 @@ An edge is open while something live lies below it: an allowed tool, a key that 
 a shape that can still be completed.
 """
 
-from maskdecode_kernels.characters import Byte, Pending, decode, is_letter_or_digit, is_needless_escape, paired_span, span
+from maskdecode_kernels.characters import (
+    Byte,
+    Pending,
+    decode,
+    is_letter_or_digit,
+    is_needless_escape,
+    paired_span,
+    span,
+)
 from maskdecode_kernels.containers import admitting_variants
 from maskdecode_kernels.jit import Words, shared
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Edge, Guard, Lexeme, Node, Outlook, Phase, State

@@ -11,7 +11,12 @@ from maskdecode_kernels import cache
 from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Phase, Slice, State
-from maskdecode_kernels.lookahead import expected_classes, forget_distant_keys, forget_distant_limits, slice_of
+from maskdecode_kernels.lookahead import (
+    expected_classes,
+    forget_distant_keys,
+    forget_distant_limits,
+    slice_of,
+)
 from maskdecode_kernels.machine import may_end, step
 from maskdecode_kernels.memory import clear, copy, tail
 from maskdecode_kernels.vocabulary import Twig
