@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import threading
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -24,7 +25,8 @@ word: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 BOUNDS_CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
 
 # Nothing here allocates or divides by zero, so reference counts and division checks are left out.
-OPTIONS: Any = {"_nrt": False, "error_model": "numpy"}
+# Bounds checks need whole arrays, and those need the counts.
+OPTIONS: Any = {"_nrt": BOUNDS_CHECKED, "error_model": "numpy"}
 
 # numba's cache notices a change to a kernel's own file, but not to the files that it calls.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -41,9 +43,6 @@ def constants(namespace: Namespace) -> Namespace:
 def shared(function: Function) -> Function:
     """Plain Python that is compiled into whichever CPU or CUDA kernel calls it."""
     return cast(Function, register_jitable(**OPTIONS)(function))
-
-
-inlined = shared
 
 
 _unloaded: list[tuple[Any, str]] = []
@@ -74,3 +73,10 @@ def load_kernels() -> None:
             dispatcher.compile(signature)
             dispatcher.disable_compile()
             _unloaded.pop()
+
+
+@cache
+def unchecked(loaded: Function) -> Function:
+    """A kernel without numba's check of its argument types, which is a quarter of a short call."""
+    overloads = getattr(loaded, "overloads", None)  # there are none without the JIT
+    return next(iter(overloads.values())).entry_point if overloads else loaded
