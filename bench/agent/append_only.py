@@ -1,4 +1,4 @@
-"""The append-only property on a template that drops earlier thinking, such as Qwen3's, with a random model."""
+"""The append-only property, with a random model, on a template that drops earlier thinking as Qwen3 does."""
 
 import argparse
 from pathlib import Path

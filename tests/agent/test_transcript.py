@@ -27,7 +27,8 @@ TOOLS_MOVE_TO_THE_LAST_QUESTION = """
     {%- elif message.role == 'tool' %}
         {{- '[TOOL_RESULTS]' ~ message.tool_call_id ~ ':' ~ message.content ~ '[/TOOL_RESULTS]' }}
     {%- else %}
-        {{- ('[TOOL_CALLS]' ~ message.tool_calls | tojson if message.tool_calls else message.content) ~ '</s>' }}
+        {{- '[TOOL_CALLS]' ~ message.tool_calls | tojson if message.tool_calls else message.content }}
+        {{- '</s>' }}
     {%- endif %}
 {%- endfor %}
 """.strip()
