@@ -42,7 +42,7 @@ def show(title, reply):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("request", nargs="?", default="What is the weather in Lisbon?")
+    parser.add_argument("request", nargs="?", default="Get the weather in Paris, in celsius.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-new-tokens", type=int, default=80)
     options = parser.parse_args(argv)
@@ -57,8 +57,10 @@ def main(argv=None):
     messages = [{"role": "user", "content": options.request}]
     show("no mask", answer(model, guide, guide.prompt(messages, md.auto()), [], options.max_new_tokens))
     for choice in CHOICES:
-        prompt, processor = guide.prompt(messages, choice), guide.processor(choice)
-        show(choice, answer(model, guide, prompt, [processor], options.max_new_tokens))
+        processor = guide.processor(choice, finish_within=options.max_new_tokens)
+        show(
+            choice, answer(model, guide, guide.prompt(messages, choice), [processor], options.max_new_tokens)
+        )
 
 
 if __name__ == "__main__":

@@ -127,8 +127,10 @@ def _matches(patterns: tuple[str, ...], names: Mapping[str, int]) -> set[int]:
             found.add(names[pattern])
             continue
         head, *rest = pattern.split("*")
-        group = rest and [
-            index for name, index in names.items() if name.startswith(head) and _holds(name, len(head), rest)
+        group = [
+            index
+            for name, index in names.items()
+            if rest and name.startswith(head) and _holds(name, len(head), rest)
         ]
         if not group:
             raise ChoiceError(f"{pattern!r} matches no tool.{_nearest(pattern, list(names))}")

@@ -75,7 +75,8 @@ def test_seeded_tools_repeat_and_have_valid_calls():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
-def test_the_command_measures_and_plots(tmp_path):
+def test_the_command_measures_and_plots(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it turns pytest-benchmark off
     pytest.importorskip("matplotlib")
     out = tmp_path / "cpu.json"
     options = ["-e", "maskdecode", "-w", "tools-10", "-m", "warm", "subset", "--out", str(out)]

@@ -153,7 +153,7 @@ def test_run_reports_running_out_of_tokens_and_of_context(command, catalog, rand
 
 def test_the_demo_answers_in_every_mode(capsys, monkeypatch, smol_model):
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: smol_model)
-    runpy.run_path(str(EXAMPLES / "demo.py"))["main"](["--max-new-tokens", "32"])
+    runpy.run_path(str(EXAMPLES / "demo.py"))["main"](["--max-new-tokens", "40"])
     sections = dict(section.split("\n", 1) for section in capsys.readouterr().out.split("\n\n")[2:])
     assert [title.partition("(")[0] for title in sections] == [
         "no mask",
@@ -162,6 +162,6 @@ def test_the_demo_answers_in_every_mode(capsys, monkeypatch, smol_model):
         "specified",
         "none",
     ]
-    assert sections["required(max_calls=1)"].startswith('  call: get_weather({"city": "Lisbon"')
+    assert sections["required(max_calls=1)"].startswith('  call: get_weather({"city": "Paris"')
     assert sections["specified('browser_*', max_calls=1)"].startswith("  call: browser_")
     assert "call:" not in sections["none()"]

@@ -1,6 +1,6 @@
 """The directory through which a CPU kernel finds a guide's arrays, so that one address serves for all."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class Context:
         horizons = [part.horizon for part in slices]
         levels = max(horizons) + 2
         sizes = [allowed_words, slices[0].masks.shape[1], 1, lexicon.quotes_end_no_word]
-        self._arrays = [
+        self._arrays: list[Any] = [
             tables,
             *lexicon[: Array.TAGS],
             np.array([*sizes, *horizons, *(len(part.masks) - 1 for part in slices)]),

@@ -28,8 +28,9 @@ class CachedModel:
         if shared == len(self.ids) and not self._torn:
             return shared
         # Sliding-window and recurrent layers have forgotten what it takes to go back.
-        if shared and all(type(layer) is DynamicLayer for layer in self._cache.layers):
-            for layer in self._cache.layers:
+        layers: list[Any] = self._cache.layers
+        if shared and all(type(layer) is DynamicLayer for layer in layers):
+            for layer in layers:
                 if (excess := layer.get_seq_length() - shared) > 0:
                     layer.crop(-excess)
             del self.ids[shared:]

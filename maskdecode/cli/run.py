@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import maskdecode
-from maskdecode.choice import Choice, select
+from maskdecode.choice import Choice, Mode, select
 from maskdecode.cli.files import load_tools
 from maskdecode.cli.terminal import note, paint, progress, safe
 from maskdecode.errors import ChoiceError, MaskdecodeError
@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _choice(options: argparse.Namespace) -> Choice:
-    mode = options.mode or ("specified" if options.allow else "auto")
+    mode: Mode = options.mode or ("specified" if options.allow else "auto")
     if mode == "specified" and not options.allow:
         raise ChoiceError("--mode specified needs --allow PATTERN. To allow any tool, use --mode required.")
     if mode == "none" and options.allow:

@@ -120,7 +120,7 @@ class _Writer:
         self._nodes: dict[_Ways, int] = {}
         # Every other byte behaves as NUL does, which saves trying them all.
         texts = (wire.opening, wire.lead, wire.head, wire.middle, wire.tail, wire.separator, wire.closing)
-        written = "".join(filter(None, (*texts, wire.xml and wire.xml.value_close, THINK_CLOSE)))
+        written = "".join(filter(None, (*texts, wire.xml.value_close if wire.xml else None, THINK_CLOSE)))
         self._special = {*written.encode(), *_ID_BYTES, _SPACE, _NEWLINE}
 
     def add(self, ways: _Ways) -> int:

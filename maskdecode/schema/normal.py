@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from maskdecode.errors import LimitError, SchemaError
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, PLAIN, Document, Gap, Subschema
@@ -215,7 +215,7 @@ class _Builder:
                 gaps += [
                     union.gap("oneOf", "under propertyNames it is masked as anyOf") for union, _ in term.picks
                 ]
-        return simplify(names)
+        return cast(Names, simplify([*names]))  # strings stay strings
 
     @cached_property
     def _passive(self) -> Document:

@@ -136,7 +136,7 @@ class Keys:
         return keys
 
     def _extra_schemas(self) -> list[Subschema]:
-        schemas = []
+        schemas: list[Subschema] = []
         for part in self._term.parts:
             otherwise = part.keywords.get("additionalProperties", ANYTHING)
             patterns = self._patterns.get(part, [])

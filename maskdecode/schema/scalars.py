@@ -29,7 +29,10 @@ from maskdecode.schema.text import text_shape
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WORDS = {"boolean": {"true": True, "false": False}, "null": {"null": None}}
+_WORDS: dict[str, dict[str, bool | None]] = {
+    "boolean": {"true": True, "false": False},
+    "null": {"null": None},
+}
 
 
 def scalar_shapes(term: Term, gaps: list[Gap]) -> list[Shape]:
