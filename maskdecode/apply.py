@@ -57,6 +57,6 @@ def unpack(bitmask: Any, width: int) -> Any:
 
 def _apply_on_cpu(logits: Any, bitmask: np.ndarray) -> None:
     load_kernels()
-    masks = memory_of(bitmask)
-    row_stride = masks.row_stride if len(bitmask) > 1 else 0
-    apply_masks(np.array(describe(logits, logits)), len(logits), masks.address, row_stride, bitmask.shape[1])
+    address, row_stride, _ = memory_of(bitmask)
+    row_stride = row_stride if len(bitmask) > 1 else 0
+    apply_masks(np.array(describe(logits, logits)), len(logits), address, row_stride, bitmask.shape[1])

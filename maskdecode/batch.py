@@ -89,6 +89,9 @@ class Batch(ABC):
         Steps in which the row had finished or failed do not count.
         """
 
+    def _is_any_overruled(self) -> bool:
+        return bool(self.overruled.any())
+
     @abstractmethod
     def _write(self, row: int, allowed: array, state: array) -> None:
         """Give `row` this Allowed record and this state, with no history and no flag."""

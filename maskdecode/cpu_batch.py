@@ -63,6 +63,9 @@ class CpuBatch(Batch):
     def overruled(self) -> np.ndarray:
         return self._records[:, Row.OVERRULED] != 0
 
+    def _is_any_overruled(self) -> bool:
+        return any(self._records[:, Row.OVERRULED].tolist())  # two ufuncs would be a tenth of a step
+
     def _step(self, rows: np.ndarray, tokens: np.ndarray, scores: tuple[int, ...], size: int) -> None:
         record = np.array(scores)
         threads = (

@@ -1,7 +1,7 @@
 """Logits as hosts hand them over: checked, and described to the CPU kernels."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,14 +9,6 @@ from maskdecode.errors import MaskError
 
 # By the name of its type: the bytes of a score, and the bits of -inf as a signed integer.
 _TYPES = {"float32": (4, -0x800000), "float16": (2, -0x400), "bfloat16": (2, -0x80)}
-
-
-class Memory(NamedTuple):
-    """Where a two-dimensional array or tensor is. Strides are in items."""
-
-    address: int
-    row_stride: int
-    stride: int
 
 
 def type_name(items: Any) -> str:
@@ -63,13 +55,14 @@ def is_on_cpu(logits: Any) -> bool:
     return isinstance(logits, np.ndarray) or logits.is_cpu
 
 
-def memory_of(items: Any, *, written: bool = False) -> Memory:
+def memory_of(items: Any, *, written: bool = False) -> tuple[int, ...]:
+    """The address of an array or tensor, and then its strides in items."""
     if isinstance(items, np.ndarray):
         if min(items.strides) < 0 or not items.flags.aligned or (written and not items.flags.writeable):
             raise MaskError("The array is read-only, reversed or unaligned. Pass a copy of it.")
-        memory = Memory(items.ctypes.data, *(stride // items.itemsize for stride in items.strides))
+        memory = (items.ctypes.data, *(stride // items.itemsize for stride in items.strides))
     else:
-        memory = Memory(items.data_ptr(), *items.stride())
+        memory = (items.data_ptr(), *items.stride())
     if written and 0 in memory and any(n > 1 and not s for n, s in zip(items.shape, memory[1:], strict=True)):
         raise MaskError("The logits are expanded, so their items share memory. Pass a copy of them.")
     return memory

@@ -101,7 +101,7 @@ class Processor(LogitsProcessor):
         self._recent: list[int] = ids[0, -WINDOW - DRAFT_HISTORY :].tolist()  # the end of the first row
 
     def _warn_if_overruled(self) -> None:
-        if not self._warned and (self._rows.overruled.any() or (self._budget and self._budget.overruled)):
+        if not self._warned and (self._rows._is_any_overruled() or (self._budget and self._budget.overruled)):
             self._warned = True
             warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=3)
 
