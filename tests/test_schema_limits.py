@@ -65,6 +65,33 @@ def test_the_widest_union_that_is_exact(tiny_tokenizer):
     assert not passes(guide, {"v": {"field62": 1, "kind": "k61"}})
 
 
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_recursive_union_counts_each_definition_once(inline, tiny_tokenizer):
+    def node():
+        return {"oneOf": [ref(n) for n in range(30)]} if inline else ref("node")
+
+    nodes = {str(n): tagged(n) for n in range(30)}
+    for schema in nodes.values():
+        schema["properties"] |= {"first": node(), "rest": {"type": "array", "items": node()}}
+    nodes["node"] = {"oneOf": [ref(n) for n in range(30)]}
+    guide = guide_for(as_argument(node(), **{"$defs": nodes}), tiny_tokenizer)
+    assert gaps(guide) == []
+    for kind, valid in (("k2", True), ("k3", False)):
+        inner = {"field2": 0, "kind": kind}
+        assert passes(guide, {"v": {"first": inner, "field1": 0, "kind": "k1"}}) == valid
+        assert passes(guide, {"v": {"rest": [inner], "field1": 0, "kind": "k1"}}) == valid
+
+
+def test_a_definition_costs_its_keys_once(tiny_tokenizer):
+    models = {
+        str(n): {"properties": {f"key{k}": ref((n + k) % 100) for k in range(50)}, "type": "object"}
+        for n in range(100)
+    }
+    guide = guide_for(as_argument(ref(0), **{"$defs": models}), tiny_tokenizer)
+    assert passes(guide, {"v": {"key49": {"key7": {}}}})
+    assert not passes(guide, {"v": {"key49": {"key50": {}}}})
+
+
 def test_a_wider_union_is_merged_in_pairs(tiny_tokenizer):
     guide = guide_for(as_argument({"oneOf": [tagged(n) for n in range(120)]}), tiny_tokenizer)
     assert gaps(guide) == [("/properties/v", "oneOf")]
@@ -158,8 +185,9 @@ def one_enum_beside_many_rivals():
         (ladder(40, lambda below: {"oneOf": [below(), below()]}, STRING), "combinations"),
         (forking(30), "combinations"),
         (one_enum_beside_many_rivals(), "combinations"),
+        ({"properties": {f"k{n}": {"$ref": "#"} for n in range(10_000)}}, "keys"),
     ],
-    ids=["self", "cycle", "chain", "allOf of anyOf", "patterns", "oneOf", "recursive unions", "enum"],
+    ids=["self", "cycle", "chain", "allOf of anyOf", "patterns", "oneOf", "recursive unions", "enum", "wide"],
 )
 def test_past_a_limit(parameters, cause, tiny_tokenizer):
     with pytest.raises(md.LimitError, match=f"tool 'f'.*{cause}"):

@@ -20,7 +20,7 @@ from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, PLAIN, Document, Ga
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.objects import Keys, Names, resolve_dependents
 from maskdecode.schema.overlaps import suspects
-from maskdecode.schema.pruning import NOTHING, prune, reachable
+from maskdecode.schema.pruning import NOTHING, children, prune, reachable
 from maskdecode.schema.scalars import count_range, listed_scalars, scalar_shapes, string_shapes
 from maskdecode.schema.shapes import Array, Object, Shape, Unenforced, Value
 from maskdecode.schema.terms import Expander, Term
@@ -84,6 +84,9 @@ class _Builder:
         self._ordered = ordered
         self._expander = Expander(document.budget)
         self._by_subschemas: dict[frozenset[Subschema], Value] = {}
+        # A definition is one shape wherever it is referred to, so it counts once where alternatives meet.
+        self._arrays: dict[tuple[Subschema, ...], Array] = {}
+        self._object_sets: dict[tuple[tuple[Subschema, ...], bool], tuple[list[Object], list[Gap]]] = {}
         self._values: list[Value] = []
         self._pending: list[tuple[Value, list[Term], bool]] = []  # the flag: it is the arguments object
         self._probes_left = _MAX_PROBES
@@ -147,14 +150,20 @@ class _Builder:
             gaps: list[Gap] = []
             found.append((scalar_shapes(term, gaps), gaps))
         if "array" in term.types:
-            found.append(([self._array(term)], []))
+            if term.parts not in self._arrays:
+                self._arrays[term.parts] = self._array(term)
+            found.append(([self._arrays[term.parts]], []))
         if "object" in term.types:
-            gaps = []
-            found.append((self._objects(term, gaps, root), gaps))
+            if (key := (term.parts, root)) not in self._object_sets:
+                gaps = []
+                self._object_sets[key] = self._objects(term, gaps, root), gaps
+            found.append(self._object_sets[key])
         shapes: list[Shape] = []
         for alternatives, gaps in found:
             for shape in alternatives:
                 shapes.append(shape)
+                if isinstance(shape, Array | Object):  # pruning goes over it once for each value that has it
+                    self._document.budget.spend(len(children(shape)) // 16, value.path)
                 if relaxed := gaps + _relaxed(term, shape):
                     self._gaps[value] += [(shape, gap) for gap in relaxed]
         return shapes
