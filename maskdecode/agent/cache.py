@@ -15,7 +15,7 @@ class CachedModel:
         self.model = model
         self.ids: list[int] = []
         self._cache = DynamicCache(config=model.config)
-        self._torn = False  # a pass was interrupted, so some layers hold more than `ids`
+        self._torn = False  # after an interrupt, some layers may hold more than `ids`
         parameters = inspect.signature(model.forward).parameters
         self._cache_keyword = "cache" if "cache" in parameters else "past_key_values"
         self._trims_logits = "logits_to_keep" in parameters
@@ -29,13 +29,14 @@ class CachedModel:
             return shared
         # Sliding-window and recurrent layers have forgotten what it takes to go back.
         layers: list[Any] = self._cache.layers
-        if shared and all(type(layer) is DynamicLayer for layer in layers):
+        self._torn = True
+        del self.ids[shared if all(type(layer) is DynamicLayer for layer in layers) else 0 :]
+        if self.ids:
             for layer in layers:
-                if (excess := layer.get_seq_length() - shared) > 0:
-                    layer.crop(-excess)
-            del self.ids[shared:]
+                if layer.get_seq_length():  # not `crop`: an interrupt can leave more keys than values
+                    layer.keys, layer.values = layer.keys[..., :shared, :], layer.values[..., :shared, :]
         else:
-            self._cache, self.ids = DynamicCache(config=self.model.config), []
+            self._cache = DynamicCache(config=self.model.config)
         self._torn = False
         return len(self.ids)
 

@@ -98,6 +98,27 @@ def test_the_cache_follows_any_edit_and_survives_an_interrupt(tiny_tokenizer, co
     assert check([99]) == 0
 
 
+@pytest.mark.parametrize("successes", range(4))
+def test_a_cache_that_was_interrupted_between_its_keys_and_values_is_mended(tiny_tokenizer, successes):
+    class InterruptWhileGrowing(torch.overrides.TorchFunctionMode):
+        left = successes
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.cat and kwargs == {"dim": -2}:
+                self.left -= 1
+                if self.left < 0:
+                    raise KeyboardInterrupt
+            return function(*args, **kwargs or {})
+
+    model = random_model(tiny_tokenizer)
+    cached, ids = CachedModel(model), [*range(10)]
+    cached.feed(ids[:8])
+    with InterruptWhileGrowing(), pytest.raises(KeyboardInterrupt):
+        cached.feed([60, 61])
+    assert cached.rewind(ids[:-1]) == 8
+    torch.testing.assert_close(cached.feed(ids[8:])[0], model(torch.tensor([ids])).logits[0, -1])
+
+
 def test_text_streams_in_whole_characters_and_without_markup(tiny_tokenizer, guide, prompt):
     model = scripted_model(tiny_tokenizer, "<think>\nhm\n</think>\n\nCafé <b> time.\n" + call_text("ping"))
     passes, pieces = record_inputs(model), []
