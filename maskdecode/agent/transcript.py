@@ -11,28 +11,37 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from maskdecode.chat import Message, encode_rendered, render
-from maskdecode.errors import TokenizerError
+from maskdecode.errors import MaskdecodeError, TokenizerError
 from maskdecode.tools import Tool
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
 
 _QUESTION = {"role": "user", "content": "?"}
+_TOOL = Tool("stand_in_tool", "?", {"type": "object", "properties": {}})
 
 
 class Template:
     """A guide's chat template, cut into the pieces that a transcript appends."""
 
     def __init__(self, guide: "Guide", system: str | None, options: Mapping[str, Any]) -> None:
+        if not isinstance(options, Mapping):
+            raise MaskdecodeError(f"template_options is a dict, not a {type(options).__name__}.")
+        if taken := options.keys() & {"add_generation_prompt", "continue_final_message"}:
+            raise MaskdecodeError(f"A Conversation opens each turn itself: drop {min(taken)}.")
         self._guide, self._options = guide, dict(options)
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.ends = guide.eos_token_ids
         spellings = guide._vocabulary.spellings
-        self._end = re.compile("|".join(re.escape(spellings[token].decode()) for token in self.ends))
+        written = [spellings[token].decode(errors="replace") for token in self.ends if token < len(spellings)]
+        self._end = re.compile("|".join(map(re.escape, filter(None, written))))
+        # Hermes, for one, keeps a second template for chats with tools. So the stand-in has a tool too.
+        self._tools = [_TOOL] if guide.tools else []
 
-        closed, opened = self._render([_QUESTION]), self._render([_QUESTION], add_generation_prompt=True)
+        question = [*self._system, _QUESTION]
+        closed, opened = self._render(question), self._render(question, add_generation_prompt=True)
         exchange = self._render(_stand_in([]))
-        ends = list(self._end.finditer(exchange))
+        ends = [end for end in self._end.finditer(exchange) if end[0]]
         if not ends or not opened.startswith(closed):
             raise TokenizerError(
                 "A Conversation needs a chat template that closes each assistant turn with an end token and "
@@ -42,6 +51,8 @@ class Template:
         self.header = self._encode(opened.removeprefix(closed))  # opens an assistant turn
         self.end = self._encode(ends[-1][0])
         self.gap = self._encode(self._gap)  # between an end token and the next message
+        if _TOOL.name in self._behind_stand_in([_QUESTION]):  # Mistral repeats the tools at each question
+            self._tools = []
 
     def opening(self, messages: Sequence[Message]) -> list[int]:
         """The system prompt, every tool and the first messages. Some templates mix them."""
@@ -49,13 +60,16 @@ class Template:
         return encode_rendered(self._guide, self._render([*self._system, *messages], tools))
 
     def following(self, messages: Sequence[Message]) -> list[int]:
+        return self._encode(self._behind_stand_in(messages))
+
+    def _behind_stand_in(self, messages: Sequence[Message]) -> str:
         exchange = _stand_in([message for message in messages if message["role"] == "tool"])
         turns = len(self._end.findall(self._render(exchange)))
         text = self._end.split(self._render([*exchange, *messages]), maxsplit=turns)[-1]
-        return self._encode(text.removeprefix(self._gap))
+        return text.removeprefix(self._gap)
 
     def _render(self, messages: list[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
-        return render(self._guide, messages, tools, **self._options | options)
+        return render(self._guide, messages, tools or self._tools, **self._options | options)
 
     def _encode(self, text: str) -> list[int]:
         return encode_rendered(self._guide, text, first=False)
@@ -75,7 +89,9 @@ class Transcript:
 
     def add(self, *messages: Message) -> Self:
         """Append the held results, by rank, and then `messages`."""
-        batch = [*(message for _, message in sorted(self.held, key=lambda entry: entry[0])), *messages]
+        if self.held and messages:  # some templates refuse a question right behind a result
+            return self.add().add(*messages)
+        batch = [message for _, message in sorted(self.held, key=lambda entry: entry[0])] or messages
         write = self.template.following if self.ids else self.template.opening
         return self._append(write(batch)) if batch else self
 

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from agent_models import random_model, record_inputs, tool
+from agent_models import call_text, random_model, record_inputs, scripted_model, tool
 from samples import written
-from tiny import CONTROL, TAGS, build_tiny_tokenizer
+from tiny import CHAT_TEMPLATE, CONTROL, TAGS, build_tiny_tokenizer
 
 import maskdecode as md
 
@@ -82,6 +82,57 @@ def test_every_format_only_appends_and_lists_the_tools_once(format):
     for piece in said:
         _, found, text = text.partition(piece)
         assert found
+
+
+def test_results_follow_the_template_that_a_tokenizer_keeps_for_tools():
+    wrapped = (
+        "('<result>' ~ message.content ~ '</result>' if message.role == 'tool' else message.content or '')"
+    )
+    with_tools = CHAT_TEMPLATE.replace("(message.content or '')", wrapped).replace("tools or []", "tools")
+    tokenizer = build_tiny_tokenizer(chat_template={"default": CHAT_TEMPLATE, "tool_use": with_tools})
+    conversation = md.Conversation(random_model(tokenizer), md.compile(SWITCHES, tokenizer))
+    conversation.user("Go.")
+    conversation.observe(conversation.step(md.required(max_calls=1, max_thinking=0)).calls[0], "on")
+    assert tokenizer.decode(conversation.ids).endswith("<|im_start|>tool\n<result>on</result><|im_end|>\n")
+    assert tokenizer.decode(conversation.ids).count('"description"') == len(SWITCHES)
+
+
+def test_a_turn_opens_as_the_system_prompt_makes_the_template_open_it():
+    template = CHAT_TEMPLATE.replace("enable_thinking is false", "'/no_think' in system")
+    tokenizer = build_tiny_tokenizer(chat_template=template)
+    guide = md.compile(SWITCHES, tokenizer)
+    conversation = md.Conversation(random_model(tokenizer), guide, system="/no_think")
+    conversation.user("Go.")
+    conversation.step(max_new_tokens=1)
+    assert tokenizer.decode(conversation.ids[:-1]).endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+def test_a_question_can_follow_some_results_where_roles_must_alternate():
+    strict = """
+        {%- for message in messages if message.role != 'tool' and not message.tool_calls %}
+            {{- raise_exception('alternate') if (message.role == 'user') != loop.index % 2 else '' }}
+        {%- endfor %}"""
+    tokenizer = build_tiny_tokenizer(chat_template=strict + CHAT_TEMPLATE)
+    model = scripted_model(tokenizer, call_text("fan", on=True) + "\n" + call_text("lamp", on=True))
+    conversation = md.Conversation(model, md.compile(SWITCHES, tokenizer))
+    conversation.user("Go.")
+    conversation.observe(conversation.step().calls[0], "on")
+    conversation.user("Stop.")
+    assert tokenizer.decode(conversation.ids).endswith("on<|im_end|>\n<|im_start|>user\nStop.<|im_end|>\n")
+
+
+@pytest.mark.parametrize("option", ["add_generation_prompt", "continue_final_message"])
+def test_options_that_would_open_turns_of_their_own_are_refused(tiny_tokenizer, option):
+    guide = md.compile(SWITCHES, tiny_tokenizer)
+    with pytest.raises(md.MaskdecodeError, match=f"drop {option}"):
+        md.Conversation(random_model(tiny_tokenizer), guide, template_options={option: True})
+
+
+def test_an_end_id_past_the_tokenizer_is_no_part_of_the_template(tiny_tokenizer):
+    size = len(tiny_tokenizer)
+    ends = [size, tiny_tokenizer.eos_token_id]
+    guide = md.compile(SWITCHES, tiny_tokenizer, vocab_size=size + 7, eos_token_ids=ends)
+    assert md.Conversation(scripted_model(tiny_tokenizer, "Hi."), guide).run("Go.", {}).text == "Hi."
 
 
 def test_a_template_that_never_ends_a_turn_is_refused():
