@@ -80,6 +80,29 @@ def test_a_malformed_keyword_is_listed_and_the_rest_holds(keyword, value, tiny_t
     assert any(error.startswith("/w:") for error in errors(guide, {"v": "a", "w": "b"}))
 
 
+@pytest.mark.parametrize(
+    "pattern, valid, invalid",
+    [
+        (r"^[a-z]+\Z", "abc", "a1"),
+        (r"\A[a-z]+\z", "abc", "A1z"),
+        (r"(?i)^[a-z]+$", "aBc", "1"),
+        (r"^(?P<word>[a-z]+)-(?P=word)$", "a-a", "a-b"),
+        (r"^a{,3}$", "aa", "a{,3}"),
+        (r"^(?!-)[\p{L}\_\-]+$", "é_", "p{L}"),
+        (r"^(?!-)[\w-.]+\\Z$", "a.\\Z", "é\\Z"),
+        (r"^[[:alpha:]]+$", "abc", None),
+        (r"^\p{Alnum}+$", "abc", None),
+    ],
+)
+def test_a_pattern_of_another_dialect_is_checked_as_meant_or_not_at_all(
+    pattern, valid, invalid, tiny_tokenizer
+):
+    guide = guide_for(as_argument({**STRING, "pattern": pattern}), tiny_tokenizer)
+    assert gaps(guide) == [("/properties/v", "pattern")]
+    assert errors(guide, {"v": valid}) == []
+    assert invalid is None or errors(guide, {"v": invalid})
+
+
 def test_a_dangling_reference_is_an_error_only_where_it_is_reached(tiny_tokenizer):
     guide = guide_for(record(a={"$ref": "#/components/X"}, b=STRING), tiny_tokenizer)
     assert errors(guide, {"b": ""}) == []

@@ -1,7 +1,8 @@
 """Checks finished arguments against a tool's whole schema, the keywords that the mask relaxes included."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache
 from itertools import islice
@@ -21,6 +22,10 @@ from maskdecode_kernels.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
 _MAX_MESSAGE = 300
+
+_ESCAPED_PUNCTUATION = re.compile(r"\\([ -/:-@\[-`{-~])")
+_FOREIGN = re.compile(r"\\[^0-9bBcdDfknrsStuvwWx]|\\[ux]\{|\{,[0-9]*\}|\[:\^?[a-z]+:\]")
+_UNLIKE_PYTHON = re.compile(r"\[\[|\[:\^?[a-z]+:\]|--|&&|~~|\|\|")  # nested sets, which it misreads
 
 _verdicts: ContextVar[dict[tuple[str, int], tuple[Any, str | None]]] = ContextVar("verdicts")
 """Within one check: by reference and id of the instance, that instance and its first error."""
@@ -138,24 +143,28 @@ def _as_draft_2020(root: Subschema) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=256)
-def _regex(pattern: str) -> regress.Regex | None:
-    for flags in ("u", None):  # many patterns in use are legal only outside unicode mode
-        try:
-            return regress.Regex(pattern, flags)
-        except (regress.RegressError, UnicodeEncodeError):
-            continue
+def _finder(pattern: str) -> Callable[[str], object] | None:
+    """A backtracking search. Outside unicode mode ECMAScript reads `\\Z` as "Z", which no author means."""
+    # Unicode mode refuses most escaped punctuation, which every dialect reads as itself.
+    spelled = _ESCAPED_PUNCTUATION.sub(lambda escape: f"\\x{ord(escape[1]):02x}", pattern)
+    for flags in ("u",) if _FOREIGN.search(spelled) else ("u", None):
+        with suppress(regress.RegressError, UnicodeEncodeError):
+            return regress.Regex(spelled, flags).find
+    if not _UNLIKE_PYTHON.search(spelled):
+        with suppress(re.error, OverflowError, RecursionError, ValueError):
+            return re.compile(spelled.replace("\\z", "\\Z")).search
     return None
 
 
 def _search(pattern: str, text: str) -> bool | None:
-    """Whether ECMAScript finds `pattern` in `text`; None if it is no pattern."""
+    """Whether `pattern` is found in `text`; None if neither ECMAScript nor Python can read it."""
     language = pattern_language(pattern)
     if not isinstance(language, str):
         return accepts(language, text)  # in linear time, where backtracking may take for ever
-    regex = _regex(pattern)
-    if regex is None:
+    find = _finder(pattern)
+    if find is None:
         return None
-    return regex.find(text.encode(errors="replace").decode()) is not None
+    return find(text.encode(errors="replace").decode()) is not None
 
 
 @cache
