@@ -17,6 +17,12 @@ MAX_SCHEMA_DEPTH = 256
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _RESULT_SCHEMA_KEYS = ("outputSchema", "output_schema", "response", "returns", "return")
+_MISPLACED_KEY = re.compile(r"properties|param\w*|arg(ument)?s|inputs|(args|input|json)?[_-]?schema", re.I)
+_OBJECT_KEYWORDS = frozenset(
+    {"properties", "additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
+    | {"$schema", "$ref", "allOf", "anyOf", "oneOf", "not", "if", "const", "enum"}
+)
+_TYPE_NAMES = ("string", "integer", "number", "boolean", "array", "object", "str", "int", "float", "bool")
 _UNWRITABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _ARRAYS = (list, tuple)
 _CONTAINERS = (dict, *_ARRAYS, Mapping)
@@ -54,19 +60,25 @@ def _entries(tools: Any) -> Iterator[Any]:
     """The single definitions in `tools`. A list may hold the whole results of several servers."""
     is_list = isinstance(tools, Iterable) and not isinstance(tools, Mapping) and not _is_model(tools)
     for entry in tools if is_list else [tools]:
-        listing = entry.get("tools") if isinstance(entry, Mapping) else getattr(entry, "tools", None)
-        if isinstance(listing, list | tuple):
-            yield from listing
-        else:
-            yield entry
+        listing = _listing(entry)
+        yield from listing if isinstance(listing, _ARRAYS) else [entry]
+
+
+def _listing(entry: Any) -> Any:
+    """The `tools` of `entry`, unless that is only a field of one tool."""
+    if isinstance(entry, Mapping):
+        return None if any(key in entry for key in ("function", *_SCHEMA_KEYS)) else entry.get("tools")
+    return None if isinstance(entry, type) else getattr(entry, "tools", None)
 
 
 def _read_tool(entry: Any, where: str) -> Tool:
     fields = _fields(entry, where)
     kind = fields.get("type", "function")
+    levels = [fields]
     if "function" in fields:
         fields = _fields(fields["function"], where)
-    schemas = [fields[key] for key in _SCHEMA_KEYS if fields.get(key) is not None]
+        levels.append(fields)
+    schemas = [level[key] for level in levels for key in _SCHEMA_KEYS if level.get(key) is not None]
     if not schemas and kind not in ("function", "object", None):
         raise ToolError(
             f"{where} is of type {kind!r} and has no schema. Only function tools can be masked: "
@@ -79,9 +91,10 @@ def _read_tool(entry: Any, where: str) -> Tool:
     if not isinstance(description, str | None):
         raise ToolError(f"The description of {where} must be a string, not {type(description).__name__}.")
     if any(schema != schemas[0] for schema in schemas[1:]):
-        raise ToolError(f"{where} has different schemas under {' and '.join(_SCHEMA_KEYS)}. Keep one.")
+        raise ToolError(f"{where} has two different schemas for its arguments. Keep one.")
     if not schemas:
-        _refuse_misplaced_schema(fields, where)
+        for level in levels:
+            _refuse_misplaced_schema(level, where)
     schema = schemas[0] if schemas else {"type": "object", "properties": {}}
     if isinstance(schema, type):
         schema = _schema_of(schema, where)
@@ -89,6 +102,11 @@ def _read_tool(entry: Any, where: str) -> Tool:
         raise ToolError(
             f"The parameters of {where} are of type {type(schema).__name__}. Give a JSON Schema object, "
             'such as {"type": "object", "properties": {...}}.'
+        )
+    if isinstance(schema, Mapping) and (key := _unwrapped_key(schema)):
+        raise ToolError(
+            f"The parameters of {where} have {key!r:.60}, which is no JSON Schema keyword, and no "
+            '"properties". Write {"type": "object", "properties": {...}}, with a schema for each argument.'
         )
     return Tool(name, description or "", _json_copy(schema, where))
 
@@ -101,6 +119,8 @@ def _fields(entry: Any, where: str) -> Mapping[str, Any]:
     if isinstance(entry, type) or inspect.isroutine(entry):
         if entry.__name__ == "<lambda>":
             raise ToolError(f"{where} is a lambda, which has no name or types. Define it with `def`.")
+        if inspect.isfunction(entry) and next(iter(inspect.signature(entry).parameters), None) == "self":
+            raise ToolError(f"{where} ({entry.__name__!r}) takes `self`. Pass the method of an instance.")
         description = inspect.cleandoc(entry.__doc__ or "")
         schema = _schema_of(entry, f"{where} ({entry.__name__!r})")
         schema.pop("description", None)  # the docstring again
@@ -135,8 +155,19 @@ def _refuse_misplaced_schema(fields: Mapping[str, Any], where: str) -> None:
         if key in _RESULT_SCHEMA_KEYS or not value:
             continue
         looks_like_schema = isinstance(value, Mapping) and "properties" in value
-        if looks_like_schema or key in ("properties", "params", "arguments", "args", "inputs"):
+        if looks_like_schema or _MISPLACED_KEY.fullmatch(str(key)):
             raise ToolError(f'{where} has {key!r} but no "parameters". Put its JSON Schema under that key.')
+
+
+def _unwrapped_key(schema: Mapping[Any, Any]) -> Any:
+    """An argument's name that stands where keywords do. JSON Schema ignores it, and so would the mask."""
+    if isinstance(schema.get("type"), (str, *_ARRAYS)) or not _OBJECT_KEYWORDS.isdisjoint(schema):
+        return None
+    for key, value in schema.items():
+        kind = value.get("type") if isinstance(value, Mapping) else value
+        if kind in _TYPE_NAMES:
+            return key
+    return None
 
 
 def _schema_of(target: Any, where: str) -> dict[str, Any]:
@@ -153,8 +184,8 @@ def _schema_of(target: Any, where: str) -> dict[str, Any]:
     try:
         adapter = pydantic.TypeAdapter(target if isinstance(target, type) else _with_resolved_types(target))
         schema = adapter.json_schema(schema_generator=WithoutTitles)
-    except (pydantic.PydanticUserError, NameError, TypeError, ValueError) as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0]
+    except Exception as error:  # a quoted annotation is evaluated, and so can raise anything
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise ToolError(
             f"{where} has no JSON Schema: {cause}. Annotate it with JSON types or pydantic models."
         ) from error

@@ -29,6 +29,8 @@ MCP = HEAD | {"inputSchema": SCHEMA, "outputSchema": {"type": "object", "propert
         {"tools": [MCP], "nextCursor": None},
         [{"tools": [MCP]}, {"tools": []}],
         [Tool("read", "Reads.", SCHEMA)],
+        [{"type": "function", "function": HEAD, "parameters": SCHEMA}],
+        [BARE | {"tools": []}],
     ],
 )
 def test_every_shape_gives_the_same_tool_and_is_left_alone(tools):
@@ -63,6 +65,11 @@ class Note:
     text: str
 
 
+@dataclasses.dataclass
+class Delegate:
+    tools: tuple[str, ...] = ()
+
+
 class Robot:
     def move(
         self, to: Point, speed: Annotated[int, pydantic.Field(le=9)] = 1, *, gait: "Literal['walk', 'run']"
@@ -88,6 +95,18 @@ def test_functions_and_models_in_a_mixed_list():
     assert read_tools({"name": "go", "parameters": Point})[0].parameters["required"] == ["x"]
 
 
+def test_a_field_named_tools_makes_no_listing():
+    assert [tool.name for tool in read_tools([Delegate])] == ["Delegate"]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{}, {"description": "Any."}, {"additionalProperties": {"type": "string"}}, SCHEMA | {"x": "int"}],
+)
+def test_a_sparse_schema_is_not_taken_for_a_list_of_arguments(schema):
+    assert read_tools({"name": "a", "parameters": schema})[0].parameters == schema
+
+
 def test_every_real_catalog_is_read_unchanged(data):
     listings = [json.loads(path.read_bytes()) for path in (data / "mcp").glob("*.json")]
     read = [tool.parameters for listing in listings for tool in read_tools(listing)]
@@ -98,6 +117,8 @@ def test_every_real_catalog_is_read_unchanged(data):
 def by_position(a: int, /): ...
 def not_json(robot: Robot): ...
 def undefined(a: "Missing"): ...  # noqa: F821
+def misspelt(a: "json.Missing"): ...
+def described(a: "the city's name"): ...  # noqa: F722
 
 
 @pytest.mark.parametrize(
@@ -115,6 +136,12 @@ def undefined(a: "Missing"): ...  # noqa: F821
         ([{"name": "a", "description": ["x"]}], "must be a string"),
         ([{"name": "a", "parameters": json.dumps(SCHEMA)}], "of type str"),
         ([{"name": "a", "paramters": SCHEMA}], "'paramters' but no \"parameters\""),
+        ([{"name": "a", "paramters": SCHEMA["properties"]}], "'paramters' but no"),
+        ([{"name": "a", "args_schema": Point}], "'args_schema' but no"),
+        ([{"function": HEAD, "params": SCHEMA}], "'params' but no"),
+        ([{"name": "a", "parameters": SCHEMA["properties"]}], "'path', which is no JSON Schema keyword"),
+        ([{"name": "a", "parameters": {"path": "string"}}], "'path', which is no"),
+        ([{"name": "a", "inputSchema": {"json": SCHEMA}}], "'json', which is no"),
         ([{"name": "a"} | SCHEMA], "'properties' but no"),
         ([BARE | {"inputSchema": {"type": "object"}}], "different schemas"),
         ([{"type": "web_search"}], "Only function tools"),
@@ -124,6 +151,9 @@ def undefined(a: "Missing"): ...  # noqa: F821
         ([by_position], "does not take named arguments"),
         ([not_json], "'not_json'.*Robot"),
         ([undefined], "Missing"),
+        ([misspelt], "Missing"),
+        ([described], "the city's name"),
+        ([Robot.move], "method of an instance"),
         ([lambda a: a], "lambda"),
         ([functools.partial(by_position, 1)], "not a tool"),
     ],
