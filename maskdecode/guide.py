@@ -111,6 +111,15 @@ class Guide:
     def __repr__(self) -> str:
         return f"<Guide of {len(self.tools)} tools, {self.format}, for {tokenizer_name(self.tokenizer)}>"
 
+    def __deepcopy__(self, memo: Any) -> Guide:
+        return self  # a copy would hold the addresses of this guide's arrays, and could outlive them
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A guide cannot be pickled. Send its tools, and compile them in each process.")
+
+    def __copy__(self) -> Guide:
+        return self
+
     def allowed(self, choice: Any) -> tuple[str, ...]:
         """The names of the tools that `choice` lets the model call, in the catalog's order."""
         return self._starts.names(as_choice(choice))

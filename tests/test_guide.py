@@ -1,5 +1,7 @@
 """What `compile` takes, and that a guide's caches never show in its masks."""
 
+import copy
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +52,13 @@ def test_an_unenforced_keyword_warns_once_or_raises(tiny_tokenizer):
     assert [warning.filename for warning in warned] == [__file__]
     with pytest.raises(md.SchemaError, match="leave out strict=True"):
         md.compile(tools, tiny_tokenizer, strict=True)
+
+
+def test_no_copy_of_a_guide_can_outlive_its_arrays(tiny_tokenizer):
+    guide = md.compile(TOOLS, tiny_tokenizer)
+    assert copy.copy(guide) is copy.deepcopy(guide) is guide
+    with pytest.raises(TypeError, match="compile them in each process"):
+        pickle.dumps(guide)
 
 
 def test_ids_past_the_tokenizer_are_always_masked(tiny_tokenizer):
