@@ -63,6 +63,14 @@ def test_check_lists_tools_groups_and_gaps(command, catalog):
     assert command("check", "--strict", catalog)[:2] == (1, out)
 
 
+def test_check_lists_what_only_the_tables_relax(command, catalog):
+    multiples = [{"type": "integer", "multipleOf": 10**9 + odd} for odd in (7, 9)]
+    catalog.write_text(json.dumps([{"name": "a", "parameters": {"properties": {"n": {"anyOf": multiples}}}}]))
+    status, out, _ = command("check", "--strict", catalog)
+    assert status == 1
+    assert "a: multipleOf at /properties/n" in out
+
+
 def test_prefix_groups_count_what_their_patterns_match():
     names = ["getUser", "getUserName", "getaway", "git.log", "git.status", "a_b_c", "a_b_d", "solo_x"]
     assert prefix_groups(names) == {"a_*": 2, "get*": 3, "getUser*": 2, "git.*": 2}

@@ -5,22 +5,22 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from maskdecode.catalog import compile_catalog
 from maskdecode.cli.files import load_tools
 from maskdecode.cli.terminal import counted, one_line
-from maskdecode.schema.normal import normalise
-from maskdecode.schema.shapes import Object, Unenforced, Value
+from maskdecode.formats import HERMES
+from maskdecode.formats.markup import compile_markup
+from maskdecode.schema.shapes import Object, Value
 
 _WORD_BREAK = re.compile(r"(?<=[_.:/-])(?=[^_.:/-])|(?<=[a-z0-9])(?=[A-Z])")
 
 
 def check(options: argparse.Namespace) -> int:
     tools = load_tools(options.tools)
-    signatures: list[str] = []
-    gaps: list[Unenforced] = []
-    for tool in tools:
-        root, unenforced = normalise(tool.name, tool.parameters, undeclared_keys=options.undeclared_keys)
-        signatures.append(_signature(tool.name, root))
-        gaps += unenforced
+    markup = compile_markup(HERMES, thinks=False, adds_space=False)
+    catalog = compile_catalog(tools, HERMES, markup, options.undeclared_keys, "any")
+    signatures = [_signature(name, root) for name, root in catalog.roots.items()]
+    gaps = catalog.unenforced
     groups = prefix_groups(tool.name for tool in tools)
     width = max(map(len, groups), default=0)
 
