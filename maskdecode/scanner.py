@@ -14,6 +14,7 @@ Sink = Callable[[str], None]
 
 WHITESPACE = " \t\r\n"
 _WHITESPACE_RUN = re.compile(f"[{WHITESPACE}]*")
+_WORD_OR_SIGN = re.compile(r'"\w+"|\w+|\S')
 _STRING_RUN = re.compile(r'[^"\\]*')
 _BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
 
@@ -87,12 +88,13 @@ class Scanner:
         return self.closed and self._at < len(self._text) and self._holds_only_start_of(literal)
 
     def expect(self, markup: str) -> Waiting[None]:
-        """Read `markup`, whatever whitespace it is written with."""
-        for character in "".join(markup.split()):
+        """Read `markup`, whatever whitespace is written between its words and signs."""
+        for piece in _WORD_OR_SIGN.findall(markup):
             yield from self.whitespace()
-            if (yield from self.peek()) != character:
-                raise Unexpected(markup.strip())
-            self.take(1)
+            for character in piece:
+                if (yield from self.peek()) != character:
+                    raise Unexpected(markup.strip())
+                self.take(1)
 
     def whitespace(self) -> Waiting[str]:
         pieces: list[str] = []

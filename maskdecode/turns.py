@@ -210,15 +210,25 @@ def _last_turn_of_text(guide: Guide, layout: _Layout, text: str) -> Turn:
     spellings = layout.vocabulary.spellings
     ends = [spellings[token].decode(errors="replace") for token in layout.ends if token < len(spellings)]
     ends = [end for end in ends if end]
-    is_bare = text.lstrip().startswith((guide._wire.opening, THINK_OPEN))
     starts = [found + len(header) for header in layout.header_texts if (found := text.rfind(header)) >= 0]
-    if starts and not is_bare:
+    if starts and not _is_bare(guide, layout, text):
         text = text[max(starts) :]
 
     ended = False
     if ends and (end := _first_end(text, ends, layout)) is not None:
         text, ended = text[:end], True
     return Turn(text.encode(errors="replace"), ended)
+
+
+def _is_bare(guide: Guide, layout: _Layout, text: str) -> bool:
+    """Whether `text` is output alone. A prompt has a control token before any call."""
+    if text.lstrip().startswith((guide._wire.opening, THINK_OPEN)):
+        return True
+    before, opening, _ = text.partition(guide._wire.opening)
+    if not opening or any(header.marker is None for header in layout.headers):
+        return False
+    vocabulary = layout.vocabulary
+    return layout.boundaries.isdisjoint(map(vocabulary.markup.get, vocabulary.markup_pattern.findall(before)))
 
 
 def _first_end(text: str, ends: list[str], layout: _Layout) -> int | None:

@@ -131,6 +131,8 @@ def test_unmasked_output_may_be_laid_out_freely(guides, format, text):
         ('{"name": "store", "arguments": {"value": 1}', "malformed call: expected '}"),
         ('{"name": "get", "arguments": null}', "malformed call: expected '{'"),
         ('{"name": "get"}', "malformed call"),
+        ('{"na me": "get", "arguments": {}}', "malformed call"),
+        ('{"name": "get", " arguments": {}}', "malformed call"),
         ("get()", "malformed call"),
         ("", "malformed call"),
         pytest.param(

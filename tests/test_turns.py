@@ -74,7 +74,8 @@ def test_markup_spelled_inside_a_string_is_text(guide):
     spelled = guide._vocabulary.encode(call, tags=["<tool_call>"])
     assert open_turn(guide, encode(guide, ASKED) + spelled) == spelled
     assert last_turn(guide, encode(guide, ASKED) + spelled) == (call.encode(), False)
-    assert last_turn(guide, call) == (call.encode(), False)
+    for text in (call, "One moment.\n" + call):
+        assert last_turn(guide, text) == (text.encode(), False)
 
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor, lambda ids: torch.tensor([ids])])
