@@ -142,12 +142,16 @@ def _read_message(given: Any, where: str) -> Message:
     given = _unwrapped(given)
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise MaskdecodeError(f'{where} is {given!r:.60}. A message is a dict with "role" and "content".')
+    if "content" not in given and given["role"] != "assistant":
+        raise MaskdecodeError(f'{where} has no "content", only {list(given)!r:.60}. Put its text there.')
     message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
     message["content"] = _read_content(given.get("content"), where)
     if message["role"] == "developer":  # OpenAI's newer word, which templates drop without a sign
         message["role"] = "system"
-    if given.get("tool_calls"):
-        message["tool_calls"] = [_read_call(_unwrapped(call), where) for call in given["tool_calls"]]
+    if calls := given.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise MaskdecodeError(f'The "tool_calls" of {where} are {calls!r:.60}. Pass a list of calls.')
+        message["tool_calls"] = [_read_call(_unwrapped(call), where) for call in calls]
     return message
 
 
@@ -173,13 +177,15 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
             arguments = function.get("arguments") or {}
         case _:
             raise MaskdecodeError(f'A call in {where} has no name. Write {{"function": {{"name": ...}}}}.')
-    if isinstance(arguments, str):  # OpenAI's shape, which most templates would quote a second time
-        try:
+    try:
+        if isinstance(arguments, str):  # OpenAI's shape, which most templates would quote a second time
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise MaskdecodeError(
-                f"The arguments of {name!r} in {where} are not JSON ({error}). Pass a JSON object or a dict."
-            ) from None
+        elif isinstance(arguments, Mapping):
+            json.dumps(dict(arguments))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MaskdecodeError(
+            f"The arguments of {name!r} in {where} are not JSON ({error}). Pass a JSON object or a dict."
+        ) from None
     if not isinstance(arguments, Mapping):
         raise MaskdecodeError(f"The arguments of {name!r} in {where} are {arguments!r:.60}. Pass an object.")
     identity = {"id": call["id"]} if call.get("id") else {}

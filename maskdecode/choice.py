@@ -99,6 +99,10 @@ def as_choice(value: Any) -> Choice:
             return specified(_named(value), max_calls=max_calls)
         case "allowed_tools":
             return _allowed_tools(value.get("allowed_tools", value))
+        case None:
+            raise ChoiceError(
+                f'The tool_choice {value!r:.80} has no "type". Write {{"type": "function", "name": "..."}}.'
+            )
         case unknown:
             modes = ("auto", "required", "none")
             raise ChoiceError(

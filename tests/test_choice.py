@@ -97,6 +97,7 @@ def test_equal_choices_are_one_key():
         (lambda: specified(["a", "b"]), "Unpack"),
         (lambda: auto(""), "non-empty"),
         (lambda: auto(exclude=3), "non-empty string"),
+        (lambda: as_choice({"name": "read_file"}), 'has no "type"'),
         (lambda: auto(max_calls=0), "max_calls is 0"),
         (lambda: auto(max_calls=True), "max_calls is True"),
         (lambda: auto(max_calls=2**31), "whole number"),

@@ -59,6 +59,8 @@ class Processor(LogitsProcessor):
         self._loop: Loop | None = None
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not (isinstance(input_ids, torch.Tensor) and isinstance(scores, torch.Tensor)):
+            raise MaskError("A processor takes torch tensors. For arrays, use guide.batch or guide.matcher.")
         # transformers keeps `scores` for `output_logits` and for later drafts.
         masked = torch.empty_like(scores)
         if self._loop and self._loop.goes_on(looping_processors(), input_ids):

@@ -257,6 +257,13 @@ def test_a_prefill_that_the_choice_forbids_leaves_the_processor_usable(guide):
     assert masks(processor, guide, prompt) == [legal_after(guide, FILE, prompt, [])]
 
 
+def test_what_is_not_a_tensor_is_refused(guide):
+    ids, scores = torch.tensor([chat(guide, "a")]), torch.zeros(1, guide.vocab_size)
+    for given in ((ids.tolist(), scores), (ids, scores.numpy())):
+        with pytest.raises(md.MaskError, match="torch tensors"):
+            guide.processor(FILE)(*given)
+
+
 def test_scores_of_the_wrong_shape(guide):
     ids = torch.tensor([chat(guide, "a")])
     for scores in (torch.zeros(guide.vocab_size), torch.zeros(2, guide.vocab_size), torch.zeros(1, 9)):
