@@ -103,6 +103,35 @@ def test_a_pattern_of_another_dialect_is_checked_as_meant_or_not_at_all(
     assert invalid is None or errors(guide, {"v": invalid})
 
 
+def list_of(items):
+    return {"type": "array", "items": items}
+
+
+BASE, MORE = record(a=STRING), record("b", b=STRING)
+
+
+@pytest.mark.parametrize(
+    "schema, wrap",
+    [
+        ({**record(o=BASE), "if": True, "then": record(o=MORE)}, lambda inner: {"o": inner}),
+        ({**record(o=BASE), "dependentSchemas": {"o": record(o=MORE)}}, lambda inner: {"o": inner}),
+        (
+            {**record(o=list_of(BASE)), "if": False, "else": {"allOf": [record(o=list_of(MORE))]}},
+            lambda inner: {"o": [inner]},
+        ),
+        ({**list_of(BASE), "contains": MORE}, lambda inner: [inner]),
+    ],
+    ids=["then", "dependentSchemas", "else", "contains"],
+)
+def test_a_relaxed_keyword_declares_keys_at_any_depth(schema, wrap, tiny_tokenizer):
+    guide = guide_for(as_argument(schema), tiny_tokenizer)
+    assert [path for path, _ in gaps(guide)] == ["/properties/v"]
+    assert passes(guide, {"v": wrap({"a": "", "b": ""})})
+    assert errors(guide, {"v": wrap({"a": "", "b": ""})}) == []
+    assert errors(guide, {"v": wrap({"a": ""})})
+    assert not passes(guide, {"v": wrap({"b": "", "c": ""})})
+
+
 def test_a_dangling_reference_is_an_error_only_where_it_is_reached(tiny_tokenizer):
     guide = guide_for(record(a={"$ref": "#/components/X"}, b=STRING), tiny_tokenizer)
     assert errors(guide, {"b": ""}) == []

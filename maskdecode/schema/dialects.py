@@ -117,6 +117,7 @@ class Document:
         self.budget = budget
         self.passive = passive
         self._subschemas: dict[int, Subschema] = {}
+        self._mentions: dict[frozenset[Subschema], Subschema] = {}
 
     @cached_property
     def draft(self) -> int:
@@ -137,6 +138,16 @@ class Document:
             self.budget.spend(1, path)
             self._subschemas[id(raw)] = Subschema(self, raw, path)
         return self._subschemas[id(raw)]
+
+    def mention(self, subschemas: list[Subschema]) -> Subschema:
+        """A schema that constrains nothing, yet declares the keys that `subschemas` do, at any depth."""
+        key, path = frozenset(subschemas), subschemas[0].path
+        if key not in self._mentions:
+            self.budget.spend(len(subschemas), path)
+            condition, mention = Subschema(self, {}, path), Subschema(self, {}, path)
+            condition.keywords, mention.keywords = {"anyOf": subschemas}, {"if": condition}
+            self._mentions[key] = mention
+        return self._mentions[key]
 
 
 def _only(types: Types) -> Subschema:

@@ -18,7 +18,7 @@ from typing import Any, cast
 from maskdecode.errors import LimitError, SchemaError
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, PLAIN, Document, Gap, Subschema
 from maskdecode.schema.limits import Budget
-from maskdecode.schema.objects import Keys, Names, resolve_dependents
+from maskdecode.schema.objects import Keys, Names, conditional_parts, resolve_dependents, with_mentions
 from maskdecode.schema.overlaps import suspects
 from maskdecode.schema.pruning import NOTHING, children, prune, reachable
 from maskdecode.schema.scalars import count_range, listed_scalars, scalar_shapes, string_shapes
@@ -174,17 +174,30 @@ class _Builder:
             for part in term.parts
         ]
         length = max((len(prefix) for prefix, _ in rules), default=0)
-        self._document.budget.spend(length * len(rules), term.parts[0].path if length else "")
+        mentioned = self._mentioned_items(term) if self._closing else []
+        steps = length * (len(rules) + len(mentioned) // 16)
+        self._document.budget.spend(steps, term.parts[0].path if length else "")
         fewest, most = count_range(term, "minItems", "maxItems")
         # A probe asks only whether some array exists, which optional items have no say in.
         needed = fewest if term.is_probe else most
+
+        def item(position: int) -> Value:
+            schemas = [prefix[position] if position < len(prefix) else rest for prefix, rest in rules]
+            return self._value_of(with_mentions(schemas, mentioned))
+
         *prefix, rest = (
-            self._value_of([prefix[position] if position < len(prefix) else rest for prefix, rest in rules])
-            if needed is None or position < needed
-            else NOTHING
+            item(position) if needed is None or position < needed else NOTHING
             for position in range(length + 1)
         )
         return Array(prefix, rest, fewest, most)
+
+    def _mentioned_items(self, term: Term) -> list[Subschema]:
+        """The schemas that apply to some items, or only sometimes."""
+        found = [schema for schema in term.values("contains") if not schema.document.passive]
+        for part in conditional_parts(term):
+            found += [part.keywords[keyword] for keyword in ("contains", "items") if keyword in part.keywords]
+            found += part.keywords.get("prefixItems", ())
+        return found
 
     def _objects(self, term: Term, gaps: list[Gap], root: bool) -> list[Object]:
         if len(term.parts) == 1 and _PLAIN_OBJECT.issuperset(keywords := term.parts[0].keywords):

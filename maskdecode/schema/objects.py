@@ -26,6 +26,10 @@ _MAX_SPELLED_KEYS = 256
 _MAX_DEPENDENCY_CASES = 32
 _ANY_KEY = Text()
 _CONDITIONAL = frozenset({"if", "then", "else", "dependentSchemas"})
+_MAY_DECLARE = _CONDITIONAL.union(
+    {"$ref", "allOf", "anyOf", "oneOf", "contains", "items", "prefixItems"},
+    {"additionalProperties", "dependentRequired", "patternProperties", "properties", "required"},
+)
 
 
 class Keys:
@@ -44,7 +48,8 @@ class Keys:
             part: self._read_patterns(part) for part in term.parts if part.keywords.get("patternProperties")
         }
         active = [part for part in term.parts if not part.document.passive]
-        self._declared = _named_keys(_with_conditionals(active) if closing else active)
+        self._conditional = conditional_parts(term) if closing else []
+        self._declared = _named_keys(active + self._conditional)
         self._closed = closing and _is_closed(active, len(self._declared), root)
         self._declaring = [part for part in active if part in self._patterns]
 
@@ -63,6 +68,8 @@ class Keys:
             keys, extra_keys = keys | dict.fromkeys(words), None
         for part in term.parts:
             part.document.budget.spend(len(keys), part.path)
+        for part in self._conditional[:1]:
+            part.document.budget.spend(len(keys) * len(self._conditional) // 64, part.path)
 
         shape = Object(
             {key: value_of(self._schemas_of(key)) for key in keys},
@@ -112,7 +119,8 @@ class Keys:
                 schemas.append(keywords["additionalProperties"])
             if part in self._patterns:
                 schemas += [found for known, found in self._patterns[part] if known and accepts(known, key)]
-        return schemas
+        sometimes = [part.keywords.get("properties", {}).get(key, ANYTHING) for part in self._conditional]
+        return with_mentions(schemas, sometimes)
 
     def _extra_keys(self) -> Text | None:
         """What a key that no part names may be."""
@@ -204,6 +212,20 @@ def _named_keys(parts: Iterable[Subschema]) -> dict[str, None]:
         for key, needs in keywords.get("dependentRequired", {}).items():
             mentioned += [key, *needs]
     return dict.fromkeys(declared + mentioned)
+
+
+def conditional_parts(term: Term) -> list[Subschema]:
+    """The subschemas that apply to the term's value only sometimes."""
+    active = [part for part in term.parts if not part.document.passive]
+    return _with_conditionals(active)[len(active) :]
+
+
+def with_mentions(schemas: list[Subschema], sometimes: Iterable[Subschema]) -> list[Subschema]:
+    """The schemas of a key or an item, and the keys within it that relaxed keywords above it declare."""
+    if all(schema is ANYTHING for schema in schemas):
+        return schemas
+    declaring = [schema for schema in sometimes if not _MAY_DECLARE.isdisjoint(schema.keywords)]
+    return [*schemas, declaring[0].document.mention(declaring)] if declaring else schemas
 
 
 def _with_conditionals(parts: list[Subschema]) -> list[Subschema]:
