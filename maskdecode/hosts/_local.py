@@ -75,11 +75,12 @@ class LocalModel:
             )
         self._budget = {"max_new_tokens": max_new_tokens, "finish": finish}
         self._tokenizer, self._policy = tokenizer, policy
-        self._compile_options = dict(compile_options or {})
         self._template_options = dict(template_options or {})
         self._catalog = lru_cache(CATALOGS)(self._compile)
         self._lock = threading.Lock()  # concurrent runs take turns at the one cache
-        self.decoder = Decoder(model, md.compile([], tokenizer, **self._compile_options), **decoder_options)
+        plain = md.compile([], tokenizer, **(compile_options or {}))
+        self.decoder = Decoder(model, plain, **decoder_options)
+        self._compile_options = {**_fitted(model, plain), **(compile_options or {})}
 
     def answer(
         self,
@@ -125,11 +126,18 @@ class LocalModel:
         return guide
 
 
+def _fitted(model: Any, plain: md.Guide) -> dict[str, Any]:
+    """The options for `compile` that the tokenizer alone does not tell."""
+    width, own = model.config.get_text_config().vocab_size, model.generation_config.eos_token_id
+    ends = [*plain.eos_token_ids, *([own] if isinstance(own, int) else own or ())]
+    return {"vocab_size": width, "eos_token_ids": [end for end in ends if 0 <= end < width]}
+
+
 def _both(guide: md.Guide, asked: md.Choice, policy: md.Choice, answer_tools: Collection[str]) -> md.Choice:
     """What both choices allow. Where the policy allows text, it allows the framework's ways to answer."""
     permitted = set(guide.allowed(policy))
     if _allows_text(policy):
-        permitted.update(answer_tools)
+        permitted |= set(answer_tools) & set(guide.allowed(md.auto(exclude=policy.exclude)))
     names = [name for name in guide.allowed(asked) if name in permitted]
     if _allows_text(asked) and _allows_text(policy):
         choice = md.auto(*names) if names else md.none()

@@ -52,9 +52,10 @@ class MaskedModel(Model):
         template_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(settings=settings)
-        self._name = model.name_or_path
+        # Under any other profile, pydantic-ai drops the `thinking` setting before we see it.
+        super().__init__(settings=settings, profile={"supports_thinking": True})
         self._local = LocalModel(model, tokenizer, policy, compile_options, template_options, **options)
+        self._name = model.name_or_path
 
     @property
     def model_name(self) -> str:
@@ -128,7 +129,7 @@ class MaskedModel(Model):
         choice = _choice(settings.get("tool_choice"), parameters)
         if settings.get("parallel_tool_calls") is False:
             choice = replace(choice, max_calls=1)
-        if settings.get("thinking", parameters.thinking) is False:
+        if parameters.thinking is False:
             choice = replace(choice, max_thinking=0)
         answer = self._local.answer(
             _transcript(instructions, messages),
@@ -183,7 +184,7 @@ def _choice(tool_choice: Any, parameters: ModelRequestParameters) -> md.Choice:
 def _decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     names = {"max_tokens": "max_new_tokens", "stop_sequences": "stop"}
     names |= {name: name for name in ("temperature", "top_p", "top_k")}
-    options = {ours: settings[theirs] for theirs, ours in names.items() if theirs in settings}
+    options = {ours: settings[theirs] for theirs, ours in names.items() if settings.get(theirs) is not None}
     if options.get("temperature") == 0:
         del options["temperature"]
         options["do_sample"] = False

@@ -41,8 +41,8 @@ class MaskedModel(Model):
         template_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(model_id=model.name_or_path)
         self._local = LocalModel(model, tokenizer, policy, compile_options, template_options, **options)
+        super().__init__(model_id=model.name_or_path)
         self._choice, self._parallel = md.as_choice(tool_choice), parallel_tool_calls
 
     @property
@@ -63,7 +63,7 @@ class MaskedModel(Model):
         choice = md.as_choice(options.pop("tool_choice", self._choice))
         if not self._parallel:
             choice = replace(choice, max_calls=1)
-        tools = [get_tool_json_schema(tool) for tool in tools_to_call_from or ()]
+        tools = [_definition(tool) for tool in tools_to_call_from or ()]
         if not tools:  # a plan, a summary or a CodeAgent's code
             choice = md.none(max_thinking=choice.max_thinking)
         answer = self._local.answer(
@@ -90,6 +90,15 @@ class MaskedModel(Model):
         if reply.truncated:
             raise md.MaskdecodeError("The reply reached max_new_tokens before a call was complete.")
         raise md.MaskdecodeError("The reply holds no tool call. To answer, call final_answer.")
+
+
+def _definition(tool: Tool) -> dict[str, Any]:
+    """smolagents describes an input of any type as a string, which a mask would then enforce."""
+    definition: dict[str, Any] = get_tool_json_schema(tool)
+    for name, schema in definition["function"]["parameters"]["properties"].items():
+        if tool.inputs[name]["type"] == "any":
+            schema["type"] = "any"
+    return definition
 
 
 def _transcript(messages: Sequence[ChatMessage | dict[str, Any]]) -> Transcript:

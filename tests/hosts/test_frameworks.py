@@ -4,10 +4,10 @@ import importlib
 import runpy
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pytest
-from host_support import TOOLS, random_llama
+from host_support import TOOLS, encode, random_llama
 
 import maskdecode as md
 from maskdecode.agent import Event
@@ -31,6 +31,18 @@ def recording(seen, *choices):
         return next(remaining)
 
     return policy
+
+
+def spy_on(local):
+    """The guide and the choice of each turn that a `MaskedModel` decodes from now on."""
+    turns, stream = [], local._local.decoder.stream
+
+    def spy(prompt, choice, guide, **options):
+        turns.append((guide, choice))
+        return stream(prompt, choice, guide=guide, **options)
+
+    local._local.decoder.stream = spy
+    return turns
 
 
 def only(*names):
@@ -76,6 +88,13 @@ def test_adapters_use_only_the_public_api(module):
                 assert node.attr in md.__all__
             case ast.Attribute(attr=name) if name.startswith("_") and not name.endswith("__"):
                 assert ast.unparse(node.value) == "self"
+
+
+@pytest.mark.parametrize("module", ["smolagents", "pydantic_ai"])
+def test_a_name_in_place_of_a_model_is_refused(module, tiny_tokenizer):
+    pytest.importorskip(module)
+    with pytest.raises(md.MaskdecodeError, match="AutoModelForCausalLM"):
+        importlib.import_module(f"maskdecode.hosts.{module}").MaskedModel("gpt2", tiny_tokenizer)
 
 
 class TestOutlines:
@@ -143,6 +162,40 @@ class TestSmolagents:
         assert (call.function.name, call.function.arguments) == ("knock", {})
         with pytest.raises(md.ChoiceError, match="no reply is both"):
             local.generate(messages, tools_to_call_from=tools, tool_choice={"type": "tool", "name": "ring"})
+
+    def test_a_policy_can_exclude_the_answer(self, agent):
+        runner = agent(policy=lambda events: md.auto(exclude=["final_*"]), max_new_tokens=1)
+        turns = spy_on(runner.model)
+        runner.run("Get in.", max_steps=1)
+        guide, choice = turns[0]
+        assert guide.allowed(choice) == ("ring", "knock")
+
+    @pytest.mark.parametrize("value", ['"a"', "5", "[true]", '{"a": null}'])
+    def test_an_input_of_any_type_takes_any_value(self, smolagents, masked, value):
+        def keep(item: Any) -> str:
+            """Keep something.
+
+            Args:
+                item: What to keep.
+            """
+
+        turns = spy_on(local := masked(max_new_tokens=1))
+        local.generate([{"role": "user", "content": "Hi"}], tools_to_call_from=[smolagents.tool(keep)])
+        ((guide, choice),) = turns
+        call = f'<tool_call>\n{{"name": "keep", "arguments": {{"item": {value}}}}}\n</tool_call>'
+        assert all(map(guide.matcher(choice).accept, encode(guide, call)))
+
+    def test_the_model_tells_its_width_and_its_ends(self, tiny_tokenizer):
+        from maskdecode.hosts.smolagents import MaskedModel
+
+        model, own = random_llama(tiny_tokenizer), tiny_tokenizer.convert_tokens_to_ids("<|im_start|>")
+        model.generation_config.eos_token_id = [own]
+        for options, ends in [({}, {own, tiny_tokenizer.eos_token_id}), ({"eos_token_ids": own}, {own})]:
+            turns = spy_on(local := MaskedModel(model, tiny_tokenizer, compile_options=options))
+            local.generate([{"role": "user", "content": "Hi"}], max_new_tokens=1)
+            ((guide, _),) = turns
+            assert guide.vocab_size == model.config.vocab_size
+            assert set(guide.eos_token_ids) - {tiny_tokenizer.pad_token_id} == ends
 
     def test_an_unfinished_call_is_reported_and_not_run(self, agent):
         runner = agent(tool_choice=only("ring"), max_new_tokens=6)
@@ -227,19 +280,12 @@ class TestPydanticAi:
         agent.run_sync("Again.", message_history=[*history, reminder])
         assert [event.kind for event in seen] == ["user", "text", "text", "user"]
 
-    def test_tool_choice(self, pydantic_ai, masked, monkeypatch):
+    def test_tool_choice(self, pydantic_ai, masked):
         from pydantic_ai.direct import model_request_sync
         from pydantic_ai.models import ModelRequestParameters
         from pydantic_ai.settings import ToolOrOutput
 
-        local, asked = masked(max_new_tokens=1), []
-        stream = local._local.decoder.stream
-
-        def spy(prompt, choice, guide, **options):
-            asked.append((choice.mode in ("auto", "none"), "".join(guide.allowed(choice))))
-            return stream(prompt, choice, guide=guide, **options)
-
-        monkeypatch.setattr(local._local.decoder, "stream", spy)
+        turns = spy_on(local := masked(max_new_tokens=1))
         a, b, z = (pydantic_ai.ToolDefinition(name=name) for name in "abz")
         for tool_choice, outputs, expected in [
             (None, [], (True, "ab")),
@@ -263,7 +309,15 @@ class TestPydanticAi:
                 model_settings={"tool_choice": tool_choice},
                 model_request_parameters=parameters,
             )
-            assert asked.pop() == expected, tool_choice
+            guide, choice = turns.pop()
+            assert (choice.mode in ("auto", "none"), "".join(guide.allowed(choice))) == expected, tool_choice
+
+    def test_settings_reach_the_mask(self, pydantic_ai, masked):
+        turns = spy_on(local := masked())
+        unset = dict.fromkeys(["max_tokens", "stop_sequences", "temperature"])
+        settings = {"parallel_tool_calls": False, "thinking": False, **unset}
+        pydantic_ai.Agent(local, output_type=bool).run_sync("Well?", model_settings=settings)
+        assert [choice for _, choice in turns] == [only("final_result")]
 
     def test_streaming_and_sampling(self, pydantic_ai, masked):
         agent = pydantic_ai.Agent(masked(), output_type=bool)
