@@ -39,7 +39,9 @@ class Request(NamedTuple):
 def read_request(arguments: Mapping[str, Any] | None) -> Request | None:
     """None if the request does not use maskdecode."""
     given = {
-        key.removeprefix(PREFIX): value for key, value in (arguments or {}).items() if key.startswith(PREFIX)
+        key.removeprefix(PREFIX): value
+        for key, value in (arguments or {}).items()
+        if isinstance(key, str) and key.startswith(PREFIX)
     }
     if not given:
         return None
@@ -56,6 +58,10 @@ def read_request(arguments: Mapping[str, Any] | None) -> Request | None:
             expected = "0 or 1" if key == "strict" else "one string"
             raise md.MaskdecodeError(f"{PREFIX}{key} is {value!r:.40}: send {expected}.")
     fields: dict[str, Any] = {"mode": "auto"} | {key: given[key] for key in _CHOICE_FIELDS if key in given}
+    if fields["mode"] == "auto" and fields.get("names") in ([], ()):  # which would allow every tool
+        raise md.ChoiceError(
+            f'{PREFIX}names is empty. To allow every tool, leave it out; for none, send {PREFIX}mode="none".'
+        )
     return Request(Catalog(given["tools"], options), md.Choice(**fields))
 
 

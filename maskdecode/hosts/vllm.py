@@ -48,6 +48,11 @@ class ToolCallProcessor(LogitsProcessor):
     """Masks each request that carries `maskdecode_tools` to its own catalog and choice."""
 
     def __init__(self, vllm_config: Any, req_states: LogitsProcRequestState) -> None:
+        if vllm_config.parallel_config.enable_batch_sharded_sampling:
+            raise md.MaskdecodeError(
+                "Batch-sharded sampling moves a request between ranks, so that none sees all its tokens and "
+                "the masks would be wrong. Start vLLM without --enable-batch-sharded-sampling."
+            )
         model = vllm_config.model_config
         self._requests = req_states
         self._tokenizer = AutoTokenizer.from_pretrained(
@@ -71,8 +76,9 @@ class ToolCallProcessor(LogitsProcessor):
         if request := read_request(sampling_params.extra_args):
             if sampling_params.structured_outputs is not None:
                 raise md.ChoiceError(
-                    "maskdecode cannot share a request with vLLM's structured outputs. Drop response_format "
-                    "and any forcing tool_choice, and set maskdecode_mode instead."
+                    "maskdecode cannot share a request with vLLM's structured outputs. Drop response_format, "
+                    "a forcing tool_choice, parallel_tool_calls=false and `strict` in the request's tools, "
+                    "and set maskdecode_mode and maskdecode_max_calls instead."
                 )
             check_request(request)
 
@@ -88,8 +94,9 @@ class ToolCallProcessor(LogitsProcessor):
             slot, arguments = self._admitted.popitem()
             try:
                 self._admit(slot, arguments)
-            except md.MaskdecodeError as error:  # raising here would stop the engine for everyone
-                logger.error("Ending a request with no output: %s", error)
+            except Exception as error:  # raising here would stop the engine for everyone
+                is_unforeseen = not isinstance(error, md.MaskdecodeError)
+                logger.error("Ending a request with no output: %s", error, exc_info=is_unforeseen)
                 self._vacate(slot)
                 self._refused[slot] = True
 

@@ -23,12 +23,13 @@ import random
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from hosts.host_support import TOOLS, finite, legal_after, random_llama
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, ParallelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -83,10 +84,15 @@ class Request:
 class Worker:
     """Drives the sampler in the order in which vLLM's model runner does, with random logits for a model."""
 
-    def __init__(self, folder, slots, drafts=0):
+    def __init__(self, folder, slots, drafts=0, **parallel):
         model = ModelConfig(str(folder), dtype="float32", max_model_len=256, logits_processors=[NAME])
         # The fields that the sampler and the processor read. A whole VllmConfig would set up an engine.
-        config = SimpleNamespace(model_config=model, num_speculative_tokens=drafts, reasoning_config=None)
+        config = SimpleNamespace(
+            model_config=model,
+            parallel_config=ParallelConfig(**parallel),
+            num_speculative_tokens=drafts,
+            reasoning_config=None,
+        )
         self.width = model.get_vocab_size()
         self.states = RequestState(slots, 256, 256, drafts, self.width, CPU)
         processors = loader.build_custom_logits_processors(
@@ -236,6 +242,24 @@ def test_a_prefill_that_the_choice_forbids_ends_only_its_own_request(folder, tin
     worker.step([good, successor])
 
 
+def test_a_crash_in_one_catalog_ends_only_its_own_request(folder, tiny_tokenizer, monkeypatch):
+    worker = Worker(folder, 2)
+    good, bad = Request(tiny_tokenizer, TOOLS), Request(tiny_tokenizer, OTHER_TOOLS)
+    worker.admit(good)
+    monkeypatch.setattr(worker.processor, "_guide", Mock(side_effect=MemoryError))
+    worker.admit(bad)
+    assert worker.sample([bad, good])[1] == [{tiny_tokenizer.eos_token_id}, good.legal()]
+
+
+def test_sharded_sampling_is_refused_at_start_up(folder):
+    with pytest.raises(md.MaskdecodeError, match="--enable-batch-sharded-sampling"):
+        Worker(folder, 2, enable_batch_sharded_sampling=True)
+
+
+def test_the_arguments_of_other_processors_are_left_alone():
+    validate(SamplingParams(extra_args={"target": 1, 2: 3}))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -245,6 +269,7 @@ def test_a_prefill_that_the_choice_forbids_ends_only_its_own_request(folder, tin
         ({"maskdecode_tools": ["get_file"]}, "json.dumps"),
         ({"maskdecode_tools": json.dumps(TOOLS * 2)}, "browser_open"),
         ({"maskdecode_names": ["get_flie"]}, "get_file"),
+        ({"maskdecode_mode": "auto", "maskdecode_names": []}, "is empty"),
         ({"maskdecode_mode": "requird"}, "required"),
         ({"maskdecode_max_calls": 0}, "max_calls"),
         ({"maskdecode_format": "herms"}, "hermes"),
