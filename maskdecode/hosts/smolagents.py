@@ -93,10 +93,13 @@ class MaskedModel(Model):
 
 
 def _definition(tool: Tool) -> dict[str, Any]:
-    """smolagents describes an input of any type as a string, which a mask would then enforce."""
+    """smolagents describes an input of any type as a string, which a mask would then enforce.
+
+    That suits only `final_answer`, where a small model that may write an object copies the schema.
+    """
     definition: dict[str, Any] = get_tool_json_schema(tool)
     for name, schema in definition["function"]["parameters"]["properties"].items():
-        if tool.inputs[name]["type"] == "any":
+        if tool.inputs[name]["type"] == "any" and tool.name != "final_answer":
             schema["type"] = "any"
     return definition
 
