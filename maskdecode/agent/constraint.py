@@ -26,6 +26,7 @@ class Constraint:
         self._finisher = None if budget is None else Finisher(self.matcher, budget)
         self._position = len(prompt)
         self._first_cut: int | None = None  # the first call that the budget may have changed
+        self._settled = 0  # calls whose arguments are complete
         self._bitmask = torch.zeros((1, (guide.vocab_size + 31) // 32), dtype=torch.int32)
         self.matcher.fill(self._bitmask[0])
 
@@ -62,8 +63,15 @@ class Constraint:
         self._position += 1
         self.matcher.fill(self._bitmask[0])
         if self._first_cut is None and self._finisher and self._finisher.cut_short:
-            begun = len(self.steering.removed)
-            self._first_cut = begun if before in ("text", "thinking", "end") else max(begun - 1, 0)
+            self._first_cut = self._settled
+        if before == "arguments" and self.matcher.part != "arguments":
+            self._settled = len(self.steering.removed)
+
+    def stopped_in_call(self, reply: Reply) -> bool:
+        """Whether the tokens ran out in a call that `reply` lacks, and not in the markup behind its last."""
+        if self.matcher.part == "markup":
+            return not reply.calls or len(self.steering.removed) > len(reply.calls)
+        return self.matcher.part in ("name", "arguments")
 
     def annotate(self, reply: Reply) -> Reply:
         """`reply` with `steering` and `cut_short` on its calls."""

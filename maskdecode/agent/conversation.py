@@ -118,7 +118,8 @@ class Conversation:
         self._noted, self._stopped_in_call = allowed, turn.stopped_in_call
         self._unanswered = {call.id: (rank, call) for rank, call in enumerate(turn.reply.calls)}
         self._events += [Event("call", call.name) for call in turn.reply.calls]
-        if not turn.reply.calls and not turn.stopped_in_call:
+        said_nothing = turn.reply.truncated and not turn.reply.text  # as when the tokens run out in thinking
+        if not (turn.reply.calls or turn.stopped_in_call or said_nothing):
             self._events.append(Event("text"))
         return turn.reply
 

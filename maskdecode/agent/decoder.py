@@ -120,8 +120,7 @@ class Decoder:
             *map(operator.sub, astuple(self.stats), astuple(before)),
             ids=output,
             reply=constraint.annotate(parser.reply),
-            stopped_in_call=constraint.matcher.part in ("name", "arguments", "markup")
-            and not constraint.matcher.finished,
+            stopped_in_call=constraint.stopped_in_call(parser.reply),
         )
 
     def require_room(self, length: int) -> None:

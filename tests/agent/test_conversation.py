@@ -199,6 +199,21 @@ def test_a_call_that_did_not_fit_is_not_run_unasked(scripted, context, options, 
     assert context(conversation).count("<|im_start|>") == context(conversation).count("<|im_end|>")
 
 
+@pytest.mark.parametrize(("spare", "finish"), [(0, False), (1, True), (5, True)])
+def test_a_complete_call_is_run_and_not_reported_as_cut(tiny_tokenizer, scripted, context, spare, finish):
+    conversation = scripted(f"{READ}\n{READ}", "Done.")
+    budget = len(tiny_tokenizer.encode(READ)) + spare
+    conversation.run("Go.", {"read": lambda path: "text"}, max_new_tokens=budget, finish=finish)
+    assert conversation.events[1:] == (Event("call", "read"), Event("success", "read"), Event("text"))
+    assert "token limit" not in context(conversation)
+
+
+def test_unfinished_thinking_is_no_reply_to_the_policy(scripted):
+    conversation = scripted("<think>\nLet me see.\n</think>\n\nHi.")
+    assert conversation.run("Go.", {}, max_new_tokens=5).truncated
+    assert conversation.events == (Event("user"),)
+
+
 def test_an_interrupt_leaves_the_conversation_intact(scripted):
     def interrupt(text):
         raise KeyboardInterrupt
