@@ -141,7 +141,8 @@ class TestSmolagents:
         agent = example("smolagents_agent")(smol_model, smol_tokenizer)
         steps = agent.memory.steps[1:]
         assert [step.tool_calls[0].name for step in steps] == ["get_weather", "final_answer"]
-        assert steps[-1].is_final_answer and isinstance(steps[-1].action_output, str)
+        assert steps[-1].is_final_answer
+        assert isinstance(steps[-1].tool_calls[0].arguments["answer"], str)
         assert agent.model.stats.reused >= steps[0].token_usage.input_tokens - 10
 
     def test_the_policy_sees_failures_and_successes(self, agent):
