@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from maskdecode.agent.checks import require_count
+from maskdecode.agent.checks import require_callback, require_count
 from maskdecode.agent.observations import Variation, as_text
 from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.transcript import Template, Transcript
@@ -51,6 +51,9 @@ class Conversation:
     ) -> None:
         from maskdecode.agent.decoder import Decoder  # here, so that `import maskdecode` needs no torch
 
+        self._decoder = Decoder(model, guide, jump_forward=jump_forward, seed=seed, **sampling)
+        if variation is not None and not isinstance(variation, Variation):
+            raise MaskdecodeError(f"Pass variation=maskdecode.agent.Variation(seed), not {variation!r}.")
         self._guide = guide
         self._choose = bind_policy(policy, guide)
         self._provided = _provided_handlers(guide, Workspace, workspace) | _provided_handlers(
@@ -58,7 +61,6 @@ class Conversation:
         )
         self._workspace, self._plan, self._variation = workspace, plan, variation
         self._note_tools, self._on_text = note_tools, on_text
-        self._decoder = Decoder(model, guide, jump_forward=jump_forward, seed=seed, **sampling)
         self._transcript = Transcript(Template(guide, system, template_options or {}))
         self._events: list[Event] = []
         self._unanswered: dict[str, tuple[int, Call]] = {}  # by id, with their places in the latest reply
@@ -161,6 +163,7 @@ class Conversation:
         the run goes on. At `max_steps` it warns and returns the last reply; `task=None` continues from there.
         """
         require_count("max_steps", max_steps)
+        require_callback("on_call", on_call)
         handlers = self._provided | _checked(handlers)
         for _, call in list(self._unanswered.values()):  # running one again could repeat its effect
             self.observe(call, InterruptedError(_NO_RESULT))

@@ -3,19 +3,17 @@
 import operator
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from maskdecode.agent.cache import CachedModel
-from maskdecode.agent.checks import require_count
+from maskdecode.agent.checks import require_callback, require_count
 from maskdecode.agent.constraint import Constraint
 from maskdecode.agent.sampling import Sampler, sampling_config
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
+from maskdecode.guide import Guide
 from maskdecode.reply import Reply
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Decoder:
     def __init__(
         self,
         model: Any,
-        guide: "Guide",
+        guide: Guide,
         *,
         jump_forward: bool = True,
         seed: int | None = None,
@@ -62,13 +60,20 @@ class Decoder:
                 f"A {type(model).__name__} is not a causal language model. Pass one loaded with "
                 "AutoModelForCausalLM.from_pretrained."
             )
+        if not isinstance(guide, Guide):
+            raise MaskdecodeError(
+                f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
+            )
         sampling_config(model, sampling)
         self.model, self.guide, self.jump_forward = model, guide, jump_forward
         self.stats = Stats()
         self.window: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._sampling = sampling
         self._cached = CachedModel(model)
-        self._generator = None if seed is None else torch.Generator(model.device).manual_seed(seed)
+        self._generator = None
+        if seed is not None:
+            seed = require_count("seed", seed, least=0) % 2**64
+            self._generator = torch.Generator(model.device).manual_seed(seed)
         self._current_turn = object()
 
     def generate(self, prompt: Sequence[int], choice: Any, **options: Any) -> Turn:
@@ -89,7 +94,7 @@ class Decoder:
         max_new_tokens: int = 256,
         finish: bool = False,
         on_text: Callable[[str], object] | None = None,
-        guide: "Guide | None" = None,
+        guide: Guide | None = None,
         **sampling: Any,
     ) -> Generator[list[int], None, Turn]:
         """Yield new ids as they come, and return the `Turn`.
@@ -100,6 +105,7 @@ class Decoder:
         guide = guide or self.guide
         prompt = self._checked(prompt)
         max_new_tokens = require_count("max_new_tokens", max_new_tokens)
+        require_callback("on_text", on_text)
         self.require_room(len(prompt))
         room = min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
         constraint = Constraint(guide, choice, prompt, max_new_tokens if finish else None)

@@ -120,6 +120,11 @@ def _as_request(prompt: Any) -> Any:
             "A prompt is a list of message dicts, or a request dict that has one under 'messages'. "
             "Convert an SDK's objects with model_dump(), and decode token ids to text."
         )
+    for content in (request.get("system"), *(message.get("content") for message in messages)):
+        if not isinstance(content, str | list | tuple | None):
+            raise MaskdecodeError(f"Content is a string or a list of blocks, not {content!r:.60}.")
+    if not isinstance(request.get("tools"), list | tuple | None):
+        raise MaskdecodeError(f"A request's tools are a list, not {request['tools']!r:.60}.")
     return request
 
 
@@ -166,9 +171,10 @@ def _text_of(content: Any) -> str:
 
 
 def _text_of_block(block: Any) -> str:
-    if isinstance(block, str):
-        return block
-    return block["text"] if isinstance(block, Mapping) and "text" in block else _dump(_unmarked(block))
+    match block:
+        case str(text) | {"text": str(text)}:
+            return text
+    return _dump(_unmarked(block))
 
 
 def _parts(request: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -204,7 +210,10 @@ def _shared_length(a: Sequence[str], b: Sequence[str]) -> int:
 
 
 def _name(tool: Any) -> str:
-    return str(tool.get("function", tool).get("name", "")) if isinstance(tool, dict) else str(tool)
+    match tool:
+        case {"function": {"name": name}} | {"name": name}:
+            return str(name)
+    return "" if isinstance(tool, dict) else str(tool)
 
 
 def _in_text(where: str, before: str, after: str, otherwise: Cause = "edit") -> Difference:

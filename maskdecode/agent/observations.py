@@ -30,19 +30,25 @@ class Variation:
 
 def as_text(result: Any) -> str:
     """Text as it is, an exception as its type and message, and anything else as JSON."""
-    if isinstance(result, BaseException):
-        text = f"{type(result).__name__}: {result}"
-    elif isinstance(result, bytes):
-        text = result.decode(errors="backslashreplace")
-    elif isinstance(result, str):
-        text = result
-    else:
-        try:
-            text = json.dumps(result, ensure_ascii=False, default=_plain)
-        except (TypeError, ValueError):  # keys that JSON lacks, or a cycle
-            text = repr(result)
+    try:
+        text = _written(result)
+    except Exception as error:  # the call has had its effect, so the model must still hear of it
+        text = f"The result is a {type(result).__name__} that cannot be written out: {error!r}"
     # File names from the OS can hold lone surrogates, which no tokenizer takes.
     return text.encode(errors="backslashreplace").decode()
+
+
+def _written(result: Any) -> str:
+    if isinstance(result, BaseException):
+        return f"{type(result).__name__}: {result}"
+    if isinstance(result, bytes | bytearray):
+        return result.decode(errors="backslashreplace")
+    if isinstance(result, str):
+        return result
+    try:
+        return json.dumps(result, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError):  # keys that JSON lacks, or a cycle
+        return repr(result)
 
 
 def _plain(value: Any) -> Any:

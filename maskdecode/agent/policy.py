@@ -63,6 +63,8 @@ class Policy:
     ) -> None:
         if not isinstance(states, Mapping) or not states:
             raise ChoiceError("A policy needs states: pass a dict such as {'free': md.auto()}.")
+        if not isinstance(transitions, Iterable):
+            raise ChoiceError(f"transitions is a list of (source, trigger, target), not {transitions!r}.")
         self._choices = {name: _read_state(name, choice) for name, choice in states.items()}
         self._start = self._known(next(iter(states)) if start is None else start)
         self._transitions = [self._read_transition(entry) for entry in transitions]
@@ -147,7 +149,7 @@ class Policy:
         return _Transition(source, kind, pattern.strip(), self._known(target))
 
     def _known(self, name: str) -> str:
-        if name not in self._choices:
+        if not isinstance(name, str) or name not in self._choices:
             nearest = difflib.get_close_matches(str(name), self._choices, n=1)
             advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(self._choices)}."
             raise ChoiceError(f"The policy has no state {name!r}. {advice}")

@@ -1,6 +1,7 @@
 """Choosing a token as `generate` would, by the model's generation config."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _SET_ELSEWHERE = {
     "max_length": "Pass max_new_tokens to each step, run or generate.",
     "max_time": "Pass max_new_tokens to each step, run or generate.",
     "eos_token_id": "Compile the guide with eos_token_ids.",
+    "generation_config": "Pass its fields as keywords, or set model.generation_config.",
 }
 
 
@@ -24,7 +26,8 @@ def sampling_config(model: Any, settings: Mapping[str, Any]) -> GenerationConfig
     for name, advice in _SET_ELSEWHERE.items():
         if name in settings:
             raise MaskdecodeError(f"{name} is no sampling setting. {advice}")
-    config, unknown = model._prepare_generation_config(None, **settings)
+    with _blaming_the_settings():
+        config, unknown = model._prepare_generation_config(None, **settings)
     if unknown:
         raise MaskdecodeError(
             f"Unknown option {next(iter(unknown))!r}. Sampling settings are the fields of transformers' "
@@ -53,12 +56,13 @@ class Sampler:
     ) -> None:
         config.max_length = len(prompt) + room
         model._prepare_special_tokens(config, kwargs_has_attention_mask=True, device=model.device)
-        self._processors = model._get_logits_processor(
-            generation_config=config,
-            input_ids_seq_length=len(prompt),
-            logits_processor=LogitsProcessorList([lambda ids, scores: mask(scores)]),
-            device=model.device,
-        )
+        with _blaming_the_settings():
+            self._processors = model._get_logits_processor(
+                generation_config=config,
+                input_ids_seq_length=len(prompt),
+                logits_processor=LogitsProcessorList([lambda ids, scores: mask(scores)]),
+                device=model.device,
+            )
         self._draws, self._generator = config.do_sample, generator
         self._prompt = torch.tensor([prompt], device=model.device)
 
@@ -69,3 +73,11 @@ class Sampler:
         if self._draws:
             return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
         return int(scores.argmax())
+
+
+@contextmanager
+def _blaming_the_settings() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise MaskdecodeError(f"transformers refuses a sampling setting: {error}") from error

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from maskdecode.agent.checks import require_count
+from maskdecode.agent.observations import as_text
 from maskdecode.errors import MaskdecodeError
 
 
@@ -26,6 +27,7 @@ class Workspace:
 
     def shorten(self, text: str) -> str:
         """`text` itself if it is short. Otherwise it is saved, and its start and path stand in for it."""
+        text = as_text(text)
         if len(text) <= self.limit:
             return text
         return (
@@ -43,15 +45,24 @@ class Workspace:
         """
         start = require_count("start", start, least=0)
         length = self.limit if length is None else require_count("length", length)
-        file = Path(os.path.realpath(self.folder / path))  # links are followed before the check
-        if not file.is_relative_to(self.folder):
-            raise MaskdecodeError(f"{path!r} is outside the workspace. Use the path given with a result.")
-        if not file.is_file():
-            raise MaskdecodeError(f"The workspace has no file {path!r}. Use the path given with a result.")
-        text = file.read_bytes().decode()  # not read_text, which would change line endings
+        try:
+            text = self._find(path).read_bytes().decode()  # not read_text, which would change line endings
+        except UnicodeDecodeError:
+            raise MaskdecodeError(f"{path!r} is not UTF-8 text. Use the path given with a result.") from None
         if start > len(text):
             raise MaskdecodeError(f"{path!r} has only {len(text)} characters: pass a smaller start.")
         return text[start : start + min(length, self.limit)]
+
+    def _find(self, path: str) -> Path:
+        try:
+            file = Path(os.path.realpath(self.folder / path))  # links are followed before the check
+        except (TypeError, ValueError):
+            raise MaskdecodeError(f"{path!r} is not a path. Use the path given with a result.") from None
+        if not file.is_relative_to(self.folder):
+            raise MaskdecodeError(f"{path!r} is outside the workspace. Use the path given with a result.")
+        if not os.path.isfile(file):  # Path.is_file raises for a name that is too long
+            raise MaskdecodeError(f"The workspace has no file {path!r}. Use the path given with a result.")
+        return file
 
     def _save(self, text: str) -> str:
         names = (f"result-{number}.txt" for number in itertools.count(1))
@@ -85,7 +96,7 @@ class Plan:
         Args:
             plan: The whole list, in Markdown.
         """
-        self.path.write_bytes(plan.encode())
+        self.path.write_bytes(as_text(plan).encode())
         return "Saved to todo.md."
 
     def recite(self) -> str:
@@ -100,6 +111,8 @@ class Plan:
 
 
 def _make_folder(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise MaskdecodeError(f"Pass a folder's path, not {folder!r:.60}.")
     path = Path(folder).expanduser().resolve()
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -318,6 +318,8 @@ def test_misuse_names_the_fix(scripted, tmp_path):
         conversation.step()
     with pytest.raises(md.MaskdecodeError, match="name to a function"):
         conversation.run("Go.", [read])
+    with pytest.raises(md.MaskdecodeError, match="on_call must be a function"):
+        conversation.run("Go.", {}, on_call=True)
     with pytest.raises(md.MaskdecodeError, match="is async"):
         conversation.run("Go.", {"read": read})
     (call,) = conversation.step().calls
@@ -331,6 +333,20 @@ def test_misuse_names_the_fix(scripted, tmp_path):
         scripted(READ, plan=Workspace(tmp_path))
     with pytest.raises(md.ToolError, match=r"workspace\.tools"):
         scripted(READ, workspace=Workspace(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"guide": TOOLS}, "not a guide"),
+        ({"seed": "1"}, "seed must be"),
+        ({"variation": True}, r"Variation\(seed\)"),
+        ({"template_options": "enable_thinking"}, "is a dict"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(scripted, options, message):
+    with pytest.raises(md.MaskdecodeError, match=message):
+        scripted(READ, **options)
 
 
 def test_the_example_completes_its_task_on_a_real_mcp_server(smol_model, smol_tokenizer, capfd):

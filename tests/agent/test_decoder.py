@@ -205,6 +205,9 @@ def test_running_out_of_tokens_is_reported(tiny_tokenizer, guide, prompt):
         ([1], {"max_new_tokens": 0}, "max_new_tokens"),
         ([1], {"temprature": 1}, "Unknown option 'temprature'"),
         ([1], {"max_length": 9}, "Pass max_new_tokens"),
+        ([1], {"do_sample": True, "temperature": 0}, "temperature"),
+        ([1], {"generation_config": None}, "as keywords"),
+        ([1], {"on_text": True}, "must be a function"),
         ([1], {"num_beams": 2}, "num_beams=1"),
     ],
 )

@@ -96,3 +96,25 @@ def test_the_first_difference_names_its_place_and_cause(before, after, where, ca
 def test_token_ids_are_refused_with_the_fix():
     with pytest.raises(MaskdecodeError, match="decode token ids"):
         first_difference([1, 2], [1, 3])
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        [{"role": "user", "content": 3}],
+        [{"role": "system", "content": {"type": "text", "text": "A block outside a list."}}],
+        {"messages": [], "tools": 3},
+    ],
+)
+@pytest.mark.parametrize(
+    "function", [with_breakpoints, routing_key, lambda each: first_difference(each, each)]
+)
+def test_a_request_of_the_wrong_shape_is_refused(function, prompt):
+    with pytest.raises(MaskdecodeError, match="list"):
+        function(prompt)
+
+
+def test_null_fields_of_an_sdk_are_compared_like_any_other():
+    request = {"tools": [{"name": "a", "function": None}], "messages": [], "system": [{"text": None}]}
+    assert first_difference(request, request) is None
+    assert first_difference(request, {"messages": []}).before == "a"

@@ -124,3 +124,9 @@ def test_mermaid_draws_every_edge_and_escapes_names():
 def test_the_agent_names_load_without_torch():
     code = "import sys; from maskdecode import Conversation, Policy; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("options", [{"transitions": None}, {"start": ["free"]}])
+def test_arguments_of_the_wrong_type_are_refused(options):
+    with pytest.raises(ChoiceError):
+        Policy({"free": md.auto()}, **options)

@@ -48,6 +48,10 @@ def test_reading_stays_inside_the_folder(tmp_path):
     [
         (("missing.txt",), "no file"),
         (("",), "no file"),
+        (("x" * 5000,), "no file"),
+        (("a\0",), "not a path"),
+        ((1,), "not a path"),
+        (("image.png",), "not UTF-8"),
         (("result-1.txt", -1), "start must be"),
         (("result-1.txt", 0, 0), "length must be"),
         (("result-1.txt", 99), "only 5 characters"),
@@ -56,6 +60,7 @@ def test_reading_stays_inside_the_folder(tmp_path):
 def test_a_bad_read_says_what_to_change(tmp_path, arguments, message):
     workspace = Workspace(tmp_path, limit=1)
     workspace.shorten("hello")
+    (tmp_path / "image.png").write_bytes(b"\x89PNG")
     with pytest.raises(MaskdecodeError, match=message):
         workspace.read_saved(*arguments)
 
@@ -64,6 +69,15 @@ def test_a_file_is_no_folder(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(MaskdecodeError, match="as a folder"):
         Workspace(tmp_path / "file")
+    with pytest.raises(MaskdecodeError, match="folder's path"):
+        Workspace(None)
+
+
+def test_lone_surrogates_are_saved_as_escapes(tmp_path):
+    workspace, plan = Workspace(tmp_path, limit=6), Plan(tmp_path)
+    assert workspace.read_saved(saved_path(workspace.shorten("\udc80" * 9))) == "\\udc80"
+    plan.update_plan("\udc80")
+    assert plan.recite().endswith("\\udc80")
 
 
 def test_the_plan_is_the_file_as_it_is_now(tmp_path):
@@ -95,3 +109,5 @@ def test_any_result_becomes_text():
     assert as_text(b"\xc3\xa9\xff") == "é\\xff"
     assert as_text("bad\udc80name") == "bad\\udc80name"
     assert as_text({(1, 2): 3}) == "{(1, 2): 3}"
+    assert as_text(bytearray(b"a")) == "a"
+    assert "cannot be written out" in as_text(10**5000)
