@@ -51,7 +51,7 @@ class Batch(ABC):
         row = _whole_number(row, "row", len(self) - 1)
         choice = self._choices[row] if choice is None else as_choice(choice)
         matcher = self._guide.matcher(choice, after=after)
-        for token in output:
+        for token in _token_ids(output):
             if matcher.finished:
                 break
             if not (0 <= token < self._guide.vocab_size and matcher.accept(token)):
@@ -135,6 +135,13 @@ class Batch(ABC):
         if not isinstance(numbers, Sequence) or len(numbers) != len(self):
             raise MaskError(f"`{name}` needs one number for each of the {len(self)} rows, not {given!r:.80}.")
         return [_whole_number(number, name, most) for number in numbers]
+
+
+def _token_ids(output: Any) -> list[int]:
+    try:
+        return list(map(operator.index, output.tolist() if hasattr(output, "tolist") else output))
+    except TypeError:
+        raise MaskError(f"`output` takes the token ids of one row, not {output!r:.80}.") from None
 
 
 def _whole_number(value: Any, name: str, most: int) -> int:
