@@ -1,6 +1,7 @@
 import io
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,21 @@ def test_run_refuses_bad_input_before_generating(command, catalog, tmp_path, opt
     status, out, err = command("run", "--model", tmp_path, "--tools", catalog, *options, "Hi")
     assert (status, out) == (2, "")
     assert message in err
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json", "config.json"])
+def test_run_names_a_damaged_model(command, catalog, random_model, tmp_path, file):
+    folder = shutil.copytree(random_model, tmp_path / "damaged")
+    (folder / file).write_text("[]")
+    status, _, err = command("run", "--model", folder, "--tools", catalog, "Hi")
+    assert status == 2
+    assert "Cannot load the model" in err
+
+
+@pytest.mark.parametrize(("option", "status"), [("--device=meta", 2), ("--temperature=1e-60", 1)])
+def test_run_survives_what_torch_would_fail_on(command, catalog, random_model, option, status):
+    options = ["--model", random_model, "--tools", catalog, "--mode=required", "--max-new-tokens=1", option]
+    assert command("run", *options, "Hi")[0] == status
 
 
 def test_run_makes_even_a_random_model_call_the_allowed_tool(command, catalog, random_model, monkeypatch):

@@ -14,6 +14,9 @@ from maskdecode.prompting import template_format
 from maskdecode.reply import Reply
 from maskdecode.vocabulary import read_vocabulary
 
+LEAST_TEMPERATURE = 1e-6
+"""Below this, sampling is greedy in effect, and dividing the logits may overflow."""
+
 
 def run(options: argparse.Namespace) -> int:
     tools, choice = load_tools(options.tools), _choice(options)
@@ -52,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
         processor.reset()
 
     settings: dict[str, Any] = {"do_sample": False, "logits_processor": [processor]}
-    if options.temperature:
+    if options.temperature >= LEAST_TEMPERATURE:
         settings |= {"do_sample": True, "temperature": options.temperature}
     if options.trace:
         from maskdecode.cli.trace import Trace
@@ -87,7 +90,9 @@ def _device(name: str) -> Any:
     import torch
 
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.cpu()  # "meta" holds no values
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for some device
         raise MaskdecodeError(f"Cannot use --device {name}: {_first_line(error)} Try --device cpu.") from None
 
@@ -96,7 +101,7 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
     """transformers shows the progress of downloads itself."""
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged file raises whatever its reader does
         raise MaskdecodeError(
             f"Cannot load the model {name!r}: {_first_line(error)} Give --model the name of a chat model on "
             "the Hugging Face Hub, or its folder."
