@@ -1,7 +1,19 @@
 """What differs in `qwen-xml`, where scalars and top-level keys are raw text between tags."""
 
 import pytest
-from schemas import INTEGER, NULL, STRING, as_argument, errors, gaps, guide_for, parsed, passes, walked_calls
+from schemas import (
+    INTEGER,
+    NULL,
+    STRING,
+    as_argument,
+    errors,
+    gaps,
+    guide_for,
+    parsed,
+    passes,
+    record,
+    walked_calls,
+)
 from tiny import build_tiny_tokenizer
 from walks import encode, legal_tokens
 
@@ -141,3 +153,24 @@ def test_key_names_that_the_tags_take_past_the_limit(guide_of):
     guide = guide_of({"propertyNames": {"pattern": "^a{9990}b*$"}})
     assert gaps(guide) == [("", "propertyNames")]
     assert errors(guide, {"a": 1})
+
+
+@pytest.mark.parametrize("free", [{}, STRING])
+@pytest.mark.parametrize(("kind", "text"), [("object", "{}"), ("object", "{ a"), ("array", "[1,\n2]")])
+def test_a_container_in_one_branch_does_not_rule_out_free_text_in_another(free, kind, text, guide_of):
+    branches = [
+        record(["tag"], v=free, tag={"const": 1}),
+        record(["tag"], v={"type": kind}, tag={"const": 2}),
+    ]
+    guide = guide_of({"anyOf": branches})
+    assert gaps(guide) == [("", "anyOf")]
+    assert passes(guide, {"v": text, "tag": 1})
+    assert not errors(guide, {"v": text, "tag": 1})
+    assert errors(guide, {"v": "prose", "tag": 2})
+    assert not passes(guide, {"v": text, "tag": 3})
+
+
+def test_containers_under_other_keys_than_free_text_stay_enforced(guide_of):
+    guide = guide_of({"anyOf": [record(["a"], a=STRING), record(["b"], b={"type": "array"})]})
+    assert gaps(guide) == []
+    assert not passes(guide, {"b": "prose"})

@@ -22,8 +22,9 @@ from maskdecode.schema.automata import (
 )
 from maskdecode.schema.objects import few_words
 from maskdecode.schema.pruning import NOTHING, prune
-from maskdecode.schema.shapes import Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
+from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
 from maskdecode.schema.text import text_shape
+from maskdecode.schema.unions import value_at
 from maskdecode_kernels.layout import MAX_DEPTH
 
 RAW_STOPS = "\n>"
@@ -31,6 +32,7 @@ RAW_STOPS = "\n>"
 
 _PYTHON_SPELLINGS = {"true": "True", "false": "False", "null": "None"}
 _TOO_LARGE = "with the format's tags around it, its automaton is too large"
+_BLURRED = "a key takes any text in one alternative and JSON in another, which XML cannot tell apart"
 
 _Report = Callable[[str, str], None]
 """Takes a keyword that was relaxed, and the reason."""
@@ -57,8 +59,15 @@ class RawSyntax:
         def report_at(path: str) -> _Report:
             return lambda keyword, reason: relaxed.append(Unenforced(tool, path, keyword, reason))
 
-        raw = cache(lambda value: self._value(value, report_at(value.path)))
         objects = [shape for shape in root.shapes if isinstance(shape, Object)]
+        blurred = _beside_free_text(objects) if len(objects) > 1 else set()
+        if blurred:
+            report_at("")("anyOf", _BLURRED)
+
+        @cache
+        def raw(value: Value) -> Value:
+            return self._value(Value([Text()]) if value in blurred else value, report_at(value.path))
+
         rewritten = Value([self._object(shape, raw, report_at("")) for shape in objects])
         prune([rewritten])
         if root.shapes and not rewritten.shapes:
@@ -124,6 +133,19 @@ class RawSyntax:
                 for key, needed in shape.dependents.items()
             },
         )
+
+
+def _beside_free_text(objects: list[Object]) -> set[Value]:
+    """The values that must become free text, since their `{` or `[` would rule out a rival's free text."""
+    keys = {key for shape in objects for key in shape.properties}
+    columns = [{value_at(shape, key) for shape in objects} for key in keys]
+    columns.append({shape.extra for shape in objects})
+    values = set().union(*columns)
+    free = {value for value in values if Text() in value.shapes}
+    nested = {value for value in values - free if any(isinstance(s, Array | Object) for s in value.shapes)}
+    while found := {value for column in columns if column & free for value in column & nested} - free:
+        free |= found
+    return free & nested
 
 
 def _relaxing(enclose: Callable[[Text], Text | None], text: Text, report: _Report) -> Text | None:
