@@ -50,7 +50,6 @@ def smallest_budget(guide, choice, after=None):
 
 
 def start_of_a_walk(guide, choice, rng, length):
-    """A whole walk through a schema that branches recursively need not end."""
     return list(itertools.islice(walk(guide, guide.matcher(choice), rng), length))
 
 

@@ -213,3 +213,9 @@ def test_a_tool_that_needs_half_a_surrogate_pair_is_reported(parameters, guide_o
     guide = guide_of(parameters)
     assert gaps(guide) == [("", "schema")]
     assert guide.allowed(md.required()) == ("spare",)
+
+
+def test_walks_end_where_a_schema_branches_recursively(tiny_tokenizer):
+    node = record(["a", "b"], left={"$ref": "#/properties/v"}, right={"$ref": "#/properties/v"})
+    guide = guide_for(as_argument(node), tiny_tokenizer)
+    assert [call.errors for call in walked_calls(guide, "f", range(10))] == [[]] * 10

@@ -9,11 +9,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from maskdecode.finishing.pace import OPENING_EFFORT
+from maskdecode.finishing.routes import Routes
+from maskdecode.finishing.stepper import snapshot_of
 from maskdecode.formats import written_name
 from maskdecode.schema.shapes import Array, Object
 
-MAX_STEPS = 20_000
-"""Far more than a walk needs: one that gets here is in a state that it cannot leave."""
+MAX_RANDOM_STEPS = 600
+"""Where a schema branches recursively, random steps open objects faster than they close them."""
+
+MAX_CLOSING_STEPS = 20_000
 
 MAX_EXPLORING = 180
 """A member takes three tokens or more, so a walk stays under the 64 undeclared keys that a mask remembers."""
@@ -70,18 +75,23 @@ def random_walk(guide, choice, rng: random.Random) -> list[int]:
 def walk(guide, matcher, rng: random.Random) -> Iterator[int]:
     """Yield each token of a walk just before `matcher` accepts it.
 
-    It explores for a random number of steps, and then leans towards whatever closes something.
+    It explores for a random number of steps, and then leans towards whatever closes something. If that does
+    not end the turn, it takes a planned route through the masks.
     """
     walker = _Walker(guide, matcher, rng)
     exploring = min(int(rng.expovariate(1 / 60)), MAX_EXPLORING)
-    ids: list[int] = []
+    ids, route = [], None
     while not matcher.finished:
-        assert len(ids) < MAX_STEPS, f"the walk does not end: {spell(guide, ids)[:2000]!r}"
         row = mask_row(matcher, guide.vocab_size)
         assert row.any(), f"dead end after {spell(guide, ids)!r}"
         # Markup is long and has few choices, so it does not use up the time for exploring.
         exploring -= matcher.part not in ("markup", "name")
-        token = walker.choose(row, hurry=exploring < 0)
+        if len(ids) < MAX_RANDOM_STEPS:
+            token = walker.choose(row, hurry=exploring < 0)
+        else:
+            route = route or Routes(matcher).find(snapshot_of(matcher), MAX_CLOSING_STEPS, OPENING_EFFORT)
+            assert route and _is_set(row, route.token), f"no way to end {spell(guide, ids)[:2000]!r}"
+            token, route = route.token, route.rest
         yield token
         assert matcher.accept(token), f"accept refuses legal token {token} after {spell(guide, ids)!r}"
         ids.append(token)
