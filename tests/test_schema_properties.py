@@ -9,7 +9,7 @@ import random
 
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, ValidationError, validators
 from schemas import as_argument, guide_for, parsed, passes, walked_calls
 
 import maskdecode as md
@@ -149,7 +149,16 @@ def shuffled(value, rng):
 
 def judge_of(parameters):
     """Python's `$` also matches before a last newline; its `\\Z` is ECMAScript's `$`."""
-    return Draft202012Validator(json.loads(json.dumps(parameters).replace('$"', '\\\\Z"')))
+    verdicts = {}
+
+    def follow_once(checker, target, instance, schema):
+        """Or a deep call through a recursive union would take exponential time."""
+        if (key := (target, repr(instance))) not in verdicts:
+            verdicts[key] = any(Draft202012Validator.VALIDATORS["$ref"](checker, target, instance, schema))
+        return [ValidationError(target)] if verdicts[key] else []
+
+    judge = validators.extend(Draft202012Validator, {"$ref": follow_once})
+    return judge(json.loads(json.dumps(parameters).replace('$"', '\\\\Z"')))
 
 
 @settings(
