@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from maskdecode.schema.automata import ANY_TEXT, accepts
+from maskdecode.schema.references import pointer
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Value
 
 Validate = Callable[[dict[str, Any]], list[str]]
@@ -58,6 +59,18 @@ def type_raw_values(raw: dict[str, str], alternatives: list[Object], validate: V
     if len(readings) == 1:
         return readings[0]
     return min(readings, key=lambda one: (len(validate(one)), sum(isinstance(v, str) for v in one.values())))
+
+
+def faults_of_unread_json(arguments: dict[str, Any], alternatives: list[Object]) -> list[str]:
+    """Why an object or array was left as text, where text will not do. "Not an object" would mislead."""
+    faults = []
+    for key, value in arguments.items():
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            shapes = [shape for one in alternatives for shape in _at(one, key).shapes]
+            takes_json = any(isinstance(shape, Array | Object) for shape in shapes)
+            if takes_json and not any(_admits_string(shape, value) for shape in shapes):
+                faults += [f"{pointer('', key)}: {fault}" for fault in read_json(value)[1]]
+    return faults
 
 
 def _read_as(alternative: Object, raw: dict[str, str], validate: Validate) -> dict[str, Any]:

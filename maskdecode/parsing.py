@@ -12,7 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from maskdecode.arguments import is_always_string, read_json, type_raw_values, without_duplicates
+from maskdecode.arguments import (
+    faults_of_unread_json,
+    is_always_string,
+    read_json,
+    type_raw_values,
+    without_duplicates,
+)
 from maskdecode.formats import ID_MEMBER, THINK_CLOSE, THINK_OPEN, XmlArguments
 from maskdecode.reply import Call, Reply
 from maskdecode.scanner import WHITESPACE, Scanner, Stopped, Unexpected, Waiting
@@ -235,6 +241,7 @@ class TurnParser:
             raise Stopped
         raw = without_duplicates(pairs, draft.errors)
         draft.arguments = type_raw_values(raw, alternatives, partial(self._schema_errors, draft.name or ""))
+        draft.errors += faults_of_unread_json(draft.arguments, alternatives)
         rest = _to_json({key: value for key, value in draft.arguments.items() if key not in sent})[1:]
         self._send(", " + rest if sent and rest != "}" else rest)
         yield from source.expect(xml.end)

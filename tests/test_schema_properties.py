@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from schemas import as_argument, guide_for, parsed, passes, walked_calls
 
 import maskdecode as md
+from maskdecode_kernels.layout import REMEMBERED_KEYS
 
 EXAMPLES = os.environ.get("MASKDECODE_EXAMPLES")
 
@@ -202,9 +203,10 @@ def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, at_root, 
         if passed or reading:
             assert valid == (not call.errors), arguments
 
-    # Where few keys are allowed, the mask may let one be repeated.
-    may_repeat = "propertyNames" in str(schema) or "patternProperties" in str(schema)
+    # Where few keys are allowed, or more are written than it remembers, the mask may let one be repeated.
+    has_few_keys = "propertyNames" in str(schema) or "patternProperties" in str(schema)
     for call in walked_calls(guide, "f", range(seed, seed + 3) if offered else ()):
+        may_repeat = has_few_keys or str(call.arguments).count(":") > REMEMBERED_KEYS
         repeats = may_repeat and any("more than once" in error for error in call.errors)
         assert not call.errors or repeats or not exact, call.arguments
         assert call.errors or judge.is_valid(call.arguments), call.arguments

@@ -174,3 +174,12 @@ def test_containers_under_other_keys_than_free_text_stay_enforced(guide_of):
     guide = guide_of({"anyOf": [record(["a"], a=STRING), record(["b"], b={"type": "array"})]})
     assert gaps(guide) == []
     assert not passes(guide, {"b": "prose"})
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"), [('{"a": 1, "a": 2}', "more than once"), ("{a}", "not valid JSON")]
+)
+def test_parse_names_the_fault_in_an_argument_that_must_be_json(text, fault, guide_of):
+    first = errors(guide_of(as_argument({"type": "object"})), {"v": text})[0]
+    assert first.startswith("/v: ") and fault in first
+    assert not errors(guide_of(as_argument({"type": ["object", "string"]})), {"v": text})
