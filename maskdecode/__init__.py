@@ -4,9 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from maskdecode.agent.policy import Policy
-from maskdecode.apply import apply_mask
-from maskdecode.batch import Batch
-from maskdecode.choice import Choice, as_choice, auto, none, required, specified
 from maskdecode.errors import (
     BudgetError,
     ChoiceError,
@@ -20,8 +17,11 @@ from maskdecode.errors import (
     ToolError,
 )
 from maskdecode.guide import Guide, compile
-from maskdecode.matcher import Matcher
-from maskdecode.reply import Call, Reply
+from maskdecode.runtime.apply import apply_mask
+from maskdecode.runtime.batch import Batch
+from maskdecode.runtime.matcher import Matcher
+from maskdecode.spec.choice import Choice, as_choice, auto, none, required, specified
+from maskdecode.spec.reply import Call, Reply
 
 if TYPE_CHECKING:
     from maskdecode.agent.conversation import Conversation

@@ -7,30 +7,30 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from maskdecode import prompting
-from maskdecode.batch import Batch
-from maskdecode.catalog import compile_catalog
-from maskdecode.choice import as_choice
-from maskdecode.cpu_batch import CpuBatch
+from maskdecode.compiler.markup import compile_markup
+from maskdecode.compiler.program import compile_catalog
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, SchemaError, TokenizerError
 from maskdecode.formats import THINK_CLOSE, THINK_OPEN, format_named
-from maskdecode.formats.markup import compile_markup
-from maskdecode.lexicon import Reading, read_lexicon
-from maskdecode.matcher import Matcher
-from maskdecode.parsing import parse
-from maskdecode.reply import Reply
+from maskdecode.runtime.batch import Batch
+from maskdecode.runtime.cpu_batch import CpuBatch
+from maskdecode.runtime.matcher import Matcher
+from maskdecode.runtime.starts import Starts
 from maskdecode.schema.shapes import Unenforced
 from maskdecode.schema.validation import Validator
-from maskdecode.starts import Starts
-from maskdecode.streaming import Stream
-from maskdecode.tools import Tool, read_tools
-from maskdecode.turns import open_turn
-from maskdecode.vocabulary import Vocabulary, read_vocabulary, tokenizer_name
+from maskdecode.spec.choice import as_choice
+from maskdecode.spec.reply import Reply
+from maskdecode.spec.tools import Tool, read_tools
+from maskdecode.text import prompting
+from maskdecode.text.parsing import parse
+from maskdecode.text.streaming import Stream
+from maskdecode.text.turns import open_turn
+from maskdecode.tokens.lexicon import Reading, read_lexicon
+from maskdecode.tokens.vocabulary import Vocabulary, read_vocabulary, tokenizer_name
 from maskdecode_kernels.context import Context
 from maskdecode_kernels.jit import load_kernels
 
 if TYPE_CHECKING:
-    from maskdecode.hosts.transformers import Processor
+    from maskdecode.generate.processor import Processor
 
 MAX_VOCAB_SIZE = 1 << 24
 
@@ -137,7 +137,7 @@ class Guide:
 
         With `finish_within`, every row ends validly within that many new tokens.
         """
-        from maskdecode.hosts.transformers import Processor
+        from maskdecode.generate.processor import Processor
 
         return Processor(self, choice, finish_within)
 
@@ -166,7 +166,7 @@ class Guide:
         import torch
 
         try:
-            from maskdecode.cuda_batch import CudaBatch
+            from maskdecode.runtime.cuda_batch import CudaBatch
         except ImportError as error:
             raise MaskdecodeError(
                 'A batch on a GPU needs maskdecode\'s `cuda` extra. Install it, or pass device="cpu".'

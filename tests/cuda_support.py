@@ -14,7 +14,7 @@ pytest.importorskip("numba_cuda")
 from numba.cuda.simulator.kernel import FakeCUDAKernel
 from numba.cuda.simulator.kernelapi import FakeCUDAModule
 
-from maskdecode import cuda_batch
+from maskdecode.runtime import cuda_batch
 from maskdecode_kernels.cuda import moves
 from maskdecode_kernels.cuda.build import argument_classes
 from maskdecode_kernels.cuda.records import Block

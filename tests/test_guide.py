@@ -12,7 +12,7 @@ from samples import OPEN_SCHEMAS, SCHEMAS, STRING, array, record, tools_of
 from walks import encode, legal_tokens, mask_row, random_walk
 
 import maskdecode as md
-from maskdecode.starts import KEPT_CHOICES
+from maskdecode.runtime.starts import KEPT_CHOICES
 from maskdecode_kernels.context import CACHE_WORDS, Array, Size
 
 TOOLS = tools_of(SCHEMAS | OPEN_SCHEMAS)

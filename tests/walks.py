@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from maskdecode.finishing.pace import OPENING_EFFORT
-from maskdecode.finishing.routes import Routes
-from maskdecode.finishing.stepper import snapshot_of
 from maskdecode.formats import written_name
+from maskdecode.runtime.finishing.pace import OPENING_EFFORT
+from maskdecode.runtime.finishing.routes import Routes
+from maskdecode.runtime.finishing.stepper import snapshot_of
 from maskdecode.schema.shapes import Array, Object
 
 MAX_RANDOM_STEPS = 600

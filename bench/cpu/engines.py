@@ -49,7 +49,7 @@ class Engine(ABC):
 
 
 class Maskdecode(Engine):
-    modules = ("maskdecode", "maskdecode.hosts.transformers")
+    modules = ("maskdecode", "maskdecode.generate.processor")
 
     def adapt(self, tools: list[Json]) -> list[Json]:
         return tools

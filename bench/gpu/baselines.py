@@ -9,7 +9,7 @@ import torch
 
 from bench.gpu.timing import Action
 from bench.gpu.workload import CHOICE, Place, Workload
-from maskdecode.apply import unpack
+from maskdecode.runtime.apply import unpack
 
 
 class HostMatcher:

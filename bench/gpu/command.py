@@ -29,7 +29,7 @@ TESTS = [
     "-q",
     "--tb=short",
     "--durations=5",
-    *map(str, sorted(ROOT.glob("tests/test_cuda*.py"))),
+    *map(str, sorted(ROOT.glob("tests/*/test_cuda*.py"))),
 ]
 ON_GPU = "gpu and not simulator"
 SANITIZED = f"{ON_GPU} and not (host_wait or random_walks or table_of_cases or generate)"

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from maskdecode.agent.steering import SteeringMeter
-from maskdecode.apply import apply_mask
 from maskdecode.errors import MaskdecodeWarning, MaskError
-from maskdecode.finishing import Finisher
-from maskdecode.reply import Reply
+from maskdecode.runtime.apply import apply_mask
+from maskdecode.runtime.finishing import Finisher
+from maskdecode.spec.reply import Reply
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide

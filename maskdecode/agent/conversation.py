@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from maskdecode.agent.checks import require_callback, require_count
 from maskdecode.agent.observations import Variation, as_text
 from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.agent.workspace import Plan, Workspace
-from maskdecode.choice import as_choice
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, ToolError
-from maskdecode.reply import Call, Reply
+from maskdecode.spec.checks import require_callback, require_count
+from maskdecode.spec.choice import as_choice
+from maskdecode.spec.reply import Call, Reply
 
 if TYPE_CHECKING:
     from maskdecode.agent.decoder import Stats

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from maskdecode.agent.cache import CachedModel
-from maskdecode.agent.checks import require_callback, require_count
 from maskdecode.agent.constraint import Constraint
 from maskdecode.agent.sampling import Sampler, sampling_config
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
 from maskdecode.guide import Guide
-from maskdecode.reply import Reply
+from maskdecode.spec.checks import require_callback, require_count
+from maskdecode.spec.reply import Reply
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-from maskdecode.choice import Choice, as_choice, auto, specified
 from maskdecode.errors import ChoiceError
+from maskdecode.spec.choice import Choice, as_choice, auto, specified
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide

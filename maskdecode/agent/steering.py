@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from maskdecode.apply import apply_mask
+from maskdecode.runtime.apply import apply_mask
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from maskdecode.chat import Message, encode_rendered, render
 from maskdecode.errors import MaskdecodeError, TokenizerError
-from maskdecode.tools import Tool
+from maskdecode.spec.tools import Tool
+from maskdecode.text.chat import Message, encode_rendered, render
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide

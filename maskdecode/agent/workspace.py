@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from maskdecode.agent.checks import require_count
 from maskdecode.agent.observations import as_text
 from maskdecode.errors import MaskdecodeError
+from maskdecode.spec.checks import require_count
 
 
 class Workspace:

@@ -9,12 +9,12 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 
-from maskdecode.choice import MODES
 from maskdecode.cli.check import check
 from maskdecode.cli.run import run
 from maskdecode.cli.terminal import note
 from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import FORMATS
+from maskdecode.spec.choice import MODES
 
 _TOOLS_HELP = "JSON: a list of OpenAI, Anthropic or MCP tools, or an MCP tools/list result; - is stdin"
 

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from maskdecode.catalog import compile_catalog
 from maskdecode.cli.files import load_tools
 from maskdecode.cli.terminal import counted, one_line
+from maskdecode.compiler.markup import compile_markup
+from maskdecode.compiler.program import compile_catalog
 from maskdecode.formats import HERMES
-from maskdecode.formats.markup import compile_markup
 from maskdecode.schema.shapes import Object, Value
 
 _WORD_BREAK = re.compile(r"(?<=[_.:/-])(?=[^_.:/-])|(?<=[a-z0-9])(?=[A-Z])")

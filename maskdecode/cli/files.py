@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maskdecode.errors import LimitError, ToolError
-from maskdecode.tools import Tool, read_tools
+from maskdecode.spec.tools import Tool, read_tools
 
 
 def load_tools(paths: list[str]) -> tuple[Tool, ...]:

@@ -6,13 +6,13 @@ import sys
 from typing import Any
 
 import maskdecode
-from maskdecode.choice import Choice, Mode, select
 from maskdecode.cli.files import load_tools
 from maskdecode.cli.terminal import note, paint, progress, safe
 from maskdecode.errors import ChoiceError, MaskdecodeError
-from maskdecode.prompting import template_format
-from maskdecode.reply import Reply
-from maskdecode.vocabulary import read_vocabulary
+from maskdecode.spec.choice import Choice, Mode, select
+from maskdecode.spec.reply import Reply
+from maskdecode.text.prompting import template_format
+from maskdecode.tokens.vocabulary import read_vocabulary
 
 LEAST_TEMPERATURE = 1e-6
 """Below this, sampling is greedy in effect, and dividing the logits may overflow."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from maskdecode.cli.terminal import one_line, paint
-from maskdecode.turns import open_turn
+from maskdecode.text.turns import open_turn
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide

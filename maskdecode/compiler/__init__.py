@@ -1,0 +1,1 @@
+"""Shapes and a format, to a `Program`."""

@@ -1,0 +1,263 @@
+"""Lexeme records: a trie of listed words, run side by side with the tracks of the unlisted ones.
+
+A record's addresses are relative, so it can be built once and copied into any guide's tables.
+"""
+
+import math
+from array import array
+from bisect import bisect_right
+from functools import cache, lru_cache, reduce
+from operator import itemgetter, or_
+from os.path import commonprefix
+
+from maskdecode.compiler.tracks import Track
+from maskdecode.compiler.tries import append_trie
+from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
+from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
+
+_PLAIN_NODE = 16  # the edges of a trie's node that cost no effort
+_LARGE_TRIE = 300  # characters, from which array operations repay their overhead
+
+Tracks = tuple[tuple[Track, int], ...]
+"""Each with the bits of the shapes that follow it."""
+
+_Places = tuple[tuple[int, int], ...]
+"""The tracks that are still alive, by index, each with its state."""
+
+_Edges = list[tuple[int, int, _Places]]
+
+
+def value_lexeme(words: dict[str, int], tracks: Tracks, effort: Effort | None) -> array:
+    """`words` maps each listed spelling to its shapes. One that is also on a track has those shapes too.
+
+    With an `effort`, this and `leaf_lexeme` raise TooManyStates where automata multiply. Else they never do.
+    """
+    listed = tuple(sorted(words))
+    return _lexeme(listed, tuple(map(words.__getitem__, listed)), tracks, effort)
+
+
+def leaf_lexeme(leaves: list[str], tracks: Tracks = (), effort: Effort | None = None) -> array:
+    """`leaves` are sorted names or keys, which the tracks then exclude."""
+    return _lexeme(tuple(leaves), None, tracks, effort)
+
+
+def with_optional_space(trie: array) -> array:
+    """The same words, after a space or not. None of them may start with one."""
+    root, start = trie[Lexeme.START], len(trie)
+    edges = [(ord(" "), ord(" "), root - start)]
+    for edge in range(root + Node.SIZE, root + Node.SIZE + trie[root + Node.EDGES] * Edge.SIZE, Edge.SIZE):
+        edges.append(
+            (trie[edge + Edge.FIRST], trie[edge + Edge.LAST], trie[edge + Edge.TARGET] + root - start)
+        )
+    spaced = (
+        trie + trie[root : root + Node.SIZE] + array("q", [field for edge in sorted(edges) for field in edge])
+    )
+    spaced[Lexeme.START], spaced[start + Node.EDGES] = start, len(edges)
+    return spaced
+
+
+def _lexeme(
+    words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks, effort: Effort | None
+) -> array:
+    if len(tracks) == 1 and sum(map(len, words)) <= 128:
+        return _common_lexeme(words, shapes, tracks)
+    return _Writer(words, shapes, tracks, effort).run()
+
+
+@lru_cache(maxsize=128)
+def _common_lexeme(words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> array:
+    """Such as any number, or a number or null."""
+    return _Writer(words, shapes, tracks, None).run()
+
+
+class _Writer:
+    """Writes the nodes of the trie, parents first, and then those that only tracks can reach."""
+
+    def __init__(
+        self, words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks, effort: Effort | None
+    ) -> None:
+        self._words, self._shapes, self._tracks = words, shapes, tracks
+        self._effort, self._edges_left = effort, MAX_EDGES
+        self._guarded = [index for index, (track, _) in enumerate(tracks) if track.limits]
+        self._no_outlooks = (0,) * (len(self._guarded) * Outlook.SIZE)
+        self._out = self._header()
+        self._off_trie: list[tuple[_Places, int, int]] = []  # each with the node and edge that lead to it
+
+    def run(self) -> array:
+        if not self._tracks and sum(map(len, self._words)) >= _LARGE_TRIE:
+            record = array("q", self._out)
+            append_trie(record, self._words, self._shapes)
+            return record
+        start = tuple((index, 0) for index in range(len(self._tracks)))
+        if self._words or not start:
+            self._write_trie(start)
+        else:
+            self._off_trie.append((start, 0, 0))
+        self._write_tracks()
+        return array("q", self._out)
+
+    def _header(self) -> list[int]:
+        guards = [(shapes, *track.limits) for track, shapes in self._tracks if track.limits]
+        settled = max((guard[Guard.MIN_LENGTH] for guard in guards), default=0)
+        maxima = [guard[Guard.MAX_LENGTH] for guard in guards if guard[Guard.MAX_LENGTH] != UNBOUNDED]
+        room = [
+            track.limits.max_length - max(shortest for shortest, _ in track.outlooks)
+            for track, _ in self._tracks
+            if track.limits and track.is_bounded
+        ]
+        header = [0] * Lexeme.SIZE
+        header[Lexeme.START] = Lexeme.SIZE + len(guards) * Guard.SIZE
+        header[Lexeme.LISTED] = not self._tracks
+        header[Lexeme.GUARDS] = len(guards)
+        header[Lexeme.LENGTH_CAP] = max([settled, *maxima])
+        header[Lexeme.MODULUS] = math.lcm(*(guard[Guard.MULTIPLE] for guard in guards))
+        header[Lexeme.SETTLED] = settled
+        header[Lexeme.ROOMY] = min(room, default=UNBOUNDED)
+        return header + [field for guard in guards for field in guard]
+
+    def _spend(self, edges: int) -> None:
+        if self._effort and edges > 0:
+            self._edges_left -= edges
+            if self._edges_left < 0:
+                raise TooManyStates(f"its automaton has more than {MAX_EDGES:,} edges")
+            self._effort.spend(2 * edges)
+
+    def _link(self, source: int, edge: int, target: int) -> None:
+        if source:
+            self._out[edge + Edge.TARGET] = target - source
+
+    def _write_trie(self, start: _Places) -> None:
+        out, words = self._out, self._words
+        keyed: list[tuple[int, int]] = []  # the nodes where tracks run beside leaves, each with its depth
+        edges_of = cache(self._edges)
+        pending = [(0, len(words), 0, start, 0, 0)]
+        while pending:
+            first, end, depth, places, source, edge = pending.pop()
+            self._link(source, edge, len(out))
+            if not places and first < end:
+                depth = self._write_chain(first, end, depth)
+            node, is_word = len(out), first < end and len(words[first]) == depth
+            if places and self._shapes is None:
+                keyed.append((node, depth))
+
+            branches = {}
+            child, letter = first + is_word, itemgetter(slice(depth, depth + 1))
+            while child < end:
+                after = bisect_right(words, words[child][depth], child, end, key=letter)
+                branches[ord(words[child][depth])] = child, after
+                child = after
+            if not places:
+                edges: _Edges = [(code, code, ()) for code in branches]
+            else:
+                edges = edges_of(places, tuple(branches))
+                self._spend((len(edges) - 2 * len(branches)) * len(places) - _PLAIN_NODE)
+            self._write_node(places, len(edges), first, end, is_word)
+            for low, high, onward in edges:
+                if low in branches:
+                    pending.append((*branches[low], depth + 1, onward, node, len(out)))
+                else:
+                    self._off_trie.append((onward, node, len(out)))
+                out += low, high, 0
+            out += self._outlooks(places)
+        if keyed:
+            self._write_tracks()
+            self._exclude_leaves(keyed)
+
+    def _write_chain(self, first: int, end: int, depth: int) -> int:
+        """The nodes that all these words share, which are most of a trie. Returns the depth after them."""
+        word, last = self._words[first], self._words[end - 1]
+        shared = word if end - first == 1 else commonprefix([word, last])  # noqa: RUF071 - not paths
+        head = (1, 0, 0, 0, first, end) if self._shapes is None else (1, 0, self._below(first, end), 0, 0, 0)
+        rest = (Node.SIZE + Edge.SIZE + len(self._no_outlooks), *self._no_outlooks)
+        out = self._out
+        for code in map(ord, shared[depth:]):
+            out += head
+            out += code, code
+            out += rest
+        return len(shared)
+
+    def _below(self, first: int, end: int) -> int:
+        return reduce(or_, self._shapes[first:end], 0) if self._shapes else 0
+
+    def _write_node(self, places: _Places, edges: int, first: int, end: int, is_word: bool) -> None:
+        accepts = reaches = free = 0
+        for index, state in places:
+            track, shapes = self._tracks[index]
+            reaches |= shapes
+            accepts |= shapes * (state in track.language.accepting)
+            free |= shapes * (state in track.free)
+        if self._shapes is None:
+            self._out += edges, Node.IS_LEAF if is_word else accepts, reaches, free, first, end
+        else:
+            accepts |= self._shapes[first] if is_word else 0
+            self._out += edges, accepts, reaches | self._below(first, end), free, 0, 0
+
+    def _edges(self, places: _Places, branches: tuple[int, ...] = ()) -> _Edges:
+        edges = [
+            (low, high, (index, target))
+            for index, state in places
+            for low, high, target in self._tracks[index][0].language.edges[state]
+        ]
+        if len(places) == 1 and not branches:
+            return [(low, high, (place,)) for low, high, place in edges]
+        on_trie = (-1, 0)
+        pieces = overlay(edges + [(code, code, on_trie) for code in branches])
+        return [(low, high, tuple(sorted(onward - {on_trie}))) for low, high, onward in pieces]
+
+    def _outlooks(self, places: _Places) -> list[int]:
+        states = dict(places) if self._guarded else {}
+        return [
+            field
+            for index in self._guarded
+            for field in (self._tracks[index][0].outlooks[states[index]] if index in states else (0, 0))
+        ]
+
+    def _write_tracks(self) -> None:
+        out, nodes = self._out, {}
+        while self._off_trie:
+            places, source, edge = self._off_trie.pop()
+            if places not in nodes:
+                nodes[places] = node = len(out)
+                edges = self._edges(places)
+                if len(places) > 1:
+                    self._spend(len(edges) * len(places))
+                self._write_node(places, len(edges), 0, 0, is_word=False)
+                for low, high, onward in edges:
+                    self._off_trie.append((onward, node, len(out)))
+                    out += low, high, 0
+                out += self._outlooks(places)
+            self._link(source, edge, nodes[places])
+
+    def _exclude_leaves(self, keyed: list[tuple[int, int]]) -> None:
+        """A track does not reach on from a node where all that it could still spell is a leaf.
+
+        On the trie a key's length is known, so the guards are settled here and their outlooks left open.
+        """
+        out, on_trie = self._out, dict(keyed)
+        bounded = reduce(or_, (shapes for track, shapes in self._tracks if track.is_bounded), 0)
+        for node, depth in reversed(keyed):
+            accepts = max(out[node + Node.ACCEPTS], 0)
+            reaches = self._within_limits(accepts, depth, [0] * len(self._no_outlooks))
+            for edge in range(node + Node.SIZE, self._edges_end(node), Edge.SIZE):
+                target = node + out[edge + Edge.TARGET]
+                onward, outlooks = out[target + Node.REACHES], self._edges_end(target)
+                if onward and target not in on_trie:
+                    onward = self._within_limits(
+                        onward, depth + 1, out[outlooks : outlooks + len(self._no_outlooks)]
+                    )
+                reaches |= onward
+            out[node + Node.REACHES] = reaches
+            out[node + Node.FREE] &= ~bounded
+            outlooks = self._edges_end(node)
+            out[outlooks : outlooks + len(self._no_outlooks)] = (0, UNBOUNDED) * len(self._guarded)
+
+    def _edges_end(self, node: int) -> int:
+        return node + Node.SIZE + self._out[node + Node.EDGES] * Edge.SIZE
+
+    def _within_limits(self, shapes: int, length: int, outlooks: list[int]) -> int:
+        for index, shortest, longest in zip(self._guarded, outlooks[::2], outlooks[1::2], strict=True):
+            track, guarded = self._tracks[index]
+            limits = track.limits
+            if limits and (length + shortest > limits.max_length or length + longest < limits.min_length):
+                shapes &= ~guarded
+        return shapes

@@ -1,0 +1,271 @@
+"""From the normal form to the records of layout.py.
+
+Where several object or array shapes are alive at once, a member's value is the union of what each of them
+wants there, and each shape's Need picks its own part of that union.
+"""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from maskdecode.compiler.lexemes import leaf_lexeme, value_lexeme
+from maskdecode.compiler.tracks import track_of
+from maskdecode.compiler.xml import RAW_STOPS, RawSyntax
+from maskdecode.schema.automata import Effort, TooManyStates
+from maskdecode.schema.limits import Budget
+from maskdecode.schema.normal import ANY_VALUE
+from maskdecode.schema.numbers import MAX_MULTIPLE
+from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
+from maskdecode.schema.unions import cover, value_at
+from maskdecode_kernels.layout import (
+    MAX_SHAPES,
+    REMEMBERED_KEYS,
+    SET_SHIFT,
+    UNBOUNDED,
+    Branch,
+    Frame,
+    Group,
+    Kind,
+    Member,
+    Need,
+    Variant,
+)
+
+_KINDS = {
+    Strings: Kind.STRING,
+    Text: Kind.STRING,
+    Literals: Kind.BARE,
+    Number: Kind.BARE,
+    Object: Kind.OBJECT,
+    Array: Kind.ARRAY,
+}
+
+_Needs = tuple[int, list[tuple[int, int]]]
+"""The address of a union of values, and for each of them its shapes in that union and its least depth."""
+
+_StandIns = dict[Shape, Shape]
+"""The shapes of a union, each with the one that the mask follows for it: itself, or a wider one."""
+
+
+class Tables:
+    """Appends records to `words`. What recurs, within a tool or between tools, is written once."""
+
+    def __init__(self, words: array, *, ordered: bool) -> None:
+        self.words, self._ordered = words, ordered
+        self.widest_frame = Frame.SIZE
+        self._unions: dict[tuple[Sequence[Value], bool], _Needs] = {}
+        self._branches: dict[tuple[Any, ...], int] = {}
+        self._unwritten: list[Callable[[], None]] = []  # a work list, since the graph may be deep or cyclic
+
+    def add_tool(self, name: str, root: Value, raw: RawSyntax | None) -> tuple[list[int], list[Unenforced]]:
+        """The tool's Member, and what was relaxed on the way. With `raw`, `root` has that syntax."""
+        self._budget, self._raw, self._relaxed = Budget(name), raw, list[Unenforced]()
+        self._effort = Effort()  # of running automata side by side
+        self._listed: set[Shape] = set()
+        self._raw_root = root.shapes if raw else []
+        address, ((shapes, depth),) = self._union((root,), False, "")
+        while self._unwritten:
+            self._unwritten.pop()()
+        return [address, shapes, depth, -1], list(dict.fromkeys(self._relaxed))
+
+    def append(self, record: Sequence[int]) -> int:
+        address = len(self.words)
+        self.words.extend(record)
+        return address
+
+    def _union(self, values: tuple[Value, ...], is_raw: bool, path: str) -> _Needs:
+        """`path` is that of the alternatives that want these values."""
+        if (values, is_raw) not in self._unions:
+            wanted = {value for value in values if value.shapes}
+            if len(values) > 1:
+                self._budget.spend(2 + (len(values) + sum(len(value.shapes) for value in wanted)) // 4, path)
+            if len(wanted) == 1:
+                path = wanted.pop().path
+            self._unions[values, is_raw] = self._write_union(values, is_raw, path)
+        return self._unions[values, is_raw]
+
+    def _write_union(self, values: tuple[Value, ...], is_raw: bool, path: str) -> _Needs:
+        stand_ins = {shape: shape for value in values for shape in value.shapes}
+        if len(stand_ins) > 1:
+            self._fit_registers(stand_ins, is_raw, path)
+        by_kind = defaultdict(list)
+        for shape in stand_ins:
+            kind = _KINDS[type(shape)]
+            by_kind[Kind.STRING if is_raw and kind == Kind.BARE else kind].append(shape)
+
+        record, bits = [0] * (Kind.COUNT * Branch.SIZE), dict[Shape, int]()
+        for kind, shapes in by_kind.items():
+            try:
+                address, followed = self._branch(shapes, stand_ins, is_raw, path, self._effort)
+            except TooManyStates as error:
+                for crowded in (Text, Number):
+                    self._cover([shape for shape in shapes if type(shape) is crowded], stand_ins, is_raw)
+                self._report(path, "anyOf", f"where alternatives meet, {error}, so their types stand in")
+                address, followed = self._branch(shapes, stand_ins, is_raw, path, None)
+            branch = address, len(bits), (1 << len(followed)) - 1
+            record[kind * Branch.SIZE : (kind + 1) * Branch.SIZE] = branch
+            for shape in followed:
+                bits[shape] = 1 << len(bits)
+
+        needs = []
+        for value in values:
+            wanted = {stand_ins[shape] for shape in value.shapes}
+            depth = min([getattr(shape, "depth", 0) for shape in wanted], default=0)
+            needs.append((sum([bits[shape] for shape in wanted]), depth))
+        return self.append(record), needs
+
+    def _fit_registers(self, stand_ins: _StandIns, is_raw: bool, path: str) -> None:
+        """One register holds a bit for each shape, and one the remainder for all their multiples."""
+        while len(crowd := dict.fromkeys(stand_ins.values())) > MAX_SHAPES:
+            ((crowded, _),) = Counter(map(type, crowd)).most_common(1)  # over ten shapes, which become one
+            self._cover([shape for shape in stand_ins if type(shape) is crowded], stand_ins, is_raw)
+            self._report(path, "anyOf", f"over {MAX_SHAPES} alternatives meet, so their types stand in")
+        modulus = 1
+        for shape, followed in stand_ins.items():
+            if not isinstance(followed, Number):
+                continue
+            if (common := math.lcm(modulus, followed.multiple_of)) <= MAX_MULTIPLE:
+                modulus = common
+            else:
+                stand_ins[shape] = Number(followed.language)
+                reason = f"its alternatives have no common multiple up to {MAX_MULTIPLE:,}"
+                self._report(path, "multipleOf", reason)
+
+    def _cover(self, shapes: list[Shape], stand_ins: _StandIns, is_raw: bool) -> None:
+        if shapes:
+            wider = cover(shapes, ANY_VALUE)
+            if is_raw and self._raw and isinstance(wider, Text | Number):
+                wider = self._raw.terminated(wider) or wider
+            stand_ins.update(dict.fromkeys(shapes, wider))
+
+    def _report(self, path: str, keyword: str, reason: str) -> None:
+        self._relaxed.append(Unenforced(self._budget.tool, path, keyword, reason))
+
+    def _branch(
+        self, shapes: list[Shape], stand_ins: _StandIns, is_raw: bool, path: str, effort: Effort | None
+    ) -> tuple[int, list[Shape]]:
+        """The Lexeme or Group for shapes of one kind, and their stand-ins in the order of its bits."""
+        followed = list(dict.fromkeys([stand_ins[shape] for shape in shapes]))
+        is_scalar = not isinstance(followed[0], Array | Object)
+        key = (is_raw and is_scalar, *followed)
+        if key not in self._branches:
+            self._branches[key] = (
+                self._scalars(followed, is_raw, path, effort) if is_scalar else self._group(followed, path)
+            )
+        return self._branches[key], followed
+
+    def _scalars(self, shapes: list[Any], is_raw: bool, path: str, effort: Effort | None) -> int:
+        words: dict[str, int] = {}
+        tracks = []
+        for index, shape in enumerate(shapes):
+            if isinstance(shape, Text | Number):
+                tracks.append((track_of(shape, RAW_STOPS if is_raw else ""), 1 << index))
+            else:
+                listed = shape.values if isinstance(shape, Strings) else shape.spellings
+                if shape in self._listed:  # an enum is written again beside each of its rivals
+                    self._budget.spend(2 * len(listed), path)
+                self._listed.add(shape)
+                shared = {word: words[word] | 1 << index for word in words.keys() & listed} if words else {}
+                words |= dict.fromkeys(listed, 1 << index)
+                words |= shared
+        return self.append(value_lexeme(words, tuple(tracks), effort))
+
+    def _group(self, shapes: list[Any], path: str) -> int:
+        self._budget.spend(4 * (len(shapes) - 1), path)  # recursive unions can meet in every combination
+        group = self.append([0] * (Group.SIZE + len(shapes) * Variant.SIZE))
+        write = self._write_objects if isinstance(shapes[0], Object) else self._write_arrays
+        self._unwritten.append(lambda: write(group, shapes, path))
+        return group
+
+    def _write_arrays(self, group: int, shapes: list[Array], path: str) -> None:
+        slots = max(len(shape.prefix) for shape in shapes)
+        self._budget.spend(slots * (len(shapes) - 1) // 16, path)
+        items = [shape.prefix + [shape.rest] * (slots + 1 - len(shape.prefix)) for shape in shapes]
+        members = []
+        for column in zip(*items, strict=True):
+            address, needs = self._union(column, False, path)
+            members += [address, *(field for need in needs for field in (*need, -1))]
+        counts = [(shape.min_items, shape.max_items) for shape in shapes]
+        self._write_group(group, slots, members, counts, shapes)
+        self.words[group + Group.COUNT_CAP] = max(self.words[group + Group.COUNT_CAP], slots)
+
+    def _write_objects(self, group: int, shapes: list[Object], path: str) -> None:
+        raw = self._raw if shapes[0] in self._raw_root else None
+        keys = sorted({key for shape in shapes for key in shape.properties})
+        slot_of = {key: slot for slot, key in enumerate(keys)}
+        self._budget.spend(len(keys) * (len(shapes) - 1) // 16, path)
+        columns = [[value_at(shape, key) for shape in shapes] for key in keys]
+        columns.append([shape.extra for shape in shapes])
+        unions = [self._union(tuple(column), bool(raw), path) for column in columns]
+
+        ranks = [
+            {key: rank for rank, key in enumerate(s.properties)} if self._ordered else {} for s in shapes
+        ]
+        members = []
+        for key, (address, needs) in zip([*keys, None], unions, strict=True):
+            members.append(address)
+            for variant, (wanted, depth) in enumerate(needs):
+                for dependent in shapes[variant].dependents.get(key, ()):  # type: ignore[arg-type]
+                    depth = max(depth, unions[slot_of[dependent]][1][variant][1])
+                members += wanted, depth, ranks[variant].get(key, -1)  # type: ignore[arg-type]
+        counts = [(shape.min_properties, shape.max_properties) for shape in shapes]
+        self._write_group(group, len(keys), members, counts, shapes)
+
+        words, seen_words = self.words, len(keys) + 31 >> SET_SHIFT
+        words[group + Group.KEYS] = self._keys(keys, shapes, raw, path)
+        words[group + Group.SEEN_WORDS] = seen_words
+        words[group + Group.ORDERED] = self._ordered
+        words[group + Group.CLOSER] = slot_of[raw.closer] if raw else -1
+        for variant, shape in enumerate(shapes):
+            rules = group + Group.SIZE + variant * Variant.SIZE
+            words[rules + Variant.REQUIRED] = self.append(
+                bit_set([slot_of[k] for k in shape.required], seen_words)
+            )
+            pairs = [slot_of[k] for key, needed in shape.dependents.items() for n in needed for k in (key, n)]
+            words[rules + Variant.DEPENDENCIES] = self.append(pairs)
+            words[rules + Variant.DEPENDENCIES_END] = len(words)
+        counted_keys = min(max(fewest for fewest, _ in counts), REMEMBERED_KEYS)
+        self.widest_frame = max(self.widest_frame, Frame.SIZE + seen_words + counted_keys)
+
+    def _keys(self, keys: list[str], shapes: list[Object], raw: RawSyntax | None, path: str) -> int:
+        variants: dict[Text, int] = defaultdict(int)
+        for variant, shape in enumerate(shapes):
+            if shape.extra.shapes:
+                variants[shape.extra_keys] |= 1 << variant
+        stops = RAW_STOPS if raw else ""
+        tracks = tuple((track_of(text, stops), bits) for text, bits in variants.items())
+        try:
+            return self.append(leaf_lexeme(keys, tracks, self._effort))
+        except TooManyStates as error:
+            self._report(path, "propertyNames", f"with the keys beside it, {error}")
+            any_key = track_of(raw.any_key if raw else Text(), stops)
+            return self.append(leaf_lexeme(keys, ((any_key, sum(variants.values())),)))
+
+    def _write_group(
+        self,
+        group: int,
+        slots: int,
+        members: list[int],
+        counts: list[tuple[int, int | None]],
+        shapes: list[Any],
+    ) -> None:
+        words = self.words
+        words[group + Group.SLOTS] = slots
+        words[group + Group.MEMBERS] = self.append(members)
+        words[group + Group.MEMBER_WORDS] = Member.SIZE + len(shapes) * Need.SIZE
+        words[group + Group.COUNT_CAP] = max([max(fewest, most or 0) for fewest, most in counts])
+        words[group + Group.CLOSER] = -1
+        for variant, (fewest, most) in enumerate(counts):
+            rules = group + Group.SIZE + variant * Variant.SIZE
+            words[rules + Variant.MIN_COUNT] = fewest
+            words[rules + Variant.MAX_COUNT] = UNBOUNDED if most is None else most
+            words[rules + Variant.DEPTH] = shapes[variant].depth
+
+
+def bit_set(members: Sequence[int], length: int) -> list[int]:
+    words = [0] * length
+    for member in members:
+        words[member >> SET_SHIFT] |= 1 << (member & 31)
+    return words

@@ -1,0 +1,210 @@
+"""The logits processor for transformers' `generate`, and for hosts that borrow its interface."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import LogitsProcessor
+
+from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
+from maskdecode.generate.budget import Budget
+from maskdecode.generate.loop import Loop, looping_processors
+from maskdecode.generate.trail import WINDOW, Trail
+from maskdecode.runtime.cpu_batch import CpuBatch
+from maskdecode.runtime.devices import mask_device
+from maskdecode.spec.choice import as_choice
+
+if TYPE_CHECKING:
+    from maskdecode.guide import Guide
+
+DRAFT_HISTORY = 64
+"""How far a single row can step back at once. A longer draft is replayed from the prompt."""
+
+_OVERRULED = (
+    "Another logits processor (min_new_tokens, a ban or an n-gram rule) removed every token that the tool "
+    "call allows. The constraint won; relax that setting to avoid the conflict."
+)
+
+
+class Processor(LogitsProcessor):
+    """Masks `generate`'s scores to one choice, or to one choice per prompt.
+
+    `generate` never says what it is doing, so each call is placed by its `input_ids`: as the next step
+    of the last one, perhaps with the beams reordered; as a jump within the same output, which drafts
+    make; or as a new prompt. One processor serves any number of `generate` calls, one at a time.
+    """
+
+    supports_continuous_batching = False
+
+    def __init__(self, guide: Guide, choice: Any, finish_within: int | None = None) -> None:
+        choices = choice if isinstance(choice, list | tuple) else [choice]
+        if not choices:
+            raise ChoiceError("The list of choices is empty: pass one choice, or one per prompt.")
+        self._guide = guide
+        self._choices = [as_choice(each) for each in choices]
+        for each in set(self._choices):
+            guide.allowed(each)  # fails now, not in the middle of `generate`
+        self._budget = None if finish_within is None else Budget(guide, self._choices, finish_within)
+        self._warned = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Makes the next call a new prompt, whatever it looks like."""
+        self._trail: Trail | None = None
+        self._prompts = np.empty((0, 0), np.int64)
+        self._undoable = 0
+        self._loop: Loop | None = None
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not (isinstance(input_ids, torch.Tensor) and isinstance(scores, torch.Tensor)):
+            raise MaskError("A processor takes torch tensors. For arrays, use guide.batch or guide.matcher.")
+        # transformers keeps `scores` for `output_logits` and for later drafts.
+        masked = torch.empty_like(scores)
+        if self._loop and self._loop.goes_on(looping_processors(), input_ids):
+            self._rows.step(scores, input_ids[:, -1], out=masked)
+            return masked
+        self._leave_loop()
+        if self._trail and scores.device == self._device and (step := self._trail.follow(input_ids)):
+            self._advance(*step, input_ids, scores, masked)
+        else:
+            _check_shapes(input_ids, scores)
+            if not self._step_back(input_ids, scores, masked):
+                self._start_over(_on_host(input_ids), scores, masked)
+        if self._budget:
+            self._budget.restrict(masked)
+        if not (self._budget or isinstance(self._rows, CpuBatch)) and (processors := looping_processors()):
+            self._loop = Loop(processors, input_ids, self._leave_loop)
+        else:
+            self._warn_if_overruled()
+        return masked
+
+    def cut_short(self, sequences: Any) -> list[bool]:
+        """For each sequence that the last `generate` returned, whether `finish_within` changed its turn."""
+        sequences = getattr(sequences, "sequences", sequences)
+        if (ids := torch.as_tensor(sequences)).ndim != 2:
+            raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
+        rows = zip(self._groups(len(ids)), _on_host(ids), strict=True)
+        return [self._budget is not None and self._budget.cut_short(*row) for row in rows]
+
+    def _leave_loop(self) -> None:
+        """Reads what was not read while the loop ran."""
+        loop, self._loop = self._loop, None
+        if loop and self._trail:
+            ids = _on_host(loop.input_ids)
+            self._undoable = min(self._undoable + ids.shape[1] - self._trail.length, self._history)
+            self._remember(ids)
+            self._warn_if_overruled()
+
+    def _remember(self, ids: np.ndarray) -> None:
+        self._trail = Trail(ids, self._groups(len(ids)))
+        self._recent: list[int] = ids[0, -WINDOW - DRAFT_HISTORY :].tolist()  # the end of the first row
+
+    def _warn_if_overruled(self) -> None:
+        if not self._warned and (self._rows._is_any_overruled() or (self._budget and self._budget.overruled)):
+            self._warned = True
+            warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=3)
+
+    def _advance(
+        self,
+        parents: list[int] | None,
+        tokens: list[int],
+        input_ids: torch.Tensor,
+        scores: torch.Tensor,
+        masked: torch.Tensor,
+    ) -> None:
+        if parents:
+            self._rows.reorder(parents)
+        self._rows.step(scores, tokens if scores.is_cpu else input_ids[:, -1], out=masked)
+        if self._budget:
+            self._budget.advance(parents, tokens)
+        self._recent.append(tokens[0])
+        self._undoable = min(self._undoable + 1, self._history)
+
+    def _step_back(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> bool:
+        """Serves a draft's jump: one row returns to where it has lately been, and adds a token."""
+        if not self._trail or len(self._prompts) != 1 or len(input_ids) != 1 or scores.device != self._device:
+            return False
+        kept = input_ids.shape[1] - 1
+        undone = self._trail.length - kept
+        if not 0 < undone <= self._undoable:
+            return False
+        *window, token = input_ids[0, -WINDOW - 1 :].tolist()
+        if window != self._recent[-WINDOW - undone : -undone]:
+            return False
+        retraced = token == self._recent[-undone]
+        self._rows.rollback(undone)
+        if self._budget:
+            self._budget.rollback(undone)
+        self._undoable -= undone
+        del self._recent[-undone:]
+        self._trail.rewind([*window, token], kept + 1)
+        self._advance(None, [token], input_ids, scores, masked)
+        # What replaces a rejected draft was chosen under the mask. Anything else is a new prompt.
+        return retraced or (not self._rows.failed[0] and (not self._budget or self._budget.is_kept))
+
+    def _start_over(self, ids: np.ndarray, scores: torch.Tensor, masked: torch.Tensor) -> None:
+        """Builds every row anew: as the last prompts and a turn in progress, or else as new prompts."""
+        prompts = self._prompts
+        self.reset()
+        groups = self._groups(len(ids))
+        choices = [self._choices[group] for group in groups]
+        self._device = scores.device
+        self._history = DRAFT_HISTORY if len(ids) == 1 else 1
+        where = mask_device(scores.device, self._guide)
+        self._rows = self._guide.batch(choices, device=where, history=self._history)
+        if not self._replay(prompts, ids, groups):
+            prompts = ids.copy()  # the caller may write to its buffer
+            self._check_prompts(prompts, groups)
+            for row, prompt in enumerate(prompts):
+                self._rows.reset(row, after=prompt)
+            if self._budget:
+                self._budget.start(groups, prompts)
+        self._rows.step(scores, out=masked)
+        self._prompts = prompts
+        self._remember(ids)
+
+    def _replay(self, prompts: np.ndarray, ids: np.ndarray, groups: list[int]) -> bool:
+        """Whether `ids` are `prompts` and a valid, unfinished turn each. If so the rows now stand there."""
+        length = prompts.shape[1]
+        if ids.shape[1] <= length or not np.array_equal(ids[:, :length], prompts):
+            return False
+        for row, prompt in enumerate(prompts):
+            self._rows.reset(row, after=prompt, output=ids[row, length:].tolist())
+        if (self._rows.failed | self._rows.finished).any():
+            return False
+        return not self._budget or self._budget.resume(groups, ids)
+
+    def _groups(self, rows: int) -> list[int]:
+        """Which choice each row takes. Beams and `num_return_sequences` repeat prompts as A, A, B, B."""
+        repeats, extra = divmod(rows, len(self._choices))
+        if extra:
+            raise self._miscount(rows)
+        return [row // repeats for row in range(rows)]
+
+    def _check_prompts(self, prompts: np.ndarray, groups: list[int]) -> None:
+        if len(self._choices) > 1 and any(
+            groups[row] == groups[row - 1] and not np.array_equal(prompts[row], prompts[row - 1])
+            for row in range(1, len(groups))
+        ):
+            raise self._miscount(len(prompts))
+
+    def _miscount(self, rows: int) -> ChoiceError:
+        return ChoiceError(
+            f"The processor has {len(self._choices)} choices, which do not match the prompts of these "
+            f"{rows} rows: pass one choice, or one per prompt."
+        )
+
+
+def _on_host(ids: torch.Tensor) -> np.ndarray:
+    return ids.to("cpu", torch.int64).numpy()
+
+
+def _check_shapes(input_ids: torch.Tensor, scores: torch.Tensor) -> None:
+    if input_ids.ndim != 2 or scores.ndim != 2 or not 0 < len(input_ids) == len(scores):
+        raise MaskError(
+            f"input_ids has shape {tuple(input_ids.shape)} and scores {tuple(scores.shape)}: "
+            "pass (rows, length) and (rows, vocabulary), with at least one row."
+        )

@@ -1,0 +1,1 @@
+"""A program bound to a vocabulary, and the sequences that it masks."""

@@ -1,0 +1,150 @@
+"""Many sequences that share a guide, advanced and masked by one call. Subclasses keep the rows."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from maskdecode.errors import ChoiceError, MaskError
+from maskdecode.spec.choice import as_choice
+from maskdecode_kernels.layout import Phase, State
+
+if TYPE_CHECKING:
+    from maskdecode.guide import Guide
+
+MAX_HISTORY = 4_096
+
+
+class Batch(ABC):
+    """Made by `Guide.batch`. One thread at a time may use it."""
+
+    def __init__(self, guide: Guide, choices: Sequence[Any], history: int) -> None:
+        """A subclass allocates its rows after this, and then calls `_reset_all`."""
+        if not isinstance(choices, list | tuple) or not choices:
+            raise ChoiceError("A batch takes a list with one choice for each row, such as [md.auto()] * 8.")
+        self._guide = guide
+        self._choices = [as_choice(choice) for choice in choices]
+        self._history = _whole_number(history, "history", MAX_HISTORY)
+
+    def __len__(self) -> int:
+        return len(self._choices)
+
+    @abstractmethod
+    def step(self, logits: Any, tokens: Any = None, *, rows: Any = None, out: Any = None) -> None:
+        """Advance each row by its token, and mask its `logits` in place, or into `out`.
+
+        No `tokens`, or a token of -1, masks without advancing. An illegal token marks its row as failed.
+        A failed or finished row ignores its tokens and may only end. `rows[i]` is the batch row that
+        `logits[i]` belongs to, each at most once; where it is -1, `logits[i]` is left as it is.
+        """
+
+    def reset(self, row: int, choice: Any = None, *, after: Any = None, output: Iterable[int] = ()) -> None:
+        """Start a new turn in `row`, under its last choice unless one is given.
+
+        `after` is the prompt, as in `Guide.matcher`, and `output` the tokens already written behind it.
+        """
+        row = _whole_number(row, "row", len(self) - 1)
+        choice = self._choices[row] if choice is None else as_choice(choice)
+        matcher = self._guide.matcher(choice, after=after)
+        for token in _token_ids(output):
+            if matcher.finished:
+                break
+            if not (0 <= token < self._guide.vocab_size and matcher.accept(token)):
+                matcher._state[State.PHASE] = Phase.FAILED
+                break
+        self._write(row, matcher._start.allowed, matcher._state[: matcher._state[State.TOP]])
+        self._choices[row] = choice
+
+    def reorder(self, parents: Any) -> None:
+        """Make each row `i` a copy of what row `parents[i]` is now, as beam search does."""
+        parents = self._one_for_each_row(parents, "parents", len(self) - 1)
+        self._reorder(parents)
+        self._choices = [self._choices[parent] for parent in parents]
+
+    def rollback(self, counts: Any) -> None:
+        """Undo the last `counts` tokens of every row, or `counts[i]` of row `i`. At most `history`."""
+        counts = [counts] * len(self) if np.ndim(counts) == 0 else counts
+        self._rollback(self._one_for_each_row(counts, "counts", self._history))
+
+    @property
+    def finished(self) -> np.ndarray:
+        """For each row, whether it has taken an end token."""
+        return self._phases() == Phase.ENDED
+
+    @property
+    def failed(self) -> np.ndarray:
+        """For each row, whether it was given an illegal token."""
+        return self._phases() == Phase.FAILED
+
+    @property
+    @abstractmethod
+    def overruled(self) -> np.ndarray:
+        """For each row, whether since its reset all its legal scores were once -inf, and were set to zero.
+
+        Steps in which the row had finished or failed do not count.
+        """
+
+    def _is_any_overruled(self) -> bool:
+        return bool(self.overruled.any())
+
+    @abstractmethod
+    def _write(self, row: int, allowed: array, state: array) -> None:
+        """Give `row` this Allowed record and this state, with no history and no flag."""
+
+    @abstractmethod
+    def _reorder(self, parents: list[int]) -> None: ...
+
+    @abstractmethod
+    def _rollback(self, counts: list[int]) -> None: ...
+
+    @abstractmethod
+    def _phases(self) -> np.ndarray: ...
+
+    def _reset_all(self) -> None:
+        for row in range(len(self)):
+            self.reset(row)
+
+    def _checked_rows(self, given: Any, count: int) -> np.ndarray:
+        rows = self._integers(given, count, "rows")
+        used = rows[rows != -1]
+        if len(np.unique(used)) < len(used) or ((used < 0) | (used >= len(self))).any():
+            raise MaskError(f"`rows` takes -1, and rows from 0 to {len(self) - 1} at most once each.")
+        return rows
+
+    @staticmethod
+    def _integers(given: Any, count: int, name: str) -> np.ndarray:
+        try:
+            numbers = np.array(given.tolist() if hasattr(given, "is_cpu") else given)
+        except ValueError:  # ragged
+            numbers = np.array(None)
+        if numbers.shape == (count, 1):
+            numbers = numbers[:, 0]
+        if numbers.shape != (count,) or (count and numbers.dtype.kind not in "iu"):
+            raise MaskError(
+                f"`{name}` needs one integer for each of the {count} rows of logits, not {given!r:.80}."
+            )
+        return numbers.astype(np.int64, copy=False)
+
+    def _one_for_each_row(self, given: Any, name: str, most: int) -> list[int]:
+        numbers = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(numbers, Sequence) or len(numbers) != len(self):
+            raise MaskError(f"`{name}` needs one number for each of the {len(self)} rows, not {given!r:.80}.")
+        return [_whole_number(number, name, most) for number in numbers]
+
+
+def _token_ids(output: Any) -> list[int]:
+    try:
+        return list(map(operator.index, output.tolist() if hasattr(output, "tolist") else output))
+    except TypeError:
+        raise MaskError(f"`output` takes the token ids of one row, not {output!r:.80}.") from None
+
+
+def _whole_number(value: Any, name: str, most: int) -> int:
+    if not hasattr(value, "__index__") or not 0 <= value <= most:
+        raise MaskError(f"`{name}` takes whole numbers from 0 to {most:,}, not {value!r:.80}.")
+    return operator.index(value)

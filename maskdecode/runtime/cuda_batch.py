@@ -1,0 +1,225 @@
+"""A batch whose rows are on a GPU. A step is two launches on torch's current stream, and no read."""
+
+from __future__ import annotations
+
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from maskdecode.errors import LimitError, MaskError
+from maskdecode.runtime.batch import Batch
+from maskdecode.runtime.scores import check_logits, check_out, describe
+from maskdecode_kernels.cuda import kernels
+from maskdecode_kernels.cuda.hints import token_hints
+from maskdecode_kernels.cuda.launch import Launcher, largest_pool
+from maskdecode_kernels.cuda.records import WAYS, Cache, Entry, Grammar, Move, Plan, Sequences
+from maskdecode_kernels.layout import Header, Phase, Row, State
+
+if TYPE_CHECKING:
+    from maskdecode.guide import Guide
+
+CACHED_MASKS = (1_024, 8_192)
+"""The fewest and the most that a batch keeps. Between these it keeps `MASKS_PER_ROW` for each row."""
+
+MASKS_PER_ROW = 16
+MOVES_PER_MASK = 8
+
+_NO_COLUMN = (0, 0, 0)
+
+
+class CudaBatch(Batch):
+    """Its tensors are only ever changed in place, so a captured step stays valid while the batch lives."""
+
+    def __init__(self, guide: Guide, choices: Sequence[Any], history: int, device: torch.device) -> None:
+        super().__init__(guide, choices, history)
+        self._device = device = _indexed(device)
+        self._state_words = state_words = int(guide._tables[Header.STATE_WORDS])
+        if not fits(guide, device):
+            raise LimitError(
+                "An object in these tools has so many keys that a state does not fit in this GPU's shared "
+                'memory. Split that object, or pass device="cpu".'
+            )
+        resident = _resident(guide, device)
+        grammar, size = resident.grammar, len(self)
+        self._ring_start, ring_slots = Row.SIZE + guide._allowed_words, self._history + 1
+        self._records = _zeros(device, size, self._ring_start + ring_slots * state_words)
+        plans = _zeros(device, size, Plan.SIZE + state_words)
+        spares = _zeros(device, size, grammar.mask_words, dtype=torch.int32)
+        pools = kernels.step_pools(state_words)
+        sequences = Sequences(self._records, plans, spares, size, self._ring_start, ring_slots, *pools)
+        self._cache = resident.lend_cache(self)
+        self._launch = Launcher(device.index, kernels.STEP, pools, grammar, sequences, self._cache)
+        self._reset_all()
+
+    def step(self, logits: Any, tokens: Any = None, *, rows: Any = None, out: Any = None) -> None:
+        check_logits(logits, self._guide.vocab_size)
+        if logits.device != self._device:
+            raise MaskError(f"The batch is on {self._device} and the logits are on {logits.device}.")
+        count, width = logits.shape
+        if out is None:
+            out = logits
+        else:
+            check_out(out, logits)
+        if rows is None and count != len(self._choices):
+            raise MaskError(
+                f"The batch has {len(self)} rows and the logits have {count}. Pass a row for each."
+            )
+        # Each upload is named, so that it outlives the launch.
+        if not self._is_ready(tokens):
+            tokens = _upload(self._integers(tokens, count, "tokens"), self._device)
+        if not self._is_ready(rows):
+            rows = _upload(self._checked_rows(rows, count), self._device)
+        span, spans = kernels.spans_for(count, width)
+        columns = (*_column(tokens, count, "tokens"), *_column(rows, count, "rows"))
+        if count:
+            stream = _stream(self._device)
+            self._launch(stream, (count, count * spans), *describe(logits, out), span, spans, *columns)
+
+    @property
+    def overruled(self) -> np.ndarray:
+        return self._records[:, Row.OVERRULED].cpu().numpy() != 0
+
+    def _is_ready(self, column: Any) -> bool:
+        return column is None or (isinstance(column, torch.Tensor) and column.device == self._device)
+
+    def _write(self, row: int, allowed: array, state: array) -> None:
+        record = np.array([0] * Row.SIZE + [*allowed, *state])
+        self._records[row, : len(record)].copy_(_pinned(record), non_blocking=True)
+
+    def _reorder(self, parents: list[int]) -> None:
+        self._records.copy_(self._records[_upload(np.array(parents), self._device)])
+
+    def _rollback(self, counts: list[int]) -> None:
+        """Only the device knows how far a row can go back, so one that is asked for more fails."""
+        wanted = _upload(np.array(counts), self._device)
+        slots, undoable = self._records[:, Row.SLOT], self._records[:, Row.UNDOABLE]
+        undone = wanted.minimum(undoable)
+        slots.sub_(undone).remainder_(self._history + 1)
+        undoable.sub_(undone)
+        places = self._phase_places()
+        phases = self._records.gather(1, places).masked_fill_((undone < wanted)[:, None], Phase.FAILED)
+        self._records.scatter_(1, places, phases)
+
+    def _phases(self) -> np.ndarray:
+        return self._records.gather(1, self._phase_places()).cpu().numpy()[:, 0]
+
+    def _phase_places(self) -> torch.Tensor:
+        return self._records[:, Row.SLOT, None] * self._state_words + (self._ring_start + State.PHASE)
+
+
+def apply_mask_cuda(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
+    """`apply_mask`, for tensors on one GPU that it has checked."""
+    count, width = logits.shape
+    span, spans = kernels.spans_for(count, width)
+    if count:
+        masks = bitmask.data_ptr(), *bitmask.stride(), bitmask.shape[1]
+        device = logits.device
+        _applier(device.index)(
+            _stream(device), (count * spans,), *describe(logits, logits), span, spans, *masks
+        )
+
+
+def fits(guide: Guide, device: torch.device) -> bool:
+    """Whether a block's shared memory holds the guide's largest state."""
+    pools = kernels.step_pools(int(guide._tables[Header.STATE_WORDS]))
+    return max(pools) <= largest_pool(_indexed(device).index)
+
+
+class _Resident:
+    """What a guide keeps on one device: its tables, and the caches that its batches have finished with."""
+
+    def __init__(self, guide: Guide, device: torch.device) -> None:
+        lexicon, state_words = guide._lexicon, int(guide._tables[Header.STATE_WORDS])
+        mask_words = -(-guide.vocab_size // 1_024) * 32
+        upload = partial(torch.tensor, device=device)
+        self.grammar = Grammar(
+            tables=upload(guide._tables),
+            kinds=upload(lexicon.kinds),
+            spellings=upload(lexicon.spellings),
+            offsets=upload(lexicon.offsets),
+            hints=upload(token_hints(lexicon, 32 * mask_words)),
+            vocab_size=guide.vocab_size,
+            mask_words=mask_words,
+            horizon=int(np.diff(lexicon.offsets).max()),
+            state_words=state_words,
+            frame_words=int(guide._tables[Header.FRAME_WORDS]),
+        )
+        self._device = device
+        self._idle: defaultdict[tuple[int, int], list[Cache]] = defaultdict(list)
+
+    def lend_cache(self, batch: CudaBatch) -> Cache:
+        """Like torch's memory, a cache is reused only on its own stream, where its last step comes first."""
+        fewest, most = CACHED_MASKS
+        entries = min(max(1 << (MASKS_PER_ROW * len(batch) - 1).bit_length(), fewest), most)
+        idle = self._idle[_stream(self._device), entries]
+        try:
+            lent = idle.pop()
+        except IndexError:
+            lent = Cache(
+                _zeros(self._device, entries, Entry.SIZE + self.grammar.state_words),
+                _zeros(self._device, entries, self.grammar.mask_words, dtype=torch.int32),
+                _zeros(self._device, MOVES_PER_MASK * entries, Move.SIZE),
+                _zeros(self._device, 1) + 1,
+                entries // WAYS,
+                MOVES_PER_MASK * entries,
+            )
+        weakref.finalize(batch, idle.append, lent)
+        return lent
+
+
+_residents: weakref.WeakKeyDictionary[Guide, dict[torch.device, _Resident]] = weakref.WeakKeyDictionary()
+
+
+def _resident(guide: Guide, device: torch.device) -> _Resident:
+    by_device = _residents.setdefault(guide, {})
+    if device not in by_device:
+        by_device[device] = _Resident(guide, device)
+    return by_device[device]
+
+
+@cache
+def _applier(device: int) -> Launcher:
+    return Launcher(device, (kernels.APPLY,), (kernels.APPLY_POOL,))
+
+
+def _column(items: torch.Tensor | None, count: int, name: str) -> tuple[int, int, int]:
+    if items is None:
+        return _NO_COLUMN
+    if items.shape not in ((count,), (count, 1)) or items.dtype not in (torch.int64, torch.int32):
+        raise MaskError(
+            f"`{name}` needs one int32 or int64 for each of the {count} rows of logits, not {items.dtype} of "
+            f"shape {tuple(items.shape)}."
+        )
+    size = items.element_size()
+    return items.data_ptr(), items.stride(0) * size, size
+
+
+def _indexed(device: torch.device) -> torch.device:
+    """`cuda` as `cuda:0`, which is how a tensor reports it."""
+    if not torch.cuda.is_available():
+        raise MaskError('torch finds no GPU here. Pass device="cpu".')
+    return torch.empty(0, device=device).device
+
+
+def _stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)  # `current_stream` takes as long as a launch
+
+
+def _zeros(device: torch.device, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    with torch.inference_mode(False):  # or it could not be changed outside that mode
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _pinned(items: np.ndarray) -> torch.Tensor:
+    """A copy from pinned memory does not make the host wait."""
+    return torch.from_numpy(items).pin_memory()
+
+
+def _upload(items: np.ndarray, device: torch.device) -> torch.Tensor:
+    return _pinned(items).to(device, non_blocking=True)

@@ -1,0 +1,175 @@
+"""Keeps a turn within its budget.
+
+A turn always holds a *witness*: a route to its end that fits in the tokens that are left. A token is allowed
+if a route fits behind it, and the witness's own next token always is. So the turn cannot run out of tokens.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from maskdecode.errors import BudgetError
+from maskdecode.runtime.finishing.automata import edges
+from maskdecode.runtime.finishing.routes import Route, Routes
+from maskdecode.runtime.finishing.stepper import Snapshot, snapshot_of, words_of
+from maskdecode_kernels.layout import NO_TOKEN, UNBOUNDED, Lexeme, Markup, Phase, Slice, State
+from maskdecode_kernels.lookahead import slice_of
+
+if TYPE_CHECKING:
+    import torch
+
+    from maskdecode.runtime.matcher import Matcher
+
+FEW_TOKENS, BEST_TOKENS = 512, 64
+"""Every candidate is checked if they are few. Otherwise the best are, and the others are masked."""
+
+OPENING_EFFORT, TOKEN_EFFORT = 100_000, 5_000
+
+SLACK = 24
+"""More than a token of plain text can add to a route, by leaving a character or a tag half written."""
+
+NOTICEABLE_SHARE = 0.1
+
+_NEWLINE = {(ord("\n"), ord("\n"))}  # may begin a closing tag, so no plain token of raw text holds one
+
+
+class Squeeze(NamedTuple):
+    """What the budget did to one row of scores."""
+
+    favourite: int = NO_TOKEN  # the best token before
+    lost_favourite: bool = False
+    lost_share: float = 0.0  # of the probability
+    overruled: bool = False  # another processor had banned all that fits
+
+
+class Verdict(NamedTuple):
+    """Whether the budget has changed a turn, as far as its scores and tokens can tell."""
+
+    cut_short: bool = False
+    is_sampled: bool = False  # then a lesser token might have been chosen too
+
+    def after(self, squeeze: Squeeze, token: int) -> Verdict:
+        is_sampled = self.is_sampled or squeeze.favourite not in (NO_TOKEN, token)
+        is_cut = squeeze.lost_favourite or (is_sampled and squeeze.lost_share >= NOTICEABLE_SHARE)
+        return Verdict(self.cut_short or is_cut, is_sampled)
+
+
+class Pace(NamedTuple):
+    """A state, the tokens `left`, and a `witness` that fits in them."""
+
+    routes: Routes
+    state: Snapshot
+    left: int
+    witness: Route
+
+    @classmethod
+    def of(cls, matcher: Matcher, budget: int, routes: Routes) -> Pace:
+        state = snapshot_of(matcher)
+        if witness := routes.find(state, budget, OPENING_EFFORT):
+            return cls(routes, state, budget, witness)
+        shortest = UNBOUNDED
+        while route := routes.find(state, shortest - 1, OPENING_EFFORT):
+            shortest = route.length
+            if shortest <= budget:
+                return cls(routes, state, budget, route)
+        need = f": the shortest takes {shortest:,}, with the end token" if shortest < UNBOUNDED else ""
+        raise BudgetError(
+            f"No valid turn for {matcher._start.choice!r} fits in {budget:,} tokens{need}. Raise the budget, "
+            "or allow a tool with shorter arguments."
+        )
+
+    def after(self, token: int) -> Pace | None:
+        """None if `token` is illegal, or no route fits behind it."""
+        if (state := self.routes.stepper.after_token(self.state, token)) is None:
+            return None
+        if words_of(state)[State.PHASE] == Phase.ENDED:
+            return Pace(self.routes, state, 1, self.routes.ending)  # only end tokens follow, as padding
+        witness = self.witness.rest if token == self.witness.token else None
+        witness = witness or self.routes.find(state, self.left - 1, TOKEN_EFFORT)
+        return witness and Pace(self.routes, state, self.left - 1, witness)
+
+    def restrict(self, scores: torch.Tensor) -> Squeeze:
+        """Mask what does not fit, in a row of scores whose illegal tokens are masked already."""
+        values = scores.detach().float().cpu().numpy()
+        doubtful = values > -np.inf
+        if (harmless := self._plain_text()) is not None:
+            doubtful[: len(harmless)] &= ~harmless
+        tokens = np.flatnonzero(doubtful)
+        favourite = int(values.argmax())
+        if len(tokens) > FEW_TOKENS:
+            tokens = tokens[np.argpartition(values[tokens], -BEST_TOKENS)[-BEST_TOKENS:]]
+        checked = {favourite, self.witness.token, *tokens.tolist()}
+        fitting = [token for token in checked if self.after(token)]
+        doubtful[fitting] = False
+        lost = np.flatnonzero(doubtful)
+
+        share = 0.0
+        if len(fitting) < len(checked) and np.isfinite(values[favourite]):
+            weights = np.exp(values - values[favourite])
+            share = float(weights[lost].sum() / weights.sum())
+        if len(lost):
+            scores.masked_fill_(scores.new_tensor(doubtful, dtype=bool), -np.inf)  # type: ignore[arg-type]
+        if overruled := bool(scores.max() == -np.inf):
+            scores[fitting] = 0
+        return Squeeze(favourite, bool(doubtful[favourite]), share, overruled)
+
+    def _plain_text(self) -> np.ndarray | None:
+        """Far from the budget, in prose or a string with no pattern: the tokens that stay within it."""
+        tables, state = self.routes.stepper.tables, words_of(self.state)
+        part, _ = slice_of(tables, state)
+        if part == Slice.NONE or state[State.PHASE] == Phase.KEY:
+            return None
+        node, shapes, spare = state[State.NODE], state[State.SHAPES], self.left - self.witness.length - SLACK
+        if part == Slice.PROSE:
+            spare += SLACK * tables[node + Markup.MAY_END] - 1
+        else:
+            exits = {(first, last) for first, last, target in edges(tables, node) if target != node}
+            if exits - (_NEWLINE if part == Slice.RAW else set()) or shapes.bit_count() > 1:
+                return None
+            spare -= max(tables[state[State.LEXEME] + Lexeme.SETTLED] - state[State.LENGTH], 0)
+        costs: np.ndarray = self.routes.stepper.guide._lexicon.slices[part].costs
+        return costs >= 0 if spare >= 0 else None
+
+
+class Finisher:
+    """Advances `matcher`, and ends its turn validly within `budget` tokens, the end token included."""
+
+    def __init__(self, matcher: Matcher, budget: int) -> None:
+        self._matcher, self._pace = matcher, Pace.of(matcher, checked_budget(budget), Routes(matcher))
+        self._squeeze, self._verdict = Squeeze(), Verdict()
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether an accepted token took the place of one that did not fit."""
+        return self._verdict.cut_short
+
+    def restrict(self, scores: torch.Tensor) -> None:
+        """Mask what does not fit, in a row of scores that has the matcher's mask already."""
+        self._squeeze = self._pace.restrict(scores)
+
+    def fits(self, token: int) -> bool:
+        return self._pace.after(self._matcher._token_id(token)) is not None
+
+    def accept(self, token: int) -> bool:
+        """Advance by `token` if it is legal and fits. If not, nothing changes."""
+        token = self._matcher._token_id(token)
+        if (pace := self._pace.after(token)) is None:
+            return False
+        self._pace, self._verdict, self._squeeze = pace, self._verdict.after(self._squeeze, token), Squeeze()
+        return self._matcher.accept(token)
+
+    def fork(self) -> Finisher:
+        """An independent finisher, with a matcher of its own, for use on the same thread."""
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.fork()
+        return fork
+
+
+def checked_budget(budget: Any) -> int:
+    if isinstance(budget, bool) or not hasattr(budget, "__index__") or budget < 1:
+        raise BudgetError(f"The budget is {budget!r:.40}: pass a number of new tokens, from 1 up.")
+    return operator.index(budget)

@@ -1,0 +1,1 @@
+"""What users hand in and get back: tools, choices and replies."""

@@ -1,0 +1,191 @@
+import io
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import build_tiny_tokenizer
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from maskdecode.cli import main
+from maskdecode.cli.check import prefix_groups
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+TAGS = {"type": "array", "uniqueItems": True}
+TOOLS = [
+    {
+        "name": "tag_café",
+        "inputSchema": {"properties": {"tags": TAGS, "n": {"default": float("nan")}}, "required": ["tags"]},
+    },
+    {"name": "tag_clear"},
+    {"name": "ping", "inputSchema": {"type": "object"}},
+]
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def catalog(tmp_path):
+    path = tmp_path / "tools.json"
+    path.write_text(json.dumps(TOOLS))
+    return path
+
+
+@pytest.fixture(scope="module")
+def random_model(tmp_path_factory):
+    """Its logits are wider than its tokenizer, and it has an end token that the tokenizer does not name."""
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = build_tiny_tokenizer(control=["<|pad|>", "<|im_start|>", "<|done|>", "<|im_end|>"])
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    done = tokenizer.convert_tokens_to_ids("<|done|>")
+    config = LlamaConfig(vocab_size=350, eos_token_id=done, max_position_embeddings=1000, **sizes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def test_check_lists_tools_groups_and_gaps(command, catalog):
+    status, out, _ = command("check", catalog)
+    tools, groups, gaps = out.split("\n\n")
+    assert status == 0
+    assert tools == "3 tools\n  tag_café(tags, n?)\n  tag_clear()\n  ping(...)"
+    assert groups == "1 prefix group\n  tag_*  2 tools"
+    assert gaps.startswith("1 unenforced keyword\n  tag_café: uniqueItems at /properties/tags")
+    assert command("check", "--strict", catalog)[:2] == (1, out)
+
+
+def test_check_lists_what_only_the_tables_relax(command, catalog):
+    multiples = [{"type": "integer", "multipleOf": 10**9 + odd} for odd in (7, 9)]
+    catalog.write_text(json.dumps([{"name": "a", "parameters": {"properties": {"n": {"anyOf": multiples}}}}]))
+    status, out, _ = command("check", "--strict", catalog)
+    assert status == 1
+    assert "a: multipleOf at /properties/n" in out
+
+
+def test_prefix_groups_count_what_their_patterns_match():
+    names = ["getUser", "getUserName", "getaway", "git.log", "git.status", "a_b_c", "a_b_d", "solo_x"]
+    assert prefix_groups(names) == {"a_*": 2, "get*": 3, "getUser*": 2, "git.*": 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(command, catalog, encoding, monkeypatch):
+    expected = command("check", catalog)
+    for document in (TOOLS, {"tools": TOOLS}, {"jsonrpc": "2.0", "id": 1, "result": {"tools": TOOLS}}):
+        content = json.dumps(document, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding)
+        catalog.write_bytes(content)
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+        assert command("check", catalog) == command("check", "-") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b" \n", "is empty"),
+        (b'[\n{"name": "a"},\n]', "not valid JSON at line"),
+        (b'{"name": "a"}\n{"name": "b"}', "in one list"),
+        ('[{"name": "café"}]'.encode("cp1252"), "Save the file as UTF-8"),
+        (b'[{"name": "a", "name": "b"}]', "two different values"),
+        (b'"tools"', "should hold a JSON list"),
+        (b'{"jsonrpc": "2.0", "error": {"message": "Not found"}}', "Not found"),
+        (b'{"mcpServers": {}}', "holds no tools"),
+        (b'[{"name": "a"}, {"name": "a"}]', "both named 'a'"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(command, tmp_path, content, message):
+    path = tmp_path / "bad.json"
+    if content is not None:
+        path.write_bytes(content)
+    status, out, err = command("check", path)
+    assert (status, out) == (2, "")
+    assert err.startswith(f"maskdecode: error: {path}: ")
+    assert message in err
+
+
+def test_a_catalog_cannot_write_to_the_terminal(command, catalog):
+    catalog.write_text(json.dumps({"name": "a", "parameters": {"properties": {"\x1b[2J\n\u202e": TAGS}}}))
+    out = command("check", catalog)[1]
+    assert "a(\\u001b[2J\\n\\u202e?)" in out
+    assert out.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--allow", "tga_*"], "Did you mean 'tag_*'?"),
+        (["--mode", "specified"], "needs --allow"),
+        (["--mode", "none", "--allow", "ping"], "Drop --allow"),
+        (["--mode", "required", "--exclude", "*"], "leaves no tool"),
+        (["--device", "abacus"], "Cannot use --device abacus"),
+        ([], "Cannot load the model"),
+    ],
+)
+def test_run_refuses_bad_input_before_generating(command, catalog, tmp_path, options, message):
+    status, out, err = command("run", "--model", tmp_path, "--tools", catalog, *options, "Hi")
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json", "config.json"])
+def test_run_names_a_damaged_model(command, catalog, random_model, tmp_path, file):
+    folder = shutil.copytree(random_model, tmp_path / "damaged")
+    (folder / file).write_text("[]")
+    status, _, err = command("run", "--model", folder, "--tools", catalog, "Hi")
+    assert status == 2
+    assert "Cannot load the model" in err
+
+
+@pytest.mark.parametrize(("option", "status"), [("--device=meta", 2), ("--temperature=1e-60", 1)])
+def test_run_survives_what_torch_would_fail_on(command, catalog, random_model, option, status):
+    options = ["--model", random_model, "--tools", catalog, "--mode=required", "--max-new-tokens=1", option]
+    assert command("run", *options, "Hi")[0] == status
+
+
+def test_run_makes_even_a_random_model_call_the_allowed_tool(command, catalog, random_model, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    options = ["--allow", "tag_cl*", "--max-calls", 1, "--max-thinking", 0, "--trace"]
+    status, out, err = command("run", "--model", random_model, "--tools", catalog, *options, "Hi")
+    assert (status, out) == (0, '{"name": "tag_clear", "arguments": {}}\n')
+    assert "warning: " in err and "uniqueItems" in err
+    lines = err.strip().splitlines()
+    assert any(line.startswith("\x1b[2m'<tool_call>'") and line.endswith("in the prompt") for line in lines)
+    assert lines[-1].startswith(("\x1b[31m'<|done|>'", "\x1b[31m'<|im_end|>'"))
+    assert lines[-1].split()[2:4] == ["2", "blocked"]
+
+
+def test_run_reports_running_out_of_tokens_and_of_context(command, catalog, random_model):
+    options = ["run", "--model", random_model, "--tools", catalog, "--mode", "required", "--temperature", 1]
+    status, out, err = command(*options, "--max-new-tokens", 3, "Hi")
+    assert (status, out) == (1, "")
+    assert "ran out of tokens" in err
+    status, _, err = command(*options, "x" * 1000)
+    assert status == 2
+    assert "context holds 1,000" in err
+
+
+def test_the_demo_answers_in_every_mode(capsys, monkeypatch, smol_model):
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: smol_model)
+    runpy.run_path(str(EXAMPLES / "demo.py"))["main"](["--max-new-tokens", "40"])
+    sections = dict(section.split("\n", 1) for section in capsys.readouterr().out.split("\n\n")[2:])
+    assert [title.partition("(")[0] for title in sections] == [
+        "no mask",
+        "auto",
+        "required",
+        "specified",
+        "none",
+    ]
+    assert sections["required(max_calls=1)"].startswith('  call: get_weather({"city": "Paris"')
+    assert sections["specified('browser_*', max_calls=1)"].startswith("  call: browser_")
+    assert "call:" not in sections["none()"]

@@ -1,0 +1,47 @@
+"""Small tries are written by a loop and large ones by array operations. Both say what the words say."""
+
+import math
+from functools import reduce
+from operator import or_
+from unittest.mock import patch
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from maskdecode.compiler import lexemes
+from maskdecode_kernels.layout import Edge, Lexeme, Node
+
+LONG = "a" * 300  # deeper than a byte can count
+
+words = st.text(st.sampled_from("\0 abé\ud83d\ude00😀"), max_size=5)
+
+
+def nodes_of(record):
+    """By prefix: what the node accepts and reaches, and its range of leaves."""
+    found, pending = {}, [("", record[Lexeme.START])]
+    for prefix, node in pending:
+        fields = Node.ACCEPTS, Node.REACHES, Node.FIRST_LEAF, Node.END_LEAF
+        found[prefix] = tuple(record[node + field] for field in fields)
+        edges = [node + Node.SIZE + number * Edge.SIZE for number in range(record[node + Node.EDGES])]
+        codes = [record[edge + Edge.FIRST] for edge in edges]
+        assert codes == sorted(set(codes)) == [record[edge + Edge.LAST] for edge in edges]
+        pending += [(prefix + chr(record[edge]), node + record[edge + Edge.TARGET]) for edge in edges]
+    return found
+
+
+@pytest.mark.parametrize("threshold", [0, math.inf], ids=["arrays", "loop"])
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.dictionaries(words, st.sampled_from([1, 3, 1 << 62]), min_size=1, max_size=12))
+@example({LONG: 1, LONG + "b": 1, LONG[:256] + "b": 1})
+def test_a_node_for_each_prefix(threshold, shapes):
+    listed = sorted(shapes)
+    values, leaves = {}, {}
+    for prefix in {word[:length] for word in listed for length in range(len(word) + 1)}:
+        below = [word for word in listed if word.startswith(prefix)]
+        first = listed.index(below[0])
+        values[prefix] = shapes.get(prefix, 0), reduce(or_, map(shapes.get, below)), 0, 0
+        leaves[prefix] = Node.IS_LEAF if prefix in shapes else 0, 0, first, first + len(below)
+    with patch.object(lexemes, "_LARGE_TRIE", threshold):
+        assert nodes_of(lexemes.value_lexeme(shapes, (), None)) == values
+        assert nodes_of(lexemes.leaf_lexeme(listed)) == leaves

@@ -1,0 +1,150 @@
+"""transformers' `generate` gives the same tokens with CUDA masks, and its plain loop never reads the GPU."""
+
+import pytest
+import torch
+from cuda_support import device, needs_gpu  # noqa: F401
+from hosts.host_support import TOOLS, random_llama
+from transformers import LogitsProcessor
+
+import maskdecode as md
+from maskdecode.generate import processor as host
+from maskdecode.generate.trail import Trail
+from maskdecode.runtime import devices as _devices
+from maskdecode.runtime.cuda_batch import CudaBatch
+
+# ruff: noqa: F811
+
+FILE = md.specified("get_file", max_calls=1, max_thinking=0)
+PROMPT = '<|im_start|>assistant\n<tool_call>\n{"name": "get_file", "arguments": {"path'
+STRATEGIES = {
+    "greedy": {},
+    "sampling": {"do_sample": True, "num_return_sequences": 2},
+    "beams": {"num_beams": 2},
+    "lookup": {"prompt_lookup_num_tokens": 3},
+    "assistant": {},
+}
+
+
+@pytest.fixture(scope="module")
+def guide(tiny_tokenizer):
+    return md.compile(TOOLS, tiny_tokenizer)
+
+
+@pytest.fixture
+def generate(guide, device, monkeypatch):
+    """Returns the sequences and every step's scores, with masks from the device or from the host."""
+    model = random_llama(guide.tokenizer).to(device)
+    assistant = random_llama(guide.tokenizer, seed=5).to(device)
+    assistant.generation_config.update(assistant_confidence_threshold=0, num_assistant_tokens=3)
+
+    def run(processors, strategy="greedy", masks="cuda", prompt=PROMPT):
+        ids = guide.tokenizer(prompt, return_tensors="pt").input_ids.to(device)
+        options = {"assistant_model": assistant} if strategy == "assistant" else {}
+        options |= STRATEGIES[strategy] | {"max_new_tokens": 7 if device.type == "cpu" else 40}
+        torch.manual_seed(1)
+        with monkeypatch.context() as patch:
+            if masks != device.type:
+                patch.setattr(host, "mask_device", lambda *_: masks)
+            out = model.generate(
+                ids, logits_processor=processors, output_scores=True, return_dict_in_generate=True, **options
+            )
+        return out.sequences.tolist(), torch.cat(out.scores).tolist()
+
+    return run
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_cuda_masks_in_generate_are_the_hosts(guide, generate, strategy):
+    processor, expected = guide.processor(FILE), generate([guide.processor(FILE)], strategy, masks="cpu")
+    for _ in range(2):
+        assert generate([processor], strategy) == expected
+    assert isinstance(processor._rows, CudaBatch)
+
+
+def test_cuda_drafts_in_generate_roll_back_and_do_not_start_over(guide, generate, monkeypatch):
+    starts, start_over = [], host.Processor._start_over
+    monkeypatch.setattr(host.Processor, "_start_over", lambda *given: starts.append(start_over(*given)))
+    generate([guide.processor(FILE)], "assistant", masks="cpu")
+    on_host = len(starts)
+    generate([guide.processor(FILE)], "assistant")
+    assert len(starts) == 2 * on_host
+
+
+def test_cuda_masks_in_the_plain_loop_of_generate_read_no_tokens(guide, generate, monkeypatch):
+    monkeypatch.setattr(Trail, "follow", lambda *_: pytest.fail("the tokens were read"))
+    assert len(generate([guide.processor(FILE)])[1]) > 3
+
+
+def test_cuda_warns_when_generate_ends_that_a_ban_was_overruled(guide, generate):
+    class BanAllLater(LogitsProcessor):
+        calls = 0
+
+        def __call__(self, input_ids, scores):
+            self.calls += 1
+            return torch.full_like(scores, -torch.inf) if self.calls == 3 else scores
+
+    with pytest.warns(md.MaskdecodeWarning, match="Another logits processor"):
+        generate([BanAllLater(), guide.processor(FILE)])
+
+
+@needs_gpu
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)], ids=["gpu"])
+def test_cuda_masks_in_generate_make_no_host_wait(guide, generate):
+    modes = iter(["default"])  # the first call reads the prompt
+
+    def before(input_ids, scores):
+        torch.cuda.set_sync_debug_mode(next(modes, "error"))
+        return scores
+
+    def after(input_ids, scores):
+        torch.cuda.set_sync_debug_mode("default")
+        return scores
+
+    try:
+        assert len(generate([before, guide.processor(FILE), after])[1]) > 3
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture
+def untried(device, monkeypatch):
+    """A GPU for which no host has asked yet. In the simulator, tensors that are sent to it stay here."""
+    monkeypatch.setattr(_devices, "_trusted", {})
+    if device.type == "cpu":
+        monkeypatch.setattr(_devices, "TRIAL_STEPS", 4)
+        monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone())
+    return torch.device("cuda", 0)
+
+
+@pytest.mark.filterwarnings("error::maskdecode.MaskdecodeWarning")
+def test_cuda_kernels_pass_their_trial_and_draw_no_random_numbers(guide, untried):
+    before = torch.get_rng_state()
+    assert _devices.mask_device(untried, guide) == untried
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def no_compiler(*_):
+    raise OSError("no compiler")
+
+
+@pytest.mark.parametrize(
+    ("target", "broken", "cause"),
+    [
+        ("maskdecode.runtime.devices.find_spec", lambda name: None, "extra is not installed"),
+        ("maskdecode.runtime.cuda_batch.Launcher", no_compiler, "OSError: no compiler"),
+        ("maskdecode.runtime.cuda_batch.CudaBatch.step", lambda *_: None, "a wrong mask"),
+    ],
+    ids=["absent", "unbuilt", "wrong"],
+)
+def test_cuda_logits_get_host_masks_and_one_warning(guide, untried, monkeypatch, target, broken, cause):
+    monkeypatch.setattr(target, broken)
+    with pytest.warns(md.MaskdecodeWarning, match=cause) as caught:
+        assert [_devices.mask_device(untried, guide) for _ in range(2)] == ["cpu", "cpu"]
+    assert [warning.category for warning in caught].count(md.MaskdecodeWarning) == 1
+
+
+def test_cuda_logits_get_host_masks_for_a_guide_too_large_for_the_device(guide, untried):
+    wide = {"name": "f", "parameters": {"properties": {f"k{key}": {"type": "null"} for key in range(8_000)}}}
+    with pytest.warns(md.MaskdecodeWarning, match="too many keys"):
+        assert _devices.mask_device(untried, md.compile([wide], guide.tokenizer)) == "cpu"
+    assert _devices.mask_device(untried, guide) == untried
