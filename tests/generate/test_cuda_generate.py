@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cuda_support import device, needs_gpu  # noqa: F401
-from hosts.host_support import TOOLS, random_llama
+from host_support import TOOLS, random_llama
 from transformers import LogitsProcessor
 
 import maskdecode as md
