@@ -1,17 +1,18 @@
-"""How functions become numba code."""
+"""How functions become machine code. numba is imported only where something has to be compiled."""
 
 import contextlib
-import hashlib
+import importlib
+import os
+import sys
 import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from functools import partial
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-import numba
 import numpy as np
-from numba.extending import register_jitable
+
+from maskdecode_kernels import binaries
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Namespace = TypeVar("Namespace", bound=type)
@@ -22,15 +23,29 @@ Words = Any
 word: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 """Widens a narrow integer, so that the function it is passed to is compiled for one type only."""
 
-BOUNDS_CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
+
+def _is_switched_on(setting: str) -> bool:
+    return f"NUMBA_{setting}" in os.environ and bool(vars(importlib.import_module("numba").config)[setting])
+
+
+BOUNDS_CHECKED, JIT_DISABLED = _is_switched_on("BOUNDSCHECK"), _is_switched_on("DISABLE_JIT")
 
 # Nothing here allocates or divides by zero, so reference counts and division checks are left out.
 # Bounds checks need whole arrays, and those need the counts.
 OPTIONS: Any = {"_nrt": BOUNDS_CHECKED, "error_model": "numpy"}
 
-# numba's cache notices a change to a kernel's own file, but not to the files that it calls.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_BUILD = hashlib.sha256(_SOURCES + bytes([BOUNDS_CHECKED])).hexdigest()[:12]
+
+class Kernel(NamedTuple):
+    name: str  # with its module's
+    function: Callable[..., Any]
+    signature: str
+    options: dict[str, bool]
+    entry: Any  # what callers hold: a partial that is aimed at the code once it loads, or numba's dispatcher
+
+
+_unregistered: list[Callable[..., Any]] = []
+_unloaded: list[Kernel] = []
+_loading = threading.Lock()
 
 
 def constants(namespace: Namespace) -> Namespace:
@@ -42,41 +57,92 @@ def constants(namespace: Namespace) -> Namespace:
 
 def shared(function: Function) -> Function:
     """Plain Python that is compiled into whichever CPU or CUDA kernel calls it."""
-    return cast(Function, register_jitable(**OPTIONS)(function))
-
-
-_unloaded: list[tuple[Any, str]] = []
-_loading = threading.Lock()
+    _unregistered.append(function)
+    if "numba.extending" in sys.modules:  # as it is in any module that compiles
+        _register_shared()
+    return function
 
 
 def kernel(signature: str, **options: bool) -> Callable[[Function], Function]:
-    """An entry point from Python, kept on disk where a folder is writable. Call `load_kernels` before it."""
+    """An entry point from Python. It takes numbers and arrays by position, and refuses any of another type.
+
+    It returns nothing, a number or a tuple of numbers. Compiled code calls `shared` functions, not kernels.
+    """
 
     def declare(function: Function) -> Function:
-        if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        if JIT_DISABLED:
             return function
-        function.__qualname__ += f"_{_BUILD}"
-        dispatcher = numba.njit(**OPTIONS | options)(function)
-        with contextlib.suppress(RuntimeError):  # no writable cache folder
-            dispatcher.enable_caching()
-        _unloaded.append((dispatcher, signature))
-        return cast(Function, dispatcher)
+
+        def load_and_call(*arguments: Any) -> Any:
+            load_kernels()
+            return entry(*arguments)
+
+        name = f"{function.__module__}.{function.__qualname__}"
+        is_ours = name.startswith(f"{__package__}.")  # a binary has no others
+        entry = partial(load_and_call) if is_ours else _dispatcher(function, options)
+        _unloaded.append(Kernel(name, function, signature, options, entry))
+        return cast(Function, entry)
 
     return declare
 
 
 def load_kernels() -> None:
-    """Compile the kernels, or load them from disk. From then on they refuse arguments of other types."""
+    """Load the kernels' machine code, which is compiled first if none fits."""
     with _loading:
         while _unloaded:
-            dispatcher, signature = _unloaded[-1]
-            dispatcher.compile(signature)
-            dispatcher.disable_compile()
-            _unloaded.pop()
+            declared = _unloaded[0]
+            if isinstance(declared.entry, partial):
+                declared.entry.__setstate__((_code(declared), (), {}, None))  # type: ignore[attr-defined]
+            else:
+                _compile(declared.entry, declared.signature)
+            del _unloaded[0]
 
 
-@cache
-def unchecked(loaded: Function) -> Function:
-    """A kernel without numba's check of its argument types, which is a quarter of a short call."""
-    overloads = getattr(loaded, "overloads", None)  # there are none without the JIT
-    return next(iter(overloads.values())).entry_point if overloads else loaded
+def unchecked(entry: Function) -> Function:
+    """The shortest way into a kernel, for a caller that is sure of its argument types."""
+    if _unloaded:
+        load_kernels()
+    code = getattr(entry, "func", entry)
+    overloads = getattr(code, "overloads", None)
+    return next(iter(overloads.values())).entry_point if overloads else cast(Function, code)
+
+
+def prepare_numba() -> list[Kernel]:
+    """Tell numba of every shared function and intrinsic. Returns the kernels that are not yet loaded."""
+    for path in binaries.sources():
+        parts = path.relative_to(binaries.PACKAGE.parent).with_suffix("").parts
+        importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    _register_shared()
+    return list(_unloaded)
+
+
+def _register_shared() -> None:
+    from numba.extending import register_jitable
+
+    while _unregistered:
+        register_jitable(**OPTIONS)(_unregistered.pop())
+
+
+def _code(declared: Kernel) -> Any:
+    binary = None if BOUNDS_CHECKED else binaries.loaded()
+    if binary:
+        return binary.function(declared.name)
+    return _compile(_dispatcher(declared.function, declared.options), declared.signature)
+
+
+def _dispatcher(function: Callable[..., Any], options: dict[str, bool]) -> Any:
+    import numba
+
+    # numba's cache notices a change to a kernel's own file, but not to the files that it calls.
+    function.__qualname__ += f"_{binaries.FINGERPRINT}_{BOUNDS_CHECKED:d}"
+    dispatcher = numba.njit(**OPTIONS | options)(function)
+    with contextlib.suppress(RuntimeError):  # no writable cache folder
+        dispatcher.enable_caching()
+    return dispatcher
+
+
+def _compile(dispatcher: Any, signature: str) -> Any:
+    prepare_numba()
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
