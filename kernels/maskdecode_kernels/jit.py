@@ -89,8 +89,7 @@ def kernel(signature: str, **options: bool) -> Callable[[Function], Function]:
 def load_kernels() -> None:
     """Load the kernels' machine code, which is compiled first if none fits."""
     with _loading:
-        while _unloaded:
-            declared = _unloaded[0]
+        for declared in list(_unloaded):
             if isinstance(declared.entry, partial):
                 declared.entry.__setstate__((_code(declared), (), {}, None))  # type: ignore[attr-defined]
             else:
