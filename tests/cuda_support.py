@@ -9,14 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("numba_cuda")
-
-from numba.cuda.simulator.kernel import FakeCUDAKernel
-from numba.cuda.simulator.kernelapi import FakeCUDAModule
+pytest.importorskip("cuda.bindings")
 
 from maskdecode.runtime import cuda_batch
-from maskdecode_kernels.cuda import moves
-from maskdecode_kernels.cuda.build import argument_classes
 from maskdecode_kernels.cuda.records import Block
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
@@ -35,18 +30,27 @@ class SimulatedLauncher:
         ]
 
     def __call__(self, stream, blocks, *fields):
+        from numba.cuda.simulator.kernel import FakeCUDAKernel
+
+        from maskdecode_kernels.cuda.build import FUNCTIONS, argument_classes
+
         for (kernel, pool), grid in zip(self.kernels, blocks, strict=True):
             words = iter(map(np.int64, fields))
             classes = argument_classes(kernel)[len(self.fixed) :]
             rest = [part(*islice(words, len(part._fields))) for part in classes]
             assert next(words, None) is None
-            simulated = FakeCUDAKernel(kernel.function, device=False)
+            simulated = FakeCUDAKernel(FUNCTIONS[kernel], device=False)
             simulated[grid, SIMULATED_THREADS, 0, 8 * pool](*self.fixed, *rest)
 
 
 @contextmanager
 def simulator():
     """Makes the host a device. Blocks are small, since each thread is a Python thread."""
+    pytest.importorskip("numba_cuda")  # only here, since the tests on a GPU must do without it
+    from numba.cuda.simulator.kernelapi import FakeCUDAModule
+
+    from maskdecode_kernels.cuda import moves
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda_batch, "Launcher", SimulatedLauncher)
         patch.setattr(cuda_batch, "largest_pool", lambda device: 48 * 1024 // 8)

@@ -4,4 +4,6 @@
    cache of masks. It leaves a Plan.
 2. `masks.mask_rows`, a block for each span of each row, applies the mask. If the cache lacked it, the
    block first works out its own span, so a new state's work is spread over the whole device.
+
+`build` compiles them ahead of time into the `archive`. `launch` runs them, and needs only cuda-bindings.
 """

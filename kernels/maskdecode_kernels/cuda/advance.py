@@ -12,6 +12,7 @@ from maskdecode_kernels.cuda.overlap import let_next_kernel_start
 from maskdecode_kernels.cuda.records import (
     ANY_CHOICE,
     WAYS,
+    AdvancePool,
     Block,
     Cache,
     Column,
@@ -24,19 +25,10 @@ from maskdecode_kernels.cuda.records import (
 )
 from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, place_of, plan_of, record_of, state_in
 from maskdecode_kernels.cuda.scores import is_banned
-from maskdecode_kernels.jit import Words, constants, shared, word
+from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State
 from maskdecode_kernels.lookahead import byte_class, expected_classes, forget_distant_limits, slice_of
 from maskdecode_kernels.machine import step
-
-
-@constants
-class Pool:
-    """Shared memory. The row's state follows it, and then room for trial states."""
-
-    BUCKET = 0  # its first entry
-    DIFFERS = 1  # and on, by way
-    SIZE = DIFFERS + WAYS
 
 
 @shared
@@ -67,22 +59,20 @@ def _compare_keys(grammar: Grammar, cache: Cache, pool: Words, key: Words, threa
     for place in range(thread, key[State.TOP], Block.ADVANCE_THREADS):
         differing = 0
         for way in range(WAYS):  # with no store in between, so that the loads overlap
-            differing |= (
-                word(entry_at(grammar, cache, pool[Pool.BUCKET] + way)[Entry.SIZE + place] != key[place])
-                << way
-            )
+            entry = entry_at(grammar, cache, pool[AdvancePool.BUCKET] + way)
+            differing |= word(entry[Entry.SIZE + place] != key[place]) << way
         for way in range(WAYS):
             if differing >> way & 1:
-                pool[Pool.DIFFERS + way] = 1
+                pool[AdvancePool.DIFFERS + way] = 1
 
 
 @shared
 def _choose_entry(grammar: Grammar, cache: Cache, pool: Words, serial: int) -> tuple[int, bool]:
     """The entry that has the key and True, or else the one that was used longest ago."""
-    oldest = bucket = pool[Pool.BUCKET]
+    oldest = bucket = pool[AdvancePool.BUCKET]
     for way in range(WAYS):
         entry = entry_at(grammar, cache, bucket + way)
-        if not pool[Pool.DIFFERS + way] and entry[Entry.SERIAL] in (ANY_CHOICE, serial):
+        if not pool[AdvancePool.DIFFERS + way] and entry[Entry.SERIAL] in (ANY_CHOICE, serial):
             return bucket + way, True
     for number in range(bucket + 1, bucket + WAYS):
         if entry_at(grammar, cache, number)[Entry.USED] < entry_at(grammar, cache, oldest)[Entry.USED]:
@@ -124,7 +114,7 @@ def advance_rows(
     if not 0 <= row < sequences.size:
         return
     record, plan = record_of(grammar, sequences, row), plan_of(grammar, sequences, row)
-    allowed, state = region(record, Row.SIZE, np.int64), region(pool, Pool.SIZE, np.int64)
+    allowed, state = region(record, Row.SIZE, np.int64), region(pool, AdvancePool.SIZE, np.int64)
     slot, undoable, serial = record[Row.SLOT], record[Row.UNDOABLE], allowed[Allowed.SERIAL]
     spelled = spell(grammar, token)
     # Two blocks on one row could tear its state, and so send a later step to a wild address.
@@ -145,9 +135,9 @@ def advance_rows(
 
     if thread == 0:
         _make_key(grammar, state)
-        pool[Pool.BUCKET] = _bucket_of(cache, state, serial)
+        pool[AdvancePool.BUCKET] = _bucket_of(cache, state, serial)
         for way in range(WAYS):
-            pool[Pool.DIFFERS + way] = 0
+            pool[AdvancePool.DIFFERS + way] = 0
     cuda.syncthreads()
     _compare_keys(grammar, cache, pool, state, thread)
     cuda.syncthreads()
@@ -165,6 +155,6 @@ def advance_rows(
         plan[Plan.IS_MISS], plan[Plan.TALLY] = is_miss, 0
     if cuda.syncthreads_or(np.int32(is_miss)):
         copy_state(region(plan, Plan.SIZE, np.int64), state, thread, Block.ADVANCE_THREADS)
-        used = Pool.SIZE + state[State.TOP]
+        used = AdvancePool.SIZE + state[State.TOP]
         trials = region(pool, used, np.int64)
         _find_followers(grammar, state, allowed, plan, trials, sequences.advance_pool - used, thread)

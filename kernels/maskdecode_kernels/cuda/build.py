@@ -1,17 +1,19 @@
-"""From a kernel in Python to a cubin, which is kept on disk where a folder is writable."""
+"""Compiles the kernels into the archive: `python -m maskdecode_kernels.cuda.build`.
+
+It needs no GPU. It runs in the environment of kernels/cuda-toolchain.txt, which `make cuda-kernels` sets up.
+"""
 
 # numba declares its intrinsics with an argument that callers do not pass.
 # mypy: disable-error-code="call-arg"
 
-import contextlib
-import hashlib
-import os
 import re
-import uuid
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_type_hints
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+from unittest.mock import patch
 
 import numba
 from cuda.bindings import nvjitlink
@@ -19,6 +21,16 @@ from numba import cuda, types
 from numba.extending import intrinsic, overload
 
 from maskdecode_kernels import containers, lexemes, machine
+from maskdecode_kernels.cuda import advance, archive, masks, scores
+from maskdecode_kernels.cuda.archive import Binary, Target
+from maskdecode_kernels.cuda.kernels import ADVANCE, APPLY, MASK, Kernel
+
+FUNCTIONS: dict[Kernel, Callable[..., None]] = {
+    APPLY: scores.apply_masks,
+    ADVANCE: advance.advance_rows,
+    MASK: masks.mask_rows,
+}
+"""Each of their arguments is a named tuple of integers and pointers."""
 
 OUT_OF_LINE = (
     containers.admitting_variants,
@@ -30,66 +42,83 @@ OUT_OF_LINE = (
 """NVVM would inline these at every call, which makes the step function several times as large."""
 
 
-class Kernel(NamedTuple):
-    function: Callable[..., None]  # each argument is a named tuple of integers and pointers
-    threads: int  # in a block
-    resident_blocks: int  # that one multiprocessor should hold, which caps the registers
-
-
-class Cubin(NamedTuple):
-    code: bytes
-    log: str  # the assembler's report of registers and local memory
+def main() -> None:
+    if (found := nvjitlink.version()) != archive.CUDA_VERSION:
+        sys.exit(
+            "This is the toolchain of CUDA {}.{}, and the kernels must load on {}.{}. "
+            "Run `make cuda-kernels`.".format(*found, *archive.CUDA_VERSION)
+        )
+    sources = archive.digests(_imported_sources())  # now, since they may be edited while this runs
+    binaries = {}
+    for kernel in FUNCTIONS:
+        for target in archive.TARGETS:
+            binaries[kernel, target] = binary = compile_kernel(kernel, target)
+            use = f", {binary.registers} registers, {binary.local_bytes} bytes of local memory"
+            print(f"{kernel.name} as {target}: {len(binary.code):,} bytes{use if target.is_cubin else ''}")
+    archive.write(binaries, sources)
+    print(f"Wrote {archive.PATH}")
 
 
 def argument_classes(kernel: Kernel) -> list[Any]:
-    return [hint for name, hint in get_type_hints(kernel.function).items() if name != "return"]
+    return [hint for name, hint in get_type_hints(FUNCTIONS[kernel]).items() if name != "return"]
 
 
-def compile_cubin(kernel: Kernel, capability: tuple[int, int]) -> Cubin:
+def compile_kernel(kernel: Kernel, target: Target) -> Binary:
+    code, log = _link(_intermediate_code(kernel, target.capability), target)
+    parameters = sum(len(part._fields) for part in argument_classes(kernel))
+    if not target.is_cubin:
+        (entry,) = re.findall(r"\.entry (\w+)", code.decode())
+        return Binary(code, entry, parameters)
+    (entry,) = re.findall(r"entry function '(\w+)'", log)
+    (registers,) = re.findall(r"Used (\d+) registers", log)
+    local_bytes = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|cumulative stack)", log)))
+    return Binary(code, entry, parameters, int(registers), local_bytes)
+
+
+@cache
+def _intermediate_code(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    """It is not the same for all chips: `overlap` is settled here."""
     _keep_large_functions_out_of_line()
-    code, _ = cuda.compile(
-        kernel.function,
-        tuple(map(_numba_type, argument_classes(kernel))),
-        device=False,
-        abi="numba",
-        cc=capability,
-        output="ltoir",  # linked as a whole program, so that the cap on registers reaches every function
-        launch_bounds=(kernel.threads, kernel.resident_blocks),
-    )
-    options = ["-arch=sm_{}{}".format(*capability), "-lto", "-verbose"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), kernel.function.__name__)
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        log = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        nvjitlink.get_info_log(linker, log)
-    finally:
-        nvjitlink.destroy(linker)
-    return Cubin(bytes(cubin), log.decode())
-
-
-def cached_cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
-    here = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in sorted(here.parent.rglob("*.py")))
-    build = hashlib.sha256(sources + repr((kernel[1:], capability, nvjitlink.version())).encode())
-    folder = Path(numba.config.CACHE_DIR or here / "__pycache__")  # type: ignore[attr-defined]
-    path = folder / f"{kernel.function.__name__}-{build.hexdigest()[:12]}.cubin"
-    with contextlib.suppress(OSError):
-        return path.read_bytes()
-    code = compile_cubin(kernel, capability).code
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = folder / f"{uuid.uuid4().hex}.tmp"  # several processes may be compiling
-        draft.write_bytes(code)
-        os.replace(draft, path)
+    # numba asks the current device which chip a device function is for, even when it has been told.
+    card = SimpleNamespace(compute_capability=capability)
+    with patch("numba.cuda.dispatcher.get_current_device", return_value=card):
+        code, _ = cuda.compile(
+            FUNCTIONS[kernel],
+            tuple(map(_numba_type, argument_classes(kernel))),
+            device=False,
+            abi="numba",
+            cc=capability,
+            output="ltoir",  # linked as a whole program, so that the cap on registers reaches every function
+            launch_bounds=(kernel.threads, kernel.resident_blocks),
+        )
     return code
 
 
-def entry_name(cubin: bytes) -> bytes:
-    """The mangled name of the one kernel, which only it has a section of parameters under."""
-    return re.findall(rb"\.nv\.constant0\.(\w+)", cubin)[0]
+def _link(intermediate: bytes, target: Target) -> tuple[bytes, str]:
+    """The code, and the assembler's report. PTX ends in a zero byte, as the driver wants it."""
+    options = ["-arch=sm_{}{}".format(*target.capability), "-lto", "-verbose" if target.is_cubin else "-ptx"]
+    linker = nvjitlink.create(len(options), options)
+
+    def fetch(size: Callable[[int], int], get: Callable[[int, bytearray], None]) -> bytes:
+        buffer = bytearray(size(linker))
+        get(linker, buffer)
+        return bytes(buffer)
+
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, intermediate, len(intermediate), "kernel")
+        nvjitlink.complete(linker)
+        if not target.is_cubin:
+            return fetch(nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx), ""
+        log = fetch(nvjitlink.get_info_log_size, nvjitlink.get_info_log)
+        return fetch(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), log.decode()
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _imported_sources() -> set[Path]:
+    """The files that can have had a say. To bring in another, one of these must change."""
+    files = {Path(file) for module in [*sys.modules.values()] if (file := getattr(module, "__file__", None))}
+    return {file for file in files if file.is_relative_to(archive.PACKAGE) and file.suffix == ".py"}
 
 
 def _numba_type(arguments: Any) -> Any:
@@ -118,3 +147,7 @@ def _keep_large_functions_out_of_line() -> None:
 
     for function in OUT_OF_LINE:
         keep(function)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,13 +1,22 @@
-"""The three kernels, and the sizes with which they are launched."""
+"""The three kernels, and the sizes with which they are launched. It imports no compiler."""
 
-from maskdecode_kernels.cuda import advance, masks, scores
-from maskdecode_kernels.cuda.build import Kernel
-from maskdecode_kernels.cuda.records import Block
+from typing import NamedTuple
 
-ADVANCE = Kernel(advance.advance_rows, Block.ADVANCE_THREADS, 8)
-MASK = Kernel(masks.mask_rows, Block.MASK_THREADS, 4)
+from maskdecode_kernels.cuda.records import AdvancePool, Block, MaskPool
+
+
+class Kernel(NamedTuple):
+    name: str
+    threads: int  # in a block
+    resident_blocks: int  # that one multiprocessor should hold, which caps the registers
+
+
+ADVANCE = Kernel("advance_rows", Block.ADVANCE_THREADS, 8)
+MASK = Kernel("mask_rows", Block.MASK_THREADS, 4)
 STEP = ADVANCE, MASK
-APPLY = Kernel(scores.apply_masks, Block.MASK_THREADS, 6)
+APPLY = Kernel("apply_masks", Block.MASK_THREADS, 6)
+
+FIRST_TO_OVERLAP = (9, 0)  # older chips lack the instructions, and run one kernel after the other
 
 APPLY_POOL = Block.LONGEST_SPAN // 64
 TRIAL_WORDS = 2_048  # of shared memory for trial states, unless one state needs more
@@ -18,7 +27,7 @@ def step_pools(state_words: int) -> tuple[int, int]:
     """The words of shared memory for ADVANCE and for MASK."""
     trials = max(TRIAL_WORDS, state_words)
     bits, candidates = Block.LONGEST_SPAN // 64, Block.LONGEST_SPAN // 4
-    return advance.Pool.SIZE + state_words + trials, masks.Pool.SIZE + bits + candidates + trials
+    return AdvancePool.SIZE + state_words + trials, MaskPool.SIZE + bits + candidates + trials
 
 
 def spans_for(rows: int, width: int) -> tuple[int, int]:

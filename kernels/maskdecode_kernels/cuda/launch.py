@@ -13,8 +13,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from maskdecode_kernels.cuda import overlap
-from maskdecode_kernels.cuda.build import Kernel, argument_classes, cached_cubin, entry_name
+from maskdecode_kernels.cuda import archive
+from maskdecode_kernels.cuda.kernels import FIRST_TO_OVERLAP, Kernel
 
 _Attribute = driver.CUdevice_attribute
 
@@ -30,13 +30,13 @@ class Launcher:
     ) -> None:
         """`fixed` are the leading arguments. Their pointers are objects with a `data_ptr`."""
         self._context, self._fixed = _primary_context(device), fixed
-        may_overlap = _capability(device) >= overlap.FIRST_CAPABILITY
+        may_overlap = _target(device).capability >= FIRST_TO_OVERLAP
         self._kernels = [
             (_load(kernel, device), _configuration(kernel, words, overlaps=may_overlap and place > 0))
             for place, (kernel, words) in enumerate(zip(kernels, pool_words, strict=True))
         ]
         leading = [field if isinstance(field, int) else field.data_ptr() for part in fixed for field in part]
-        count = sum(len(part._fields) for part in argument_classes(kernels[0]))
+        count = archive.read(kernels[0], _target(device)).parameters
         self._words = (ctypes.c_int64 * count)(*leading)
         start = ctypes.addressof(self._words)
         self._pointers = (ctypes.c_void_p * count)(*range(start, start + 8 * count, 8))
@@ -75,9 +75,11 @@ def _attribute(device: int, attribute: Any) -> int:
 
 
 @cache
-def _capability(device: int) -> tuple[int, int]:
+def _target(device: int) -> archive.Target:
     major = _attribute(device, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
-    return major, _attribute(device, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    minor = _attribute(device, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    version = _checked(driver.cuDriverGetVersion())
+    return archive.target_for((major, minor), (version // 1_000, version % 1_000 // 10))
 
 
 def _configuration(kernel: Kernel, pool_words: int, *, overlaps: bool) -> Any:
@@ -94,12 +96,11 @@ def _configuration(kernel: Kernel, pool_words: int, *, overlaps: bool) -> Any:
 
 @cache
 def _load(kernel: Kernel, device: int) -> Any:
-    code = cached_cubin(kernel, _capability(device))
+    binary = archive.read(kernel, _target(device))
     _checked(driver.cuCtxPushCurrent(_primary_context(device)))
     try:
-        function = _checked(
-            driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(code)), entry_name(code))
-        )
+        module = _checked(driver.cuModuleLoadData(binary.code))
+        function = _checked(driver.cuModuleGetFunction(module, binary.entry.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, 8 * largest_pool(device)))
         return function

@@ -23,6 +23,7 @@ from maskdecode_kernels.cuda.records import (
     Entry,
     Grammar,
     Hint,
+    MaskPool,
     Plan,
     Scores,
     Sequences,
@@ -45,16 +46,6 @@ class Trial:
     REFUSED, LEGAL, OUT_OF_ROOM = range(3)
 
 
-@constants
-class Pool:
-    """Shared memory. The span's bits follow it, then its candidates as uint16, and then trial states."""
-
-    FLAGS = 0  # and on, by Tally
-    TALLY = Tally.COUNT
-    CANDIDATES = TALLY + 1  # how many, as an int32
-    SIZE = CANDIDATES + 1
-
-
 class Span(NamedTuple):
     """A block's part of the scores and its shared memory, as one of its threads sees them."""
 
@@ -68,12 +59,12 @@ class Span(NamedTuple):
 
 @shared
 def _bits(span: Span) -> Words:
-    return region(span.pool, Pool.SIZE, np.int32)
+    return region(span.pool, MaskPool.SIZE, np.int32)
 
 
 @shared
 def _candidates_start(span: Span) -> int:
-    return Pool.SIZE + (span.length >> 6)
+    return MaskPool.SIZE + (span.length >> 6)
 
 
 @shared
@@ -83,7 +74,8 @@ def _sift(grammar: Grammar, span: Span, key: Words, followers: Words) -> None:
     budget, ends = min(budget, Hint.END - 1), may_end(grammar.tables, key)
     width = grammar.mask_words << SET_SHIFT
     hints = region(grammar.hints, part * width + span.first, np.int32)
-    octets, count = region(span.pool, Pool.SIZE, np.uint8), region(span.pool, Pool.CANDIDATES, np.int32)
+    octets = region(span.pool, MaskPool.SIZE, np.uint8)
+    count = region(span.pool, MaskPool.CANDIDATES, np.int32)
     candidates = region(span.pool, _candidates_start(span), np.uint16)
     for start in range(span.thread * 8, span.length, Block.MASK_THREADS * 8):
         legal = passing = 0
@@ -111,7 +103,7 @@ def _try_token(grammar: Grammar, span: Span, trial: Words, allowed: Words, token
         if trial[State.TOP] > highest_top:
             return Trial.OUT_OF_ROOM
         if trial[State.PHASE] == Phase.NAME:
-            span.pool[Pool.FLAGS + Tally.NAMED] = 1
+            span.pool[MaskPool.FLAGS + Tally.NAMED] = 1
         if not step(grammar.tables, trial, allowed, word(grammar.spellings[position])):
             return Trial.REFUSED
         position += 1
@@ -122,7 +114,7 @@ def _try_token(grammar: Grammar, span: Span, trial: Words, allowed: Words, token
 def _try_candidates(grammar: Grammar, span: Span, key: Words, allowed: Words, room: int) -> bool:
     """Set the bits of the legal candidates. Returns whether some are left, since they outgrew `room`."""
     candidates = region(span.pool, _candidates_start(span), np.uint16)
-    count = word(region(span.pool, Pool.CANDIDATES, np.int32)[0])
+    count = word(region(span.pool, MaskPool.CANDIDATES, np.int32)[0])
     trials = _candidates_start(span) + (count + 3 >> 2)
     walkers = min((span.pool_words - trials) // room, Block.MASK_THREADS)
     # Threads of one warp that take different branches take turns, so the walkers are dealt out to all warps.
@@ -146,7 +138,7 @@ def _try_candidates(grammar: Grammar, span: Span, key: Words, allowed: Words, ro
 @shared
 def _make_span(grammar: Grammar, span: Span, plan: Words, allowed: Words) -> None:
     key = region(plan, Plan.SIZE, np.int64)
-    for place in range(span.thread, Pool.SIZE, Block.MASK_THREADS):
+    for place in range(span.thread, MaskPool.SIZE, Block.MASK_THREADS):
         span.pool[place] = 0
     cuda.syncthreads()
     _sift(grammar, span, key, region(plan, Plan.FOLLOWERS, np.int64))
@@ -165,10 +157,10 @@ def _keep_span(grammar: Grammar, span: Span, scores: Scores, mask: Words) -> int
         mask[first_word + place] = bits[place]
         legal, token = word(bits[place]) & 0xFFFFFFFF, first_word + place << SET_SHIFT
         if legal:
-            span.pool[Pool.FLAGS + Tally.LEGAL] = 1
+            span.pool[MaskPool.FLAGS + Tally.LEGAL] = 1
         while legal and witness < 0:
             if legal & 1 and not is_banned(scores, span.score_row, token):
-                span.pool[Pool.FLAGS + Tally.ALIVE], witness = 1, token
+                span.pool[MaskPool.FLAGS + Tally.ALIVE], witness = 1, token
             legal, token = legal >> 1, token + 1
     return witness
 
@@ -180,13 +172,13 @@ def _report(span: Span, plan: Words) -> int:
     cuda.threadfence()
     cuda.syncthreads()
     if span.thread == 0:
-        pool[Pool.FLAGS + Tally.DONE], own = 1, 0
+        pool[MaskPool.FLAGS + Tally.DONE], own = 1, 0
         for count in range(Tally.COUNT):
-            own |= pool[Pool.FLAGS + count] << count * Tally.BITS
-        pool[Pool.TALLY] = atomic_add(plan, Plan.TALLY, own) + own
+            own |= pool[MaskPool.FLAGS + count] << count * Tally.BITS
+        pool[MaskPool.TALLY] = atomic_add(plan, Plan.TALLY, own) + own
         cuda.threadfence()
     cuda.syncthreads()
-    return pool[Pool.TALLY]
+    return pool[MaskPool.TALLY]
 
 
 @shared
@@ -245,7 +237,7 @@ def mask_rows(
 ) -> None:
     """The kernel."""
     pool = region(cuda.shared.array(0, types.int64), 0, np.int64)
-    block, thread, bits = word(cuda.blockIdx.x), word(cuda.threadIdx.x), region(pool, Pool.SIZE, np.int32)
+    block, thread, bits = word(cuda.blockIdx.x), word(cuda.threadIdx.x), region(pool, MaskPool.SIZE, np.int32)
     index, first = span_of(scores, block)
     row = item_of(rows, index, index)
     wait_for_last_kernel()

@@ -11,9 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from maskdecode_kernels.cuda.kernels import FIRST_TO_OVERLAP
 from maskdecode_kernels.cuda.memory import compiled_as
-
-FIRST_CAPABILITY = (9, 0)  # older chips lack the instructions, and run one kernel after the other
 
 
 def _grid_dependency(action: str) -> Callable[[Callable[[], None]], Callable[[], None]]:
@@ -24,7 +23,7 @@ def _grid_dependency(action: str) -> Callable[[Callable[[], None]], Callable[[],
             name = builder.addrspacecast(name, cgutils.voidptr_t)
             reflection = ir.FunctionType(cgutils.int32_t, [name.type])
             reflect = cgutils.get_or_insert_function(builder.module, reflection, "__nvvm_reflect")
-            first = cgutils.int32_t(int("{}{}0".format(*FIRST_CAPABILITY)))
+            first = cgutils.int32_t(int("{}{}0".format(*FIRST_TO_OVERLAP)))
             with builder.if_then(builder.icmp_signed(">=", builder.call(reflect, [name]), first)):
                 procedure = ir.FunctionType(ir.VoidType(), [])
                 builder.asm(procedure, f"griddepcontrol.{action};", "~{memory}", [], side_effect=True)

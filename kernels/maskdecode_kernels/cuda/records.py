@@ -148,3 +148,22 @@ class Tally:
     DONE, LEGAL, ALIVE, NAMED = range(4)  # finished; has a legal token; one above -inf; the choice had a say
     COUNT = 4
     BITS = 15
+
+
+@constants
+class AdvancePool:
+    """The first kernel's shared memory. The row's state follows it, and then room for trial states."""
+
+    BUCKET = 0  # its first entry
+    DIFFERS = 1  # and on, by way
+    SIZE = DIFFERS + WAYS
+
+
+@constants
+class MaskPool:
+    """The second kernel's shared memory. The span's bits, its uint16 candidates and trial states follow."""
+
+    FLAGS = 0  # and on, by Tally
+    TALLY = Tally.COUNT
+    CANDIDATES = TALLY + 1  # how many, as an int32
+    SIZE = CANDIDATES + 1
