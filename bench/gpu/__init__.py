@@ -1,1 +1,1 @@
-"""`python -m bench.gpu`: the CUDA tests and microbenchmarks, with no network."""
+"""`python -m bench.gpu`: everything that is run on a GPU, with no network."""

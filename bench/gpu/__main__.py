@@ -1,3 +1,5 @@
+import sys
+
 from bench.gpu.command import main
 
-raise SystemExit(main())
+raise SystemExit(main(sys.argv[1:]))

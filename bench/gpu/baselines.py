@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bench.gpu.timing import Action
+from bench.gpu.machines import Action
 from bench.gpu.workload import CHOICE, Place, Workload
 from maskdecode.runtime.apply import unpack
 

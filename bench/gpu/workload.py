@@ -20,7 +20,7 @@ class Place(NamedTuple):
 class Workload:
     def __init__(self, tokenizer: Any, width: int, name: str, data: Path | None) -> None:
         (calls,), (prose,) = (workloads.catalogs(one, tokenizer, data) for one in (name, "free-text"))
-        self.tools = calls.tools
+        self.tools, self.newline = calls.tools, tokenizer.encode("\n", add_special_tokens=False)
         self.guide = md.compile(calls.tools, tokenizer, vocab_size=width)
         self.calls = [turn.tokens[:-1] for turn in calls.turns]
         self._places: dict[str, list[Place]] = {kind: [] for kind in KINDS}
