@@ -42,18 +42,17 @@ def show(title, reply):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("request", nargs="?", default="Get the weather in Paris, in celsius.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("request", nargs="?", default="What is the weather like in Lisbon today? I prefer celsius.")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-new-tokens", type=int, default=80)
     options = parser.parse_args(argv)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tools = json.loads(Path(__file__).with_name("tools.json").read_bytes())
-    print("Compiling the catalog (the first run also compiles the kernels) ...", flush=True)
     guide = md.compile(tools, tokenizer, vocab_size=model.config.vocab_size)
 
-    print(f"\nTools: {', '.join(tool.name for tool in guide.tools)}\nUser: {options.request}")
+    print(f"Model: {options.model}\n\nTools: {', '.join(tool.name for tool in guide.tools)}\nUser: {options.request}")
     messages = [{"role": "user", "content": options.request}]
     show("no mask", answer(model, guide, guide.prompt(messages, md.auto()), [], options.max_new_tokens))
     for choice in CHOICES:

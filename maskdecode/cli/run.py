@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     own_ends = model.generation_config.eos_token_id
     own_ends = [own_ends] if isinstance(own_ends, int) else own_ends or []
     ends = list(dict.fromkeys([*own_ends, *vocabulary.end_ids]))
-    with progress("compiling the kernels (only the first run does)"):
+    with progress("compiling the tools"):
         guide = maskdecode.compile(
             tools,
             tokenizer,

@@ -177,7 +177,8 @@ def test_run_reports_running_out_of_tokens_and_of_context(command, catalog, rand
 
 def test_the_demo_answers_in_every_mode(capsys, monkeypatch, smol_model):
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: smol_model)
-    runpy.run_path(str(EXAMPLES / "demo.py"))["main"](["--max-new-tokens", "40"])
+    options = ["--model", smol_model.name_or_path, "--max-new-tokens", "40"]
+    runpy.run_path(str(EXAMPLES / "demo.py"))["main"]([*options, "Get the weather in Paris, in celsius."])
     sections = dict(section.split("\n", 1) for section in capsys.readouterr().out.split("\n\n")[2:])
     assert [title.partition("(")[0] for title in sections] == [
         "no mask",
