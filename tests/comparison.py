@@ -21,7 +21,7 @@ class Comparison:
         self.choice = choice
         self.oracle = Oracle(
             {name: self.schemas[name] for name in (self.schemas if allowed is None else allowed)},
-            self.guide._vocabulary,
+            self.guide.engine.codec.vocabulary,
             format=self.guide.format,
             mode=choice.mode,
             end_ids=self.guide.eos_token_ids,
@@ -75,4 +75,8 @@ class Comparison:
         return expected
 
     def _show(self, ids):
-        return spell(self.guide, ids) if max(ids, default=0) < len(self.guide._vocabulary.spellings) else ids
+        return (
+            spell(self.guide, ids)
+            if max(ids, default=0) < len(self.guide.engine.codec.vocabulary.spellings)
+            else ids
+        )

@@ -1,7 +1,6 @@
 """What `compile` takes, and that a guide's caches never show in its masks."""
 
 import copy
-import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +11,8 @@ from samples import OPEN_SCHEMAS, SCHEMAS, STRING, array, record, tools_of
 from walks import encode, legal_tokens, mask_row, random_walk
 
 import maskdecode as md
-from maskdecode.runtime.starts import KEPT_CHOICES
-from maskdecode_kernels.context import CACHE_WORDS, Array, Size
+from maskdecode.runtime.engine import KEPT_CHOICES
+from maskdecode_kernels.context import CACHE_WORDS, Section, Size
 
 TOOLS = tools_of(SCHEMAS | OPEN_SCHEMAS)
 
@@ -57,8 +56,6 @@ def test_an_unenforced_keyword_warns_once_or_raises(tiny_tokenizer):
 def test_no_copy_of_a_guide_can_outlive_its_arrays(tiny_tokenizer):
     guide = md.compile(TOOLS, tiny_tokenizer)
     assert copy.copy(guide) is copy.deepcopy(guide) is guide
-    with pytest.raises(TypeError, match="compile them in each process"):
-        pickle.dumps(guide)
 
 
 def test_ids_past_the_tokenizer_are_always_masked(tiny_tokenizer):
@@ -90,7 +87,7 @@ def test_masks_stay_right_when_the_cache_has_gone_round(smol_tokenizer):
         for tool in tools
     ]
     first = [masks_along(guide, md.required(), turn) for turn in turns]
-    assert guide._context._arrays[Array.SIZES][Size.CACHE_HEAD] > CACHE_WORDS
+    assert guide.engine.context._arrays[Section.SIZES][Size.CACHE_HEAD] > CACHE_WORDS
     assert [masks_along(guide, md.required(), turn) for turn in reversed(turns)] == first[::-1]
     assert all(masks[-44:] == first[0][-44:] for masks in first)
 

@@ -41,15 +41,15 @@ def mask_row(matcher, vocab_size: int) -> np.ndarray:
 
 def legal_tokens(matcher) -> list[int]:
     """The ids that the matcher's mask allows now, in order."""
-    row = mask_row(matcher, matcher._guide.vocab_size)
+    row = mask_row(matcher, matcher.engine.vocab_size)
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
 
 
 def encode(guide, text_or_pieces: str | list[str]) -> list[int]:
     """The tokenizer's own spelling of a turn, or of each of its pieces."""
     pieces = [text_or_pieces] if isinstance(text_or_pieces, str) else text_or_pieces
-    tags = (*guide._wire.tags, "<think>", "</think>")
-    return [token for piece in pieces for token in guide._vocabulary.encode(piece, tags)]
+    tags = (*guide.engine.codec.wire.tags, "<think>", "</think>")
+    return [token for piece in pieces for token in guide.engine.codec.vocabulary.encode(piece, tags)]
 
 
 def accepts(guide, choice, text_or_pieces: str | list[str]) -> bool:
@@ -64,7 +64,7 @@ def accepts(guide, choice, text_or_pieces: str | list[str]) -> bool:
 
 
 def spell(guide, ids) -> bytes:
-    return b"".join(guide._vocabulary.spellings[token] for token in ids)
+    return b"".join(guide.engine.codec.vocabulary.spellings[token] for token in ids)
 
 
 def random_walk(guide, choice, rng: random.Random) -> list[int]:
@@ -89,7 +89,9 @@ def walk(guide, matcher, rng: random.Random) -> Iterator[int]:
         if len(ids) < MAX_RANDOM_STEPS:
             token = walker.choose(row, hurry=exploring < 0)
         else:
-            route = route or Routes(matcher).find(snapshot_of(matcher), MAX_CLOSING_STEPS, OPENING_EFFORT)
+            route = route or Routes(matcher.engine, matcher.position).find(
+                snapshot_of(matcher.position.state), MAX_CLOSING_STEPS, OPENING_EFFORT
+            )
             assert route and _is_set(row, route.token), f"no way to end {spell(guide, ids)[:2000]!r}"
             token, route = route.token, route.rest
         yield token
@@ -141,7 +143,7 @@ class _Tokens:
 class _Walker:
     def __init__(self, guide, matcher, rng: random.Random) -> None:
         self.guide, self.matcher, self.rng = guide, matcher, rng
-        self.tokens = _Tokens.of(guide._vocabulary)
+        self.tokens = _Tokens.of(guide.engine.codec.vocabulary)
         self.phrase = b""  # what the next tokens spell, for as long as the mask lets them
         self.written = b""
         self.demanded = None  # within arguments: the keys that their open objects may demand
@@ -150,7 +152,7 @@ class _Walker:
         if self.matcher.part != "arguments":
             self.demanded = None
         elif self.demanded is None:
-            self.demanded = _demanded_keys(self.guide._roots[self._latest_tool()])
+            self.demanded = _demanded_keys(self.guide.engine.program.fragments[self._latest_tool()].root)
         token = self._pick(row, hurry)
         self.written += spell(self.guide, [token])
         return token
@@ -164,7 +166,7 @@ class _Walker:
             self.phrase = self._next_phrase(row, hurry).encode()
         if options := self._tokens_that_start(self.phrase, row):
             token = rng.choice(options)
-            self.phrase = self.phrase[len(self.guide._vocabulary.spellings[token]) :]
+            self.phrase = self.phrase[len(self.guide.engine.codec.vocabulary.spellings[token]) :]
             return token
         self.phrase = b""
         roll = rng.random()
@@ -179,7 +181,7 @@ class _Walker:
 
     def _next_phrase(self, row: np.ndarray, hurry: bool) -> str:
         """Random tokens would hardly ever spell a tag, or the text that an unanchored pattern asks for."""
-        rng, wire, part = self.rng, self.guide._wire, self.matcher.part
+        rng, wire, part = self.rng, self.guide.engine.codec.wire, self.matcher.part
         if not self.written and rng.random() < 0.5:
             return rng.choice(["<think>", wire.opening])
         if self.demanded and rng.random() < (0.95 if hurry else 0.2) and (key := self._rest_of_a_key()):
@@ -202,18 +204,18 @@ class _Walker:
         return rng.choice(AWKWARD_TEXT) if rng.random() < 0.15 else ""
 
     def _latest_tool(self) -> str:
-        middle = self.guide._wire.middle
+        middle = self.guide.engine.codec.wire.middle
 
         def end_and_length(name: str) -> tuple[int, int]:
             spelling = (written_name(name, middle) + middle[0]).encode()
             found = self.written.rfind(spelling)
             return (found + len(spelling) if found >= 0 else -1), len(spelling)
 
-        return max(self.guide._roots, key=end_and_length)
+        return max(self.guide.engine.program.fragments, key=end_and_length)
 
     def _rest_of_a_key(self) -> str | None:
         """Where a key begins, what completes a demanded one that the object still lacks."""
-        xml, keys = self.guide._wire.xml, self.rng.sample(self.demanded, len(self.demanded))
+        xml, keys = self.guide.engine.codec.wire.xml, self.rng.sample(self.demanded, len(self.demanded))
         rests = []
         if start := re.search(rb'[{,] ?("?)\Z', self.written[-3:]):
             rests = [json.dumps(key, ensure_ascii=False)[len(start[1]) :] + ":" for key in keys]

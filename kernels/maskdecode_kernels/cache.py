@@ -6,7 +6,7 @@ hash index of their positions. Positions only grow, so an overwritten entry is k
 
 import numpy as np
 
-from maskdecode_kernels.context import CACHE_WORDS, INDEX_SLOTS, Array, Size, int64s, length_of
+from maskdecode_kernels.context import CACHE_WORDS, INDEX_SLOTS, Section, Size, int64s, length_of
 from maskdecode_kernels.jit import Words, constants, shared, word
 from maskdecode_kernels.layout import Phase, State
 from maskdecode_kernels.memory import copy, tail
@@ -37,20 +37,20 @@ def hash_state(state: Words, serial: int) -> int:
 
 @shared
 def _entry_at(context: Words, position: int) -> Words:
-    return tail(int64s(context, Array.CACHE), position & CACHE_WORDS - 1)
+    return tail(int64s(context, Section.CACHE), position & CACHE_WORDS - 1)
 
 
 @shared
 def _bucket(context: Words, state_hash: int) -> Words:
-    return tail(int64s(context, Array.INDEX), state_hash >> 24 & INDEX_SLOTS - WAYS)
+    return tail(int64s(context, Section.INDEX), state_hash >> 24 & INDEX_SLOTS - WAYS)
 
 
 @shared
 def find(context: Words, state: Words, serial: int, state_hash: int) -> int:
     """The position of this state's entry, or 0."""
     # The entry being written overwrites the oldest before the head moves, so those count as gone.
-    largest_entry = length_of(context, Array.CACHE) - CACHE_WORDS
-    oldest = max(int64s(context, Array.SIZES)[Size.CACHE_HEAD] - CACHE_WORDS + largest_entry, 1)
+    largest_entry = length_of(context, Section.CACHE) - CACHE_WORDS
+    oldest = max(int64s(context, Section.SIZES)[Size.CACHE_HEAD] - CACHE_WORDS + largest_entry, 1)
     bucket = _bucket(context, state_hash)
     for way in range(WAYS):
         entry = _entry_at(context, bucket[way])
@@ -87,7 +87,7 @@ def begin_entry(context: Words, state: Words, state_hash: int) -> Words:
 
     The ring has room past its end for a whole entry.
     """
-    entry = _entry_at(context, int64s(context, Array.SIZES)[Size.CACHE_HEAD])
+    entry = _entry_at(context, int64s(context, Section.SIZES)[Size.CACHE_HEAD])
     entry[Entry.HASH] = state_hash
     copy(tail(entry, Entry.SIZE), state, state[State.TOP])
     return _patches(entry)
@@ -96,7 +96,7 @@ def begin_entry(context: Words, state: Words, state_hash: int) -> Words:
 @shared
 def end_entry(context: Words, base: Words, row: Words, count: int, serial: int) -> None:
     """Keep what `row` adds to `base` in the `count` words that were listed."""
-    sizes = int64s(context, Array.SIZES)
+    sizes = int64s(context, Section.SIZES)
     position = sizes[Size.CACHE_HEAD]
     entry = _entry_at(context, position)
     entry[Entry.SERIAL], entry[Entry.PATCHES] = serial, count

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskdecode_kernels.jit import Words, constants, shared
-from maskdecode_kernels.layout import SET_SHIFT, Header, Slice
+from maskdecode_kernels.layout import Header, Slice, set_words
 from maskdecode_kernels.memory import view
 
 CACHE_WORDS = 1 << 20
@@ -35,7 +35,7 @@ class Lexicon(NamedTuple):
 
 
 @constants
-class Array:
+class Section:
     """Context words 2n and 2n + 1 are the address and length of array n."""
 
     TABLES, KINDS, SPELLINGS, OFFSETS, TWINS, ENDS, TAGS = range(7)
@@ -69,11 +69,11 @@ class Context:
         sizes = [allowed_words, slices[0].masks.shape[1], 1, lexicon.quotes_end_no_word]
         self._arrays: list[Any] = [
             tables,
-            *lexicon[: Array.TAGS],
+            *lexicon[: Section.TAGS],
             np.array([*sizes, *horizons, *(len(part.masks) - 1 for part in slices)]),
             np.empty(levels * tables[Header.STATE_WORDS], np.int64),
             np.empty(levels * 256, np.int64),
-            np.empty(len(lexicon.kinds) + 31 >> SET_SHIFT, np.int32),
+            np.empty(set_words(len(lexicon.kinds)), np.int32),
             np.empty(CACHE_WORDS + 2 * (tables[Header.STATE_WORDS] + len(lexicon.kinds) // 32 + 8), np.int64),
             np.full(INDEX_SLOTS, 0, np.int64),
             *(part.masks for part in slices),
@@ -85,7 +85,7 @@ class Context:
 
 @shared
 def open_context(address: int) -> Words:
-    return view(address, 2 * Array.COUNT, np.int64)
+    return view(address, 2 * Section.COUNT, np.int64)
 
 
 @shared

@@ -7,7 +7,7 @@ from a user, such as a token id or a row's length, is checked here or by the cal
 import numpy as np
 
 from maskdecode_kernels.characters import Byte
-from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of, open_context, uint8s
+from maskdecode_kernels.context import Section, Size, int32s, int64s, length_of, open_context, uint8s
 from maskdecode_kernels.jit import Words, constants, kernel, shared, word
 from maskdecode_kernels.layout import NO_TOKEN, Header, Markup, Phase, Row, State, Token
 from maskdecode_kernels.logits import mask_row
@@ -27,18 +27,24 @@ class Verdict:
 @shared
 def _open(context_address: int, allowed_address: int, state_address: int) -> tuple[Words, Words, Words]:
     context = open_context(context_address)
-    allowed = view(allowed_address, int64s(context, Array.SIZES)[Size.ALLOWED_WORDS], np.int64)
-    return context, allowed, view(state_address, int64s(context, Array.TABLES)[Header.STATE_WORDS], np.int64)
+    allowed = view(allowed_address, int64s(context, Section.SIZES)[Size.ALLOWED_WORDS], np.int64)
+    return (
+        context,
+        allowed,
+        view(state_address, int64s(context, Section.TABLES)[Header.STATE_WORDS], np.int64),
+    )
 
 
 @shared
 def _take(context: Words, allowed: Words, state: Words, token: int) -> bool:
-    tables, offsets = int64s(context, Array.TABLES), int32s(context, Array.OFFSETS)
+    tables, offsets = int64s(context, Section.TABLES), int32s(context, Section.OFFSETS)
     kind = (
-        uint8s(context, Array.KINDS)[token] if 0 <= token < length_of(context, Array.KINDS) else Token.NEVER
+        uint8s(context, Section.KINDS)[token]
+        if 0 <= token < length_of(context, Section.KINDS)
+        else Token.NEVER
     )
     if kind == Token.TEXT:
-        spellings = uint8s(context, Array.SPELLINGS)
+        spellings = uint8s(context, Section.SPELLINGS)
         return advance(tables, state, allowed, spellings, word(offsets[token]), word(offsets[token + 1]))
     return kind == Token.END and end_turn(tables, state)
 
@@ -47,9 +53,9 @@ def _take(context: Words, allowed: Words, state: Words, token: int) -> bool:
 def accept(context_address: int, allowed_address: int, state_address: int, token: int) -> int:
     """Advance by a token, or leave the state as it was."""
     context, allowed, state = _open(context_address, allowed_address, state_address)
-    if not 0 <= token < length_of(context, Array.KINDS):
+    if not 0 <= token < length_of(context, Section.KINDS):
         return Verdict.OUT_OF_RANGE
-    trial = int64s(context, Array.STATES)
+    trial = int64s(context, Section.STATES)
     copy(trial, state, state[State.TOP])
     if not _take(context, allowed, trial, token):
         return Verdict.REFUSED
@@ -66,7 +72,7 @@ def address_of_row(row: Words, words: int) -> int:
 @kernel("void(int64, int64, int64, int64)")
 def fill(context_address: int, allowed_address: int, state_address: int, row_address: int) -> None:
     context, allowed, state = _open(context_address, allowed_address, state_address)
-    fill_mask(context, allowed, state, view(row_address, length_of(context, Array.ROW), np.int32))
+    fill_mask(context, allowed, state, view(row_address, length_of(context, Section.ROW), np.int32))
 
 
 @shared
@@ -98,7 +104,7 @@ def _step_if_forced(tables: Words, state: Words, allowed: Words, trial: Words) -
 def forced_bytes(context_address: int, allowed_address: int, state_address: int, out: Words) -> int:
     """Write the bytes that must come next, with the template's spacing, and return how many."""
     context, allowed, state = _open(context_address, allowed_address, state_address)
-    tables, ahead = int64s(context, Array.TABLES), int64s(context, Array.STATES)
+    tables, ahead = int64s(context, Section.TABLES), int64s(context, Section.STATES)
     copy(ahead, state, state[State.TOP])
     for count in range(len(out)):
         byte = _step_if_forced(tables, ahead, allowed, tail(ahead, tables[Header.STATE_WORDS]))
@@ -139,9 +145,9 @@ def step_rows(
 ) -> None:
     """For score rows `first` to `end`: advance the batch row by its token, and mask the scores."""
     context, described = open_context(context_address), view(word(scores.ctypes.data), len(scores), np.int64)
-    mask, words = int32s(context, Array.ROW), length_of(context, Array.ROW)
-    ring_start = Row.SIZE + int64s(context, Array.SIZES)[Size.ALLOWED_WORDS]
-    state_words = int64s(context, Array.TABLES)[Header.STATE_WORDS]
+    mask, words = int32s(context, Section.ROW), length_of(context, Section.ROW)
+    ring_start = Row.SIZE + int64s(context, Section.SIZES)[Size.ALLOWED_WORDS]
+    state_words = int64s(context, Section.TABLES)[Header.STATE_WORDS]
     for index in range(first, end):
         if rows[index] < 0:
             continue

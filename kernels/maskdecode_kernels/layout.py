@@ -18,6 +18,11 @@ NO_TOKEN = -1
 SET_SHIFT = 5  # sets of keys, tools and tokens have 32 members to a word
 
 
+def set_words(members: int) -> int:
+    """The length of a set that has room for this many."""
+    return (members + 31) >> SET_SHIFT
+
+
 @constants
 class Header:
     """At address 0."""

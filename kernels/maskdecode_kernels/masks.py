@@ -8,7 +8,7 @@ the tokens that stay inside a string or prose; and a cache keeps what the walk a
 import numpy as np
 
 from maskdecode_kernels import cache
-from maskdecode_kernels.context import Array, Size, int32s, int64s, length_of
+from maskdecode_kernels.context import Section, Size, int32s, int64s, length_of
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Phase, Slice, State
 from maskdecode_kernels.lookahead import (
@@ -50,8 +50,8 @@ def _walk(
     Appends to `touched` each word that comes to differ from `base`. Returns the new count of those, and
     whether the allowed tools had a say.
     """
-    tables, twins = int64s(context, Array.TABLES), int32s(context, Array.TWINS)
-    states, stack = int64s(context, Array.STATES), int64s(context, Array.STACK)
+    tables, twins = int64s(context, Section.TABLES), int32s(context, Section.TWINS)
+    states, stack = int64s(context, Section.STATES), int64s(context, Section.STACK)
     state_words, met_names = tables[Header.STATE_WORDS], False
     height = _push_children(trie, 0, expected_classes(tables, states), 0, stack, 0)
     while height:
@@ -79,8 +79,8 @@ def _walk(
 
 @shared
 def _set_ends(context: Words, row: Words, is_legal: bool) -> None:
-    ends = int32s(context, Array.ENDS)
-    for index in range(length_of(context, Array.ENDS)):
+    ends = int32s(context, Section.ENDS)
+    for index in range(length_of(context, Section.ENDS)):
         token = word(ends[index])
         row[token >> SET_SHIFT] &= ~_bit(token)
         if is_legal:
@@ -89,15 +89,15 @@ def _set_ends(context: Words, row: Words, is_legal: bool) -> None:
 
 @shared
 def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
-    tables, sizes = int64s(context, Array.TABLES), int64s(context, Array.SIZES)
+    tables, sizes = int64s(context, Section.TABLES), int64s(context, Section.SIZES)
     part, budget = slice_of(tables, state)
     stored = sizes[Size.STORED_WORDS]
-    base = tail(int32s(context, Array.MASKS + part), min(budget, sizes[Size.LAST_ROWS + part]) * stored)
-    copied = 0 if part == Slice.NONE else min(stored, length_of(context, Array.ROW))
+    base = tail(int32s(context, Section.MASKS + part), min(budget, sizes[Size.LAST_ROWS + part]) * stored)
+    copied = 0 if part == Slice.NONE else min(stored, length_of(context, Section.ROW))
     copy(row, base, copied)
-    clear(tail(row, copied), length_of(context, Array.ROW) - copied)
+    clear(tail(row, copied), length_of(context, Section.ROW) - copied)
 
-    key = int64s(context, Array.STATES)
+    key = int64s(context, Section.STATES)
     copy(key, state, state[State.TOP])
     forget_distant_limits(tables, key, sizes[Size.HORIZONS + part])
     if sizes[Size.QUOTES_END_NO_WORD]:
@@ -108,7 +108,7 @@ def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
         cache.patch(context, position, row)
     else:
         touched, count, serial = cache.begin_entry(context, key, state_hash), 0, cache.ANY_CHOICE
-        for trie in (Array.TRIES + part, Array.TAGS):
+        for trie in (Section.TRIES + part, Section.TAGS):
             count, met_names = _walk(context, allowed, int32s(context, trie), base, row, touched, count)
             if met_names:
                 serial = allowed[Allowed.SERIAL]

@@ -4,7 +4,7 @@ import numpy as np
 
 from maskdecode_kernels.characters import Byte, Pending, decode
 from maskdecode_kernels.jit import Words, constants, kernel, word
-from maskdecode_kernels.layout import SET_SHIFT, Slice
+from maskdecode_kernels.layout import SET_SHIFT, Slice, set_words
 from maskdecode_kernels.lookahead import byte_class
 
 
@@ -85,6 +85,6 @@ def count_characters(spellings: Words, offsets: Words, tokens: Words, quoted: bo
 
 def masks_by_cost(costs: np.ndarray) -> np.ndarray:
     tokens = np.flatnonzero(costs >= 0)
-    masks = np.zeros((max(costs.max(), 0) + 1, len(costs) + 31 >> SET_SHIFT), np.uint32)
+    masks = np.zeros((max(costs.max(), 0) + 1, set_words(len(costs))), np.uint32)
     np.add.at(masks, (costs[tokens], tokens >> SET_SHIFT), (1 << (tokens & 31)).astype(np.uint32))
     return np.bitwise_or.accumulate(masks).view(np.int32)

@@ -10,7 +10,7 @@ from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.agent.workspace import Plan, Workspace
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, ToolError
-from maskdecode.spec.checks import require_callback, require_count
+from maskdecode.spec.checks import require_callback, whole_number
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Call, Reply
 
@@ -162,7 +162,7 @@ class Conversation:
         `handlers[name](**arguments)` runs a call. Whatever goes wrong with one is shown to the model, and
         the run goes on. At `max_steps` it warns and returns the last reply; `task=None` continues from there.
         """
-        require_count("max_steps", max_steps)
+        whole_number("max_steps", max_steps)
         require_callback("on_call", on_call)
         handlers = self._provided | _checked(handlers)
         for _, call in list(self._unanswered.values()):  # running one again could repeat its effect

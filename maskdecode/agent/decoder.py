@@ -12,7 +12,7 @@ from maskdecode.agent.constraint import Constraint
 from maskdecode.agent.sampling import Sampler, sampling_config
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
 from maskdecode.guide import Guide
-from maskdecode.spec.checks import require_callback, require_count
+from maskdecode.spec.checks import require_callback, token_ids, whole_number
 from maskdecode.spec.reply import Reply
 
 
@@ -72,7 +72,7 @@ class Decoder:
         self._cached = CachedModel(model)
         self._generator = None
         if seed is not None:
-            seed = require_count("seed", seed, least=0) % 2**64
+            seed = whole_number("seed", seed, least=0) % 2**64
             self._generator = torch.Generator(model.device).manual_seed(seed)
         self._current_turn = object()
 
@@ -104,7 +104,7 @@ class Decoder:
         """
         guide = guide or self.guide
         prompt = self._checked(prompt)
-        max_new_tokens = require_count("max_new_tokens", max_new_tokens)
+        max_new_tokens = whole_number("max_new_tokens", max_new_tokens)
         require_callback("on_text", on_text)
         self.require_room(len(prompt))
         room = min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
@@ -178,10 +178,7 @@ class Decoder:
         self.stats = Stats(*map(operator.add, astuple(self.stats), astuple(more)))
 
     def _checked(self, prompt: Any) -> list[int]:
-        try:
-            ids = list(map(operator.index, prompt.tolist() if hasattr(prompt, "tolist") else prompt))
-        except TypeError:
-            raise MaskError("A prompt is a flat list of token ids, as guide.prompt returns.") from None
+        ids = token_ids("A prompt", prompt)
         known = self.model.get_input_embeddings().num_embeddings
         if not ids or not 0 <= min(ids) <= max(ids) < known:
             raise MaskError(

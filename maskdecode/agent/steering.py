@@ -18,8 +18,8 @@ class SteeringMeter:
     """
 
     def __init__(self, guide: "Guide") -> None:
-        wire = guide._wire
-        self._spellings = guide._vocabulary.spellings
+        wire = guide.engine.codec.wire
+        self._spellings = guide.engine.codec.vocabulary.spellings
         self._before_name = (wire.opening + wire.lead + wire.head)[-1].encode()
         self._in_name = False
         self._log_legal: list[float] = []  # one for each name begun

@@ -29,10 +29,10 @@ class Template:
             raise MaskdecodeError(f"template_options is a dict, not a {type(options).__name__}.")
         if taken := options.keys() & {"add_generation_prompt", "continue_final_message"}:
             raise MaskdecodeError(f"A Conversation opens each turn itself: drop {min(taken)}.")
-        self._guide, self._options = guide, dict(options)
+        self._guide, self._codec, self._options = guide, guide.engine.codec, dict(options)
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.ends = guide.eos_token_ids
-        spellings = guide._vocabulary.spellings
+        spellings = self._codec.vocabulary.spellings
         written = [spellings[token].decode(errors="replace") for token in self.ends if token < len(spellings)]
         self._end = re.compile("|".join(map(re.escape, filter(None, written))))
         # Hermes, for one, keeps a second template for chats with tools. So the stand-in has a tool too.
@@ -57,7 +57,7 @@ class Template:
     def opening(self, messages: Sequence[Message]) -> list[int]:
         """The system prompt, every tool and the first messages. Some templates mix them."""
         tools = [_canonical(tool, self._guide) for tool in sorted(self._guide.tools, key=lambda t: t.name)]
-        return encode_rendered(self._guide, self._render([*self._system, *messages], tools))
+        return encode_rendered(self._codec, self._render([*self._system, *messages], tools))
 
     def following(self, messages: Sequence[Message]) -> list[int]:
         return self._encode(self._behind_stand_in(messages))
@@ -69,10 +69,10 @@ class Template:
         return text.removeprefix(self._gap)
 
     def _render(self, messages: list[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
-        return render(self._guide, messages, tools or self._tools, **self._options | options)
+        return render(self._codec, messages, tools or self._tools, **self._options | options)
 
     def _encode(self, text: str) -> list[int]:
-        return encode_rendered(self._guide, text, first=False)
+        return encode_rendered(self._codec, text, first=False)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _stand_in(results: Sequence[Message]) -> list[Message]:
 
 def _canonical(tool: Tool, guide: "Guide") -> Tool:
     """With sorted keys. Properties keep their order only where the mask holds the model to it."""
-    ordered = guide._key_order == "declared"
+    ordered = guide.engine.program.settings.key_order == "declared"
 
     def arranged(value: Any, parent: str = "") -> Any:
         if isinstance(value, dict):

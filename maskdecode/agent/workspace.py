@@ -7,7 +7,7 @@ from pathlib import Path
 
 from maskdecode.agent.observations import as_text
 from maskdecode.errors import MaskdecodeError
-from maskdecode.spec.checks import require_count
+from maskdecode.spec.checks import whole_number
 
 
 class Workspace:
@@ -17,8 +17,8 @@ class Workspace:
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, limit: int = 2000, preview: int = 200) -> None:
-        self.limit = require_count("limit", limit)
-        self.preview = min(require_count("preview", preview, least=0), limit)
+        self.limit = whole_number("limit", limit)
+        self.preview = min(whole_number("preview", preview, least=0), limit)
         self.folder = _make_folder(folder)
 
     @property
@@ -43,8 +43,8 @@ class Workspace:
             start: How many characters to skip.
             length: How many characters to read.
         """
-        start = require_count("start", start, least=0)
-        length = self.limit if length is None else require_count("length", length)
+        start = whole_number("start", start, least=0)
+        length = self.limit if length is None else whole_number("length", length)
         try:
             text = self._find(path).read_bytes().decode()  # not read_text, which would change line endings
         except UnicodeDecodeError:
@@ -83,7 +83,7 @@ class Plan:
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, every: int = 3) -> None:
-        self.every = require_count("every", every)
+        self.every = whole_number("every", every)
         self.path = _make_folder(folder) / "todo.md"
 
     @property

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from maskdecode.cli.files import load_tools
 from maskdecode.cli.terminal import counted, one_line
-from maskdecode.compiler.markup import compile_markup
-from maskdecode.compiler.program import compile_catalog
+from maskdecode.compiler.fragments import Settings
+from maskdecode.compiler.program import compile_program
 from maskdecode.formats import HERMES
 from maskdecode.schema.shapes import Object, Value
 
@@ -17,10 +17,9 @@ _WORD_BREAK = re.compile(r"(?<=[_.:/-])(?=[^_.:/-])|(?<=[a-z0-9])(?=[A-Z])")
 
 def check(options: argparse.Namespace) -> int:
     tools = load_tools(options.tools)
-    markup = compile_markup(HERMES, thinks=False, adds_space=False)
-    catalog = compile_catalog(tools, HERMES, markup, options.undeclared_keys, "any")
-    signatures = [_signature(name, root) for name, root in catalog.roots.items()]
-    gaps = catalog.unenforced
+    program = compile_program(tools, Settings(HERMES, undeclared_keys=options.undeclared_keys))
+    signatures = [_signature(name, fragment.root) for name, fragment in program.fragments.items()]
+    gaps = program.unenforced
     groups = prefix_groups(tool.name for tool in tools)
     width = max(map(len, groups), default=0)
 

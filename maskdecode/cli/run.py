@@ -12,6 +12,7 @@ from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
 from maskdecode.spec.reply import Reply
 from maskdecode.text.prompting import template_format
+from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import read_vocabulary
 
 LEAST_TEMPERATURE = 1e-6
@@ -42,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         guide = maskdecode.compile(
             tools,
             tokenizer,
-            format=options.format or template_format(tokenizer) or "hermes",
+            format=options.format or template_format(ChatTemplate(tokenizer)) or "hermes",
             vocab_size=config.vocab_size,
             eos_token_ids=ends,
             undeclared_keys=options.undeclared_keys,

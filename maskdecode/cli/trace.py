@@ -32,7 +32,7 @@ class Trace:
     def put(self, ids: torch.Tensor) -> None:
         if not self._legal:  # the prompt comes first
             print(f"{'token':<{_TOKEN_WIDTH}} {'legal':>7}", file=sys.stderr)
-            for token in open_turn(self._guide, ids[0]):
+            for token in open_turn(self._guide.engine.codec, ids[0]):
                 self._line(token, "dim", "", "in the prompt")
         elif self._blocked:
             favourite, probability = self._blocked
@@ -49,7 +49,7 @@ class Trace:
         print(f"{shown} {legal:>7}  {remark}".rstrip(), file=sys.stderr, flush=True)
 
     def _quoted(self, token: int) -> str:
-        spellings = self._guide._vocabulary.spellings
+        spellings = self._guide.engine.codec.vocabulary.spellings
         if token >= len(spellings):
             return f"id {token}"
         return f"'{one_line(spellings[token].decode(errors='backslashreplace'))}'"

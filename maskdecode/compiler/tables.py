@@ -31,6 +31,7 @@ from maskdecode_kernels.layout import (
     Member,
     Need,
     Variant,
+    set_words,
 )
 
 _KINDS = {
@@ -50,30 +51,50 @@ _StandIns = dict[Shape, Shape]
 
 
 class Tables:
-    """Appends records to `words`. What recurs, within a tool or between tools, is written once."""
+    """Appends one tool's records to `words`, which start at the address `origin`. None is written twice."""
 
-    def __init__(self, words: array, *, ordered: bool) -> None:
-        self.words, self._ordered = words, ordered
+    def __init__(self, tool: str, *, ordered: bool, origin: int = 0) -> None:
+        self.words = array("q")
+        self.links = array("i")  # the places in `words` that hold an address within them
         self.widest_frame = Frame.SIZE
+        self._ordered, self._origin = ordered, origin
+        self._budget, self._effort = Budget(tool), Effort()  # the second is of running automata side by side
+        self._listed: set[Shape] = set()
         self._unions: dict[tuple[Sequence[Value], bool], _Needs] = {}
         self._branches: dict[tuple[Any, ...], int] = {}
         self._unwritten: list[Callable[[], None]] = []  # a work list, since the graph may be deep or cyclic
 
-    def add_tool(self, name: str, root: Value, raw: RawSyntax | None) -> tuple[list[int], list[Unenforced]]:
-        """The tool's Member, and what was relaxed on the way. With `raw`, `root` has that syntax."""
-        self._budget, self._raw, self._relaxed = Budget(name), raw, list[Unenforced]()
-        self._effort = Effort()  # of running automata side by side
-        self._listed: set[Shape] = set()
+    def behind(self, tool: str) -> "Tables":
+        """Tables that start where these end, and point to what these hold in place of writing it again."""
+        tables = Tables(tool, ordered=self._ordered, origin=self._origin + len(self.words))
+        tables._unions, tables._branches = self._unions.copy(), self._branches.copy()
+        return tables
+
+    def add_value(self, root: Value, raw: RawSyntax | None = None) -> list[Unenforced]:
+        """Write `root` and then a Member for it, and return what was relaxed. `raw` is its syntax."""
+        self._raw, self._relaxed = raw, list[Unenforced]()
         self._raw_root = root.shapes if raw else []
         address, ((shapes, depth),) = self._union((root,), False, "")
         while self._unwritten:
             self._unwritten.pop()()
-        return [address, shapes, depth, -1], list(dict.fromkeys(self._relaxed))
+        self._append_linked([address, shapes, depth, -1], Member.SIZE + Need.SIZE)
+        return list(dict.fromkeys(self._relaxed))
 
     def append(self, record: Sequence[int]) -> int:
-        address = len(self.words)
+        address = self._origin + len(self.words)
         self.words.extend(record)
         return address
+
+    def _append_linked(self, records: Sequence[int], size: int) -> int:
+        """Records of `size` words, each of which starts with an address: Members, or Branches."""
+        start, origin = len(self.words), self._origin
+        self.links.extend([start + at for at in range(0, len(records), size) if records[at] >= origin])
+        return self.append(records)
+
+    def _link(self, place: int, record: Sequence[int]) -> None:
+        """Append `record`, and keep its address in `words[place]`."""
+        self.links.append(place)
+        self.words[place] = self.append(record)
 
     def _union(self, values: tuple[Value, ...], is_raw: bool, path: str) -> _Needs:
         """`path` is that of the alternatives that want these values."""
@@ -114,7 +135,7 @@ class Tables:
             wanted = {stand_ins[shape] for shape in value.shapes}
             depth = min([getattr(shape, "depth", 0) for shape in wanted], default=0)
             needs.append((sum([bits[shape] for shape in wanted]), depth))
-        return self.append(record), needs
+        return self._append_linked(record, Branch.SIZE), needs
 
     def _fit_registers(self, stand_ins: _StandIns, is_raw: bool, path: str) -> None:
         """One register holds a bit for each shape, and one the remainder for all their multiples."""
@@ -174,12 +195,13 @@ class Tables:
 
     def _group(self, shapes: list[Any], path: str) -> int:
         self._budget.spend(4 * (len(shapes) - 1), path)  # recursive unions can meet in every combination
-        group = self.append([0] * (Group.SIZE + len(shapes) * Variant.SIZE))
+        group = len(self.words)
         write = self._write_objects if isinstance(shapes[0], Object) else self._write_arrays
         self._unwritten.append(lambda: write(group, shapes, path))
-        return group
+        return self.append([0] * (Group.SIZE + len(shapes) * Variant.SIZE))
 
     def _write_arrays(self, group: int, shapes: list[Array], path: str) -> None:
+        """Here and below, `group` is an index into `words`."""
         slots = max(len(shape.prefix) for shape in shapes)
         self._budget.spend(slots * (len(shapes) - 1) // 16, path)
         items = [shape.prefix + [shape.rest] * (slots + 1 - len(shape.prefix)) for shape in shapes]
@@ -208,28 +230,29 @@ class Tables:
             members.append(address)
             for variant, (wanted, depth) in enumerate(needs):
                 for dependent in shapes[variant].dependents.get(key, ()):  # type: ignore[arg-type]
-                    depth = max(depth, unions[slot_of[dependent]][1][variant][1])
+                    _, its_needs = unions[slot_of[dependent]]
+                    _, its_depth = its_needs[variant]
+                    depth = max(depth, its_depth)
                 members += wanted, depth, ranks[variant].get(key, -1)  # type: ignore[arg-type]
         counts = [(shape.min_properties, shape.max_properties) for shape in shapes]
         self._write_group(group, len(keys), members, counts, shapes)
 
-        words, seen_words = self.words, len(keys) + 31 >> SET_SHIFT
-        words[group + Group.KEYS] = self._keys(keys, shapes, raw, path)
+        words, seen_words = self.words, set_words(len(keys))
+        self._link(group + Group.KEYS, self._keys(keys, shapes, raw, path))
         words[group + Group.SEEN_WORDS] = seen_words
         words[group + Group.ORDERED] = self._ordered
         words[group + Group.CLOSER] = slot_of[raw.closer] if raw else -1
         for variant, shape in enumerate(shapes):
             rules = group + Group.SIZE + variant * Variant.SIZE
-            words[rules + Variant.REQUIRED] = self.append(
-                bit_set([slot_of[k] for k in shape.required], seen_words)
-            )
+            self._link(rules + Variant.REQUIRED, bit_set([slot_of[k] for k in shape.required], seen_words))
             pairs = [slot_of[k] for key, needed in shape.dependents.items() for n in needed for k in (key, n)]
-            words[rules + Variant.DEPENDENCIES] = self.append(pairs)
-            words[rules + Variant.DEPENDENCIES_END] = len(words)
+            if pairs:
+                self._link(rules + Variant.DEPENDENCIES, pairs)
+                self._link(rules + Variant.DEPENDENCIES_END, ())
         counted_keys = min(max(fewest for fewest, _ in counts), REMEMBERED_KEYS)
         self.widest_frame = max(self.widest_frame, Frame.SIZE + seen_words + counted_keys)
 
-    def _keys(self, keys: list[str], shapes: list[Object], raw: RawSyntax | None, path: str) -> int:
+    def _keys(self, keys: list[str], shapes: list[Object], raw: RawSyntax | None, path: str) -> array:
         variants: dict[Text, int] = defaultdict(int)
         for variant, shape in enumerate(shapes):
             if shape.extra.shapes:
@@ -237,11 +260,11 @@ class Tables:
         stops = RAW_STOPS if raw else ""
         tracks = tuple((track_of(text, stops), bits) for text, bits in variants.items())
         try:
-            return self.append(leaf_lexeme(keys, tracks, self._effort))
+            return leaf_lexeme(keys, tracks, self._effort)
         except TooManyStates as error:
             self._report(path, "propertyNames", f"with the keys beside it, {error}")
             any_key = track_of(raw.any_key if raw else Text(), stops)
-            return self.append(leaf_lexeme(keys, ((any_key, sum(variants.values())),)))
+            return leaf_lexeme(keys, ((any_key, sum(variants.values())),))
 
     def _write_group(
         self,
@@ -253,8 +276,9 @@ class Tables:
     ) -> None:
         words = self.words
         words[group + Group.SLOTS] = slots
-        words[group + Group.MEMBERS] = self.append(members)
-        words[group + Group.MEMBER_WORDS] = Member.SIZE + len(shapes) * Need.SIZE
+        words[group + Group.MEMBER_WORDS] = member_words = Member.SIZE + len(shapes) * Need.SIZE
+        words[group + Group.MEMBERS] = self._append_linked(members, member_words)
+        self.links.append(group + Group.MEMBERS)
         words[group + Group.COUNT_CAP] = max([max(fewest, most or 0) for fewest, most in counts])
         words[group + Group.CLOSER] = -1
         for variant, (fewest, most) in enumerate(counts):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from maskdecode.errors import MaskError
-from maskdecode.runtime.finishing.pace import Pace, Squeeze, Verdict, checked_budget
+from maskdecode.runtime.finishing.pace import Pace, Shortening, Squeeze, checked_budget
 from maskdecode.runtime.finishing.routes import Routes
+from maskdecode.runtime.matcher import Matcher
+from maskdecode.text.turns import open_turn
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
 
-    from maskdecode.guide import Guide
+    from maskdecode.runtime.engine import Engine
     from maskdecode.spec.choice import Choice
 
 
@@ -33,15 +36,27 @@ class _Step:
         return self.onward[token]
 
 
-class Budget:
+class PacedRows:
     """Moves in step with the processor's batch, and masks the tokens behind which a turn could not end."""
 
-    def __init__(self, guide: Guide, choices: Sequence[Choice], tokens: int) -> None:
-        self._guide, self._choices, self._tokens = guide, choices, checked_budget(tokens)
-        self._routes = {choice: Routes(guide.matcher(choice)) for choice in set(choices)}
+    def __init__(self, engine: Engine, choices: Sequence[Choice], tokens: int) -> None:
+        self._engine, self._choices, self._tokens = engine, choices, checked_budget(tokens)
+        self._routes = {choice: Routes(engine, engine.start(choice)) for choice in set(choices)}
         self._roots: dict[tuple[int, bytes], _Step] = {}  # by group and prompt
         self._prompt_length = 0
         self._steps: list[_Step] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PacedRows:
+        """The tree is as deep as the output is long, so it is copied without recursion."""
+        steps = list(self._roots.values())
+        for step in steps:
+            steps += step.onward.values()
+            memo[id(step)] = _Step(copy.deepcopy(step.pace, memo), memo.get(id(step.before)), step.squeeze)
+        for step in steps:
+            memo[id(step)].onward = {token: memo[id(after)] for token, after in step.onward.items()}
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     @property
     def is_kept(self) -> bool:
@@ -58,7 +73,9 @@ class Budget:
         for group, prompt in zip(groups, prompts, strict=True):
             if (key := (group, prompt.tobytes())) not in self._roots:
                 choice = self._choices[group]
-                matcher = self._guide.matcher(choice, after=prompt)
+                matcher = Matcher(
+                    self._engine, self._engine.start(choice), open_turn(self._engine.codec, prompt)
+                )
                 self._roots[key] = _Step(Pace.of(matcher, self._tokens, self._routes[choice]))
         self._steps = [self._root(*row) for row in zip(groups, prompts, strict=True)]
 
@@ -89,12 +106,12 @@ class Budget:
                 step.squeeze = step.pace.restrict(scores)
 
     def cut_short(self, group: int, sequence: np.ndarray) -> bool:
-        step, verdict = self._root(group, sequence), Verdict()
+        step, shortening = self._root(group, sequence), Shortening()
         for token in sequence[self._prompt_length :].tolist():
-            verdict, step = verdict.after(step.squeeze, token), step.after(token)
-            if token in self._guide.eos_token_ids:
+            shortening, step = shortening.after(step.squeeze, token), step.after(token)
+            if token in self._engine.codec.end_ids:
                 break
-        return verdict.cut_short
+        return shortening.cut_short
 
     def _root(self, group: int, sequence: np.ndarray) -> _Step:
         if (root := self._roots.get((group, sequence[: self._prompt_length].tobytes()))) is None:

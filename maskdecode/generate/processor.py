@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from transformers import LogitsProcessor
 
 from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
-from maskdecode.generate.budget import Budget
-from maskdecode.generate.loop import Loop, looping_processors
+from maskdecode.generate.budget import PacedRows
 from maskdecode.generate.trail import WINDOW, Trail
-from maskdecode.runtime.cpu_batch import CpuBatch
-from maskdecode.runtime.devices import mask_device
+from maskdecode.runtime.devices import mask_device, new_batch
+from maskdecode.runtime.engine import Engine
 from maskdecode.spec.choice import as_choice
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
 
 DRAFT_HISTORY = 64
 """How far a single row can step back at once. A longer draft is replayed from the prompt."""
@@ -27,6 +23,12 @@ _OVERRULED = (
     "Another logits processor (min_new_tokens, a ban or an n-gram rule) removed every token that the tool "
     "call allows. The constraint won; relax that setting to avoid the conflict."
 )
+
+
+class HasEngine(Protocol):
+    """Such as a guide."""
+
+    engine: Engine
 
 
 class Processor(LogitsProcessor):
@@ -39,15 +41,15 @@ class Processor(LogitsProcessor):
 
     supports_continuous_batching = False
 
-    def __init__(self, guide: Guide, choice: Any, finish_within: int | None = None) -> None:
+    def __init__(self, guide: HasEngine, choice: Any, finish_within: int | None = None) -> None:
         choices = choice if isinstance(choice, list | tuple) else [choice]
         if not choices:
             raise ChoiceError("The list of choices is empty: pass one choice, or one per prompt.")
-        self._guide = guide
+        self._engine = engine = guide.engine
         self._choices = [as_choice(each) for each in choices]
         for each in set(self._choices):
-            guide.allowed(each)  # fails now, not in the middle of `generate`
-        self._budget = None if finish_within is None else Budget(guide, self._choices, finish_within)
+            engine.start(each)  # fails now, not in the middle of `generate`
+        self._budget = None if finish_within is None else PacedRows(engine, self._choices, finish_within)
         self._warned = False
         self.reset()
 
@@ -56,29 +58,20 @@ class Processor(LogitsProcessor):
         self._trail: Trail | None = None
         self._prompts = np.empty((0, 0), np.int64)
         self._undoable = 0
-        self._loop: Loop | None = None
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if not (isinstance(input_ids, torch.Tensor) and isinstance(scores, torch.Tensor)):
             raise MaskError("A processor takes torch tensors. For arrays, use guide.batch or guide.matcher.")
         # transformers keeps `scores` for `output_logits` and for later drafts.
         masked = torch.empty_like(scores)
-        if self._loop and self._loop.goes_on(looping_processors(), input_ids):
-            self._rows.step(scores, input_ids[:, -1], out=masked)
-            return masked
-        self._leave_loop()
-        if self._trail and scores.device == self._device and (step := self._trail.follow(input_ids)):
-            self._advance(*step, input_ids, scores, masked)
-        else:
-            _check_shapes(input_ids, scores)
-            if not self._step_back(input_ids, scores, masked):
-                self._start_over(_on_host(input_ids), scores, masked)
-        if self._budget:
-            self._budget.restrict(masked)
-        if not (self._budget or isinstance(self._rows, CpuBatch)) and (processors := looping_processors()):
-            self._loop = Loop(processors, input_ids, self._leave_loop)
-        else:
-            self._warn_if_overruled()
+        try:
+            self._step(input_ids, scores, masked)
+        except BaseException:  # after an interrupt the rows may lag behind the trail
+            self._trail = None
+            raise
+        if not self._warned and self._is_overruled():
+            self._warned = True
+            warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=2)
         return masked
 
     def cut_short(self, sequences: Any) -> list[bool]:
@@ -89,23 +82,22 @@ class Processor(LogitsProcessor):
         rows = zip(self._groups(len(ids)), _on_host(ids), strict=True)
         return [self._budget is not None and self._budget.cut_short(*row) for row in rows]
 
-    def _leave_loop(self) -> None:
-        """Reads what was not read while the loop ran."""
-        loop, self._loop = self._loop, None
-        if loop and self._trail:
-            ids = _on_host(loop.input_ids)
-            self._undoable = min(self._undoable + ids.shape[1] - self._trail.length, self._history)
-            self._remember(ids)
-            self._warn_if_overruled()
+    def _step(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> None:
+        if self._trail and scores.device == self._device and (step := self._trail.follow(input_ids)):
+            self._advance(*step, input_ids, scores, masked)
+        else:
+            _check_shapes(input_ids, scores)
+            if not self._step_back(input_ids, scores, masked):
+                self._start_over(_on_host(input_ids), scores, masked)
+        if self._budget:
+            self._budget.restrict(masked)
 
     def _remember(self, ids: np.ndarray) -> None:
         self._trail = Trail(ids, self._groups(len(ids)))
         self._recent: list[int] = ids[0, -WINDOW - DRAFT_HISTORY :].tolist()  # the end of the first row
 
-    def _warn_if_overruled(self) -> None:
-        if not self._warned and (self._rows._is_any_overruled() or (self._budget and self._budget.overruled)):
-            self._warned = True
-            warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=3)
+    def _is_overruled(self) -> bool:
+        return any(self._rows.overruled.tolist()) or bool(self._budget and self._budget.overruled)
 
     def _advance(
         self,
@@ -153,8 +145,8 @@ class Processor(LogitsProcessor):
         choices = [self._choices[group] for group in groups]
         self._device = scores.device
         self._history = DRAFT_HISTORY if len(ids) == 1 else 1
-        where = mask_device(scores.device, self._guide)
-        self._rows = self._guide.batch(choices, device=where, history=self._history)
+        where = mask_device(scores.device, self._engine)
+        self._rows = new_batch(self._engine, choices, where, self._history)
         if not self._replay(prompts, ids, groups):
             prompts = ids.copy()  # the caller may write to its buffer
             self._check_prompts(prompts, groups)

@@ -1,5 +1,10 @@
 """Where an adapter keeps its batches."""
 
-from maskdecode.runtime.devices import mask_device
+import torch
 
-__all__ = ["mask_device"]
+from maskdecode.guide import Guide
+from maskdecode.runtime import devices
+
+
+def mask_device(logits_device: torch.device, guide: Guide) -> torch.device | str:
+    return devices.mask_device(logits_device, guide.engine)

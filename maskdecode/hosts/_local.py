@@ -18,7 +18,7 @@ Chooser = Callable[[Sequence[Event]], Any]
 
 
 @dataclass
-class Transcript:
+class History:
     """A framework's history, as messages for the chat template and as events for the policy."""
 
     messages: list[dict[str, Any]] = field(default_factory=list)
@@ -84,7 +84,7 @@ class LocalModel:
 
     def answer(
         self,
-        transcript: Transcript,
+        transcript: History,
         tools: Sequence[Mapping[str, Any]],
         choice: md.Choice,
         answer_tools: Collection[str],

@@ -23,7 +23,7 @@ from pydantic_ai.settings import ModelSettings, ToolOrOutput
 from pydantic_ai.usage import RequestUsage
 
 import maskdecode as md
-from maskdecode.hosts._local import Chooser, LocalModel, Transcript
+from maskdecode.hosts._local import Chooser, History, LocalModel
 
 __all__ = ["MaskedModel"]
 
@@ -193,8 +193,8 @@ def _decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _transcript(instructions: Sequence[str], messages: Sequence[parts.ModelMessage]) -> Transcript:
-    transcript = Transcript()
+def _transcript(instructions: Sequence[str], messages: Sequence[parts.ModelMessage]) -> History:
+    transcript = History()
     for text in instructions:
         transcript.system(text)
     for message in messages:

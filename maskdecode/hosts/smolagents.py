@@ -14,7 +14,7 @@ from smolagents import ChatMessage, MessageRole, Model, TokenUsage, Tool
 from smolagents.models import get_tool_json_schema
 
 import maskdecode as md
-from maskdecode.hosts._local import Chooser, LocalModel, Transcript
+from maskdecode.hosts._local import Chooser, History, LocalModel
 
 __all__ = ["MaskedModel"]
 
@@ -104,8 +104,8 @@ def _definition(tool: Tool) -> dict[str, Any]:
     return definition
 
 
-def _transcript(messages: Sequence[ChatMessage | dict[str, Any]]) -> Transcript:
-    transcript = Transcript()
+def _transcript(messages: Sequence[ChatMessage | dict[str, Any]]) -> History:
+    transcript = History()
     calls: list[md.Call] = []  # of the latest reply
     for given in messages:
         message = ChatMessage.from_dict(dict(given)) if isinstance(given, dict) else given

@@ -1,21 +1,21 @@
-"""Many sequences that share a guide, advanced and masked by one call. Subclasses keep the rows."""
+"""Many sequences that share an engine, advanced and masked by one call. Subclasses keep the rows."""
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from maskdecode.errors import ChoiceError, MaskError
+from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.matcher import Matcher
+from maskdecode.spec.checks import token_ids, whole_number
 from maskdecode.spec.choice import as_choice
+from maskdecode.text.turns import open_turn
 from maskdecode_kernels.layout import Phase, State
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
 
 MAX_HISTORY = 4_096
 
@@ -23,13 +23,13 @@ MAX_HISTORY = 4_096
 class Batch(ABC):
     """Made by `Guide.batch`. One thread at a time may use it."""
 
-    def __init__(self, guide: Guide, choices: Sequence[Any], history: int) -> None:
+    def __init__(self, engine: Engine, choices: Sequence[Any], history: int) -> None:
         """A subclass allocates its rows after this, and then calls `_reset_all`."""
         if not isinstance(choices, list | tuple) or not choices:
             raise ChoiceError("A batch takes a list with one choice for each row, such as [md.auto()] * 8.")
-        self._guide = guide
+        self._engine = engine
         self._choices = [as_choice(choice) for choice in choices]
-        self._history = _whole_number(history, "history", MAX_HISTORY)
+        self._history = _up_to("history", history, MAX_HISTORY)
 
     def __len__(self) -> int:
         return len(self._choices)
@@ -41,33 +41,49 @@ class Batch(ABC):
         No `tokens`, or a token of -1, masks without advancing. An illegal token marks its row as failed.
         A failed or finished row ignores its tokens and may only end. `rows[i]` is the batch row that
         `logits[i]` belongs to, each at most once; where it is -1, `logits[i]` is left as it is.
+
+        >>> batch, logits = guide.batch([md.required()]), np.zeros((1, guide.vocab_size), np.float32)
+        >>> batch.step(logits)
+        >>> batch.step(np.zeros_like(logits), logits.argmax(1))
         """
 
     def reset(self, row: int, choice: Any = None, *, after: Any = None, output: Iterable[int] = ()) -> None:
         """Start a new turn in `row`, under its last choice unless one is given.
 
         `after` is the prompt, as in `Guide.matcher`, and `output` the tokens already written behind it.
+
+        >>> guide.batch([md.none()] * 2).reset(1, md.required())
         """
-        row = _whole_number(row, "row", len(self) - 1)
+        row = _up_to("row", row, len(self) - 1)
         choice = self._choices[row] if choice is None else as_choice(choice)
-        matcher = self._guide.matcher(choice, after=after)
-        for token in _token_ids(output):
-            if matcher.finished:
+        engine, failed = self._engine, False
+        matcher = Matcher(
+            engine, engine.start(choice), () if after is None else open_turn(engine.codec, after)
+        )
+        for token in token_ids("`output`", output):
+            if failed or matcher.finished:
                 break
-            if not (0 <= token < self._guide.vocab_size and matcher.accept(token)):
-                matcher._state[State.PHASE] = Phase.FAILED
-                break
-        self._write(row, matcher._start.allowed, matcher._state[: matcher._state[State.TOP]])
+            failed = not (0 <= token < engine.vocab_size and matcher.accept(token))
+        _, allowed, state, _ = matcher.position
+        if failed:
+            state[State.PHASE] = Phase.FAILED
+        self._write(row, allowed, state[: state[State.TOP]])
         self._choices[row] = choice
 
     def reorder(self, parents: Any) -> None:
-        """Make each row `i` a copy of what row `parents[i]` is now, as beam search does."""
+        """Make each row `i` a copy of what row `parents[i]` is now, as beam search does.
+
+        >>> guide.batch([md.none(), md.required()]).reorder([1, 1])
+        """
         parents = self._one_for_each_row(parents, "parents", len(self) - 1)
         self._reorder(parents)
         self._choices = [self._choices[parent] for parent in parents]
 
     def rollback(self, counts: Any) -> None:
-        """Undo the last `counts` tokens of every row, or `counts[i]` of row `i`. At most `history`."""
+        """Undo the last `counts` tokens of every row, or `counts[i]` of row `i`. At most `history`.
+
+        >>> guide.batch([md.none()] * 2, history=4).rollback([0, 0])
+        """
         counts = [counts] * len(self) if np.ndim(counts) == 0 else counts
         self._rollback(self._one_for_each_row(counts, "counts", self._history))
 
@@ -88,9 +104,6 @@ class Batch(ABC):
 
         Steps in which the row had finished or failed do not count.
         """
-
-    def _is_any_overruled(self) -> bool:
-        return bool(self.overruled.any())
 
     @abstractmethod
     def _write(self, row: int, allowed: array, state: array) -> None:
@@ -134,17 +147,8 @@ class Batch(ABC):
         numbers = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(numbers, Sequence) or len(numbers) != len(self):
             raise MaskError(f"`{name}` needs one number for each of the {len(self)} rows, not {given!r:.80}.")
-        return [_whole_number(number, name, most) for number in numbers]
+        return [_up_to(name, number, most) for number in numbers]
 
 
-def _token_ids(output: Any) -> list[int]:
-    try:
-        return list(map(operator.index, output.tolist() if hasattr(output, "tolist") else output))
-    except TypeError:
-        raise MaskError(f"`output` takes the token ids of one row, not {output!r:.80}.") from None
-
-
-def _whole_number(value: Any, name: str, most: int) -> int:
-    if not hasattr(value, "__index__") or not 0 <= value <= most:
-        raise MaskError(f"`{name}` takes whole numbers from 0 to {most:,}, not {value!r:.80}.")
-    return operator.index(value)
+def _up_to(name: str, value: Any, most: int) -> int:
+    return whole_number(f"`{name}`", value, least=0, most=most, takes_bool=True, error=MaskError)

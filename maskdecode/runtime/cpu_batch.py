@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import sys
 from array import array
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from maskdecode.errors import MaskError
 from maskdecode.runtime.apply import unpack
 from maskdecode.runtime.batch import Batch
+from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.scores import check_logits, check_out, describe, is_on_cpu
+from maskdecode.runtime.threads import run_together, thread_count
 from maskdecode_kernels.cpu import step_rows
-from maskdecode_kernels.layout import NO_TOKEN, Header, Phase, Row, State
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
+from maskdecode_kernels.layout import NO_TOKEN, Phase, Row, State
 
 SCORES_PER_THREAD = 1 << 21
 """Below this, waking a thread costs more than it saves."""
 
 
 class CpuBatch(Batch):
-    def __init__(self, guide: Guide, choices: Sequence[Any], history: int) -> None:
-        super().__init__(guide, choices, history)
-        self._state_words = int(guide._tables[Header.STATE_WORDS])
-        self._ring_start = Row.SIZE + guide._allowed_words
+    def __init__(self, engine: Engine, choices: Sequence[Any], history: int) -> None:
+        super().__init__(engine, choices, history)
+        self._state_words = engine.program.state_words
+        self._ring_start = Row.SIZE + engine.allowed_words
         self._records = np.zeros(
             (len(self), self._ring_start + (self._history + 1) * self._state_words), np.int64
         )
@@ -37,7 +34,7 @@ class CpuBatch(Batch):
         self._reset_all()
 
     def step(self, logits: Any, tokens: Any = None, *, rows: Any = None, out: Any = None) -> None:
-        check_logits(logits, self._guide.vocab_size)
+        check_logits(logits, self._engine.vocab_size)
         count = logits.shape[0]
         if out is None:
             out = logits
@@ -55,52 +52,43 @@ class CpuBatch(Batch):
         if not is_on_cpu(logits):
             self._step_elsewhere(rows, tokens, logits, out)
             return
-        self._step(rows, tokens, describe(logits, out), count * logits.shape[1])
+        if count * logits.shape[1] >= 2 * SCORES_PER_THREAD:
+            self._step_in_threads(rows, tokens, logits, out)
+        else:
+            self._step_span(rows, tokens, np.array(describe(logits, out)), 0, count)
         if out is not logits and rows is not self._every_row:
             out[rows < 0] = logits[rows < 0]
 
     @property
     def overruled(self) -> np.ndarray:
-        return self._records[:, Row.OVERRULED] != 0
-
-    def _is_any_overruled(self) -> bool:
-        return any(self._records[:, Row.OVERRULED].tolist())  # two ufuncs would be a tenth of a step
-
-    def _step(self, rows: np.ndarray, tokens: np.ndarray, scores: tuple[int, ...], size: int) -> None:
-        record = np.array(scores)
-        threads = (
-            min(size // SCORES_PER_THREAD, _thread_count(), len(rows)) if size > SCORES_PER_THREAD else 1
-        )
-        if threads <= 1:
-            self._step_span(rows, tokens, record, 0, len(rows))
-            return
-        cuts = [len(rows) * thread // threads for thread in range(threads + 1)]
-        others = [
-            _pool().submit(self._step_span, rows, tokens, record, *cuts[n : n + 2]) for n in range(1, threads)
-        ]
-        try:
-            self._step_span(rows, tokens, record, *cuts[:2])
-        finally:
-            for other in others:
-                other.result()
+        return self._records[:, Row.OVERRULED].astype(bool)
 
     def _step_span(
         self, rows: np.ndarray, tokens: np.ndarray, scores: np.ndarray, first: int, end: int
     ) -> None:
-        spares = self._guide._spare_contexts
-        try:
-            context = spares.pop()
-        except IndexError:
-            context = self._guide._new_context()
+        context = self._engine.borrow_context()
         step_rows(context.address, self._records, rows, tokens, scores, first, end)
-        spares.append(context)
+        self._engine.return_context(context)
+
+    def _step_in_threads(self, rows: np.ndarray, tokens: np.ndarray, logits: Any, out: Any) -> None:
+        count = len(rows)
+        threads = min(count * logits.shape[1] // SCORES_PER_THREAD, thread_count(), count)
+
+        def step_share(share: int) -> None:
+            # Holding the logits, and not just their address, keeps them alive for as long as a thread runs.
+            scores = np.array(describe(logits, out))
+            self._step_span(rows, tokens, scores, count * share // threads, count * (share + 1) // threads)
+
+        run_together([partial(step_share, share) for share in range(threads)])
 
     def _step_elsewhere(self, rows: np.ndarray, tokens: np.ndarray, logits: Any, out: Any) -> None:
         """For logits on a device that has no kernel of ours: upload the masks, and let torch apply them."""
         import torch
 
-        masks = np.full((len(rows), self._guide._mask_words), -1, np.int32)
-        self._step(rows, tokens, (0, 0, 0, 0, 0, 0, masks.ctypes.data, masks.shape[1], 1), 0)
+        masks = np.full((len(rows), self._engine.mask_words), -1, np.int32)
+        self._step_span(
+            rows, tokens, np.array([0, 0, 0, 0, 0, 0, masks.ctypes.data, masks.shape[1], 1]), 0, len(rows)
+        )
         legal = unpack(torch.from_numpy(masks).to(logits.device), logits.shape[1])
         is_used = torch.from_numpy(rows >= 0).to(logits.device)[:, None]
         masked = logits.masked_fill(~legal, -torch.inf)
@@ -131,13 +119,3 @@ class CpuBatch(Batch):
     def _phases(self) -> np.ndarray:
         states = self._ring_start + self._records[:, Row.SLOT] * self._state_words
         return self._records[self._every_row, states + State.PHASE]
-
-
-def _thread_count() -> int:
-    """As many as the host lets torch use."""
-    return sys.modules["torch"].get_num_threads() if "torch" in sys.modules else 1
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="maskdecode")

@@ -7,22 +7,20 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from maskdecode.errors import LimitError, MaskError
 from maskdecode.runtime.batch import Batch
+from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.scores import check_logits, check_out, describe
 from maskdecode_kernels.cuda import kernels
 from maskdecode_kernels.cuda.hints import token_hints
 from maskdecode_kernels.cuda.launch import Launcher, largest_pool
 from maskdecode_kernels.cuda.records import WAYS, Cache, Entry, Grammar, Move, Plan, Sequences
 from maskdecode_kernels.layout import Header, Phase, Row, State
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
 
 CACHED_MASKS = (1_024, 8_192)
 """The fewest and the most that a batch keeps. Between these it keeps `MASKS_PER_ROW` for each row."""
@@ -36,18 +34,18 @@ _NO_COLUMN = (0, 0, 0)
 class CudaBatch(Batch):
     """Its tensors are only ever changed in place, so a captured step stays valid while the batch lives."""
 
-    def __init__(self, guide: Guide, choices: Sequence[Any], history: int, device: torch.device) -> None:
-        super().__init__(guide, choices, history)
+    def __init__(self, engine: Engine, choices: Sequence[Any], history: int, device: torch.device) -> None:
+        super().__init__(engine, choices, history)
         self._device = device = _indexed(device)
-        self._state_words = state_words = int(guide._tables[Header.STATE_WORDS])
-        if not fits(guide, device):
+        self._state_words = state_words = engine.program.state_words
+        if not fits(engine, device):
             raise LimitError(
                 "An object in these tools has so many keys that a state does not fit in this GPU's shared "
                 'memory. Split that object, or pass device="cpu".'
             )
-        resident = _resident(guide, device)
+        resident = _resident(engine, device)
         grammar, size = resident.grammar, len(self)
-        self._ring_start, ring_slots = Row.SIZE + guide._allowed_words, self._history + 1
+        self._ring_start, ring_slots = Row.SIZE + engine.allowed_words, self._history + 1
         self._records = _zeros(device, size, self._ring_start + ring_slots * state_words)
         plans = _zeros(device, size, Plan.SIZE + state_words)
         spares = _zeros(device, size, grammar.mask_words, dtype=torch.int32)
@@ -58,7 +56,7 @@ class CudaBatch(Batch):
         self._reset_all()
 
     def step(self, logits: Any, tokens: Any = None, *, rows: Any = None, out: Any = None) -> None:
-        check_logits(logits, self._guide.vocab_size)
+        check_logits(logits, self._engine.vocab_size)
         if logits.device != self._device:
             raise MaskError(f"The batch is on {self._device} and the logits are on {logits.device}.")
         count, width = logits.shape
@@ -125,30 +123,30 @@ def apply_mask_cuda(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
         )
 
 
-def fits(guide: Guide, device: torch.device) -> bool:
+def fits(engine: Engine, device: torch.device) -> bool:
     """Whether a block's shared memory holds the guide's largest state."""
-    pools = kernels.step_pools(int(guide._tables[Header.STATE_WORDS]))
+    pools = kernels.step_pools(engine.program.state_words)
     return max(pools) <= largest_pool(_indexed(device).index)
 
 
 class _Resident:
-    """What a guide keeps on one device: its tables, and the caches that its batches have finished with."""
+    """What an engine keeps on one device: its tables, and the caches that its batches have finished with."""
 
-    def __init__(self, guide: Guide, device: torch.device) -> None:
-        lexicon, state_words = guide._lexicon, int(guide._tables[Header.STATE_WORDS])
-        mask_words = -(-guide.vocab_size // 1_024) * 32
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        lexicon, state_words = engine.lexicon, engine.program.state_words
+        mask_words = -(-engine.vocab_size // 1_024) * 32
         upload = partial(torch.tensor, device=device)
         self.grammar = Grammar(
-            tables=upload(guide._tables),
+            tables=upload(engine.program.tables),
             kinds=upload(lexicon.kinds),
             spellings=upload(lexicon.spellings),
             offsets=upload(lexicon.offsets),
             hints=upload(token_hints(lexicon, 32 * mask_words)),
-            vocab_size=guide.vocab_size,
+            vocab_size=engine.vocab_size,
             mask_words=mask_words,
             horizon=int(np.diff(lexicon.offsets).max()),
             state_words=state_words,
-            frame_words=int(guide._tables[Header.FRAME_WORDS]),
+            frame_words=int(engine.program.tables[Header.FRAME_WORDS]),
         )
         self._device = device
         self._idle: defaultdict[tuple[int, int], list[Cache]] = defaultdict(list)
@@ -173,14 +171,10 @@ class _Resident:
         return lent
 
 
-_residents: weakref.WeakKeyDictionary[Guide, dict[torch.device, _Resident]] = weakref.WeakKeyDictionary()
-
-
-def _resident(guide: Guide, device: torch.device) -> _Resident:
-    by_device = _residents.setdefault(guide, {})
-    if device not in by_device:
-        by_device[device] = _Resident(guide, device)
-    return by_device[device]
+def _resident(engine: Engine, device: torch.device) -> _Resident:
+    if device not in engine.device_copies:
+        engine.device_copies[device] = _Resident(engine, device)
+    return engine.device_copies[device]
 
 
 @cache

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import codecs
-import operator
 from array import array
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from maskdecode.errors import ChoiceError, MaskError
+from maskdecode.errors import ChoiceError, MaskdecodeError, MaskError
+from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.scores import type_name
-from maskdecode.runtime.starts import Start
+from maskdecode.spec.checks import token_id, whole_number
 from maskdecode_kernels.cpu import Verdict, accept, address_of_row, fill, forced_bytes
 from maskdecode_kernels.jit import unchecked
 from maskdecode_kernels.layout import Markup, Phase, Role, State
 
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
-
 Part = Literal["text", "thinking", "markup", "name", "arguments", "end"]
 
 MOST_FORCED_BYTES = 1_024
-CHECKPOINT_LEAD = 32
-"""A rollback replays tokens from a saved state, and saves one this far back for the rollbacks to come."""
+CHECKPOINT_GAP = 32
+"""A rollback replays tokens from a saved state, and saves one this often for the rollbacks to come."""
 
 _ROLE_PARTS: dict[int, Part] = {Role.PROSE: "text", Role.THINKING: "thinking", Role.TAG: "markup"}
 _NO_ROW = object()
@@ -38,46 +36,56 @@ class Matcher:
         "_accept",
         "_checkpoints",
         "_fill",
-        "_guide",
         "_row",
         "_row_address",
         "_start",
         "_state",
         "_tokens",
+        "engine",
     )
 
-    def __init__(self, guide: Guide, start: Start, prefill: list[int]) -> None:
-        self._guide, self._start = guide, start
+    def __init__(self, engine: Engine, start: Start, prefill: Sequence[int] = ()) -> None:
+        self.engine, self._start = engine, start
         self._state = start.state[:]
         addresses = self._addresses
-        self._fill, self._accept = (
-            partial(unchecked(fill), *addresses),
-            partial(unchecked(accept), *addresses),
-        )
+        self._fill = partial(unchecked(fill), *addresses)
+        self._accept = partial(unchecked(accept), *addresses)
         self._row: object = _NO_ROW  # the last one filled: while it is held, its address stays good
         self._row_address = 0
         self._tokens = array("i")
         if prefill:
             self._read_prefill(prefill)
-        self._checkpoints = [(0, self._state[:] if prefill else start.state)]
+        self._checkpoints = [self._state[: self._state[State.TOP]]]
 
     def fill(self, row: Any) -> None:
-        """Write which tokens are legal now: token `t` is bit `t % 32` of the int32 `row[t // 32]`."""
+        """Write which tokens are legal now: token `t` is bit `t % 32` of the int32 `row[t // 32]`.
+
+        >>> row = np.empty((guide.vocab_size + 31) // 32, np.int32)
+        >>> guide.matcher(md.required()).fill(row)
+        """
         if row is self._row or self._hold(row):
             self._fill(self._row_address)
         else:
             self._fill_unusual(row)
 
     def accept(self, token: int) -> bool:
-        """Advance by `token` if it is legal. If it is not, nothing changes."""
+        """Advance by `token` if it is legal. If it is not, nothing changes.
+
+        >>> guide.matcher(md.none()).accept(guide.eos_token_ids[0])
+        True
+        """
         if type(token) is not int or not 0 <= token < 0x7FFFFFFF:
-            token = self._token_id(token)
-        verdict = self._accept(token)
-        if verdict == _ACCEPTED:
-            self._tokens.append(token)
-            return True
+            token = token_id(token, self.engine.vocab_size)
+        try:
+            verdict = self._accept(token)
+            if verdict == _ACCEPTED:
+                self._tokens.append(token)
+                return True
+        except BaseException:  # an interrupt may have come between the state and its history
+            self._replay()
+            raise
         if verdict != _REFUSED:
-            self._token_id(token)
+            token_id(token, self.engine.vocab_size)
         return False
 
     @property
@@ -93,47 +101,64 @@ class Matcher:
             return "end"
         if state[State.DEPTH] or state[State.PHASE] != Phase.MARKUP:
             return "name" if state[State.PHASE] == Phase.NAME else "arguments"
-        return _ROLE_PARTS[self._guide._tables[state[State.NODE] + Markup.ROLE]]
+        return _ROLE_PARTS[self.engine.program.tables[state[State.NODE] + Markup.ROLE]]
+
+    @property
+    def position(self) -> Start:
+        """Where it stands now. Like `engine`, this is for the library's own layers."""
+        return self._start._replace(state=self._state[:])
 
     def forced(self) -> list[int]:
         """The tokens that must come next, as the model's template and tokenizer spell them. Accepts none.
 
         Trailing tokens are held back if the model might rather write a longer token in their place.
+
+        >>> tokenizer.decode(guide.matcher(md.required(max_thinking=0)).forced())[:11]
+        '<tool_call>'
         """
         buffer = np.empty(MOST_FORCED_BYTES, np.uint8)
         ahead = buffer[: forced_bytes(*self._addresses, buffer)].tobytes()
         if not ahead or 0x80 <= ahead[0] < 0xC0:  # within a character there is no text to tokenize
             return []
-        vocabulary, trial = self._guide._vocabulary, self._copy()
+        vocabulary, trial = self.engine.codec.vocabulary, self._copy()
         settled = ahead[: self._settled_length(ahead)]
-        for token in vocabulary.encode(codecs.utf_8_decode(ahead)[0], self._guide._tags):
+        for token in vocabulary.encode(codecs.utf_8_decode(ahead)[0], self.engine.codec.tags):
             spelling = vocabulary.spellings[token]
-            if token >= self._guide.vocab_size or not settled.startswith(spelling) or not trial.accept(token):
+            if token >= self.engine.vocab_size or not settled.startswith(spelling) or not trial.accept(token):
                 break
             settled = settled[len(spelling) :]
         return trial._tokens.tolist()
 
     def rollback(self, count: int) -> None:
-        """Undo the last `count` accepted tokens."""
-        if not hasattr(count, "__index__") or not 0 <= count <= len(self._tokens):
+        """Undo the last `count` accepted tokens.
+
+        >>> matcher = guide.matcher(md.none())
+        >>> _ = matcher.accept(guide.eos_token_ids[0])
+        >>> matcher.rollback(1)
+        >>> matcher.finished
+        False
+        """
+        accepted = len(self._tokens)
+        try:
+            kept = accepted - whole_number("count", count, least=0, most=accepted, takes_bool=True)
+        except MaskdecodeError:
             raise MaskError(
-                f"Cannot roll back {count!r} tokens: this matcher has accepted {len(self._tokens)}."
-            )
-        kept = len(self._tokens) - operator.index(count)
-        del self._tokens[kept:]
-        origin, latest = self._checkpoints[0], self._checkpoints[-1]
-        position, state = checkpoint = latest if latest[0] <= kept else origin
-        self._state[:] = state  # in place: the kernels know its address
-        for at in range(position, kept):
-            if at == kept - CHECKPOINT_LEAD:
-                checkpoint = at, self._state[:]
-            self._accept(self._tokens[at])
-        self._checkpoints = [origin, checkpoint]
+                f"Cannot roll back {count!r} tokens: this matcher has accepted {accepted}."
+            ) from None
+        try:
+            del self._tokens[kept:]
+            self._replay()
+        except BaseException:
+            self._replay()
+            raise
 
     def fork(self) -> Matcher:
-        """An independent matcher in the same state, with the same tokens to roll back."""
+        """An independent matcher in the same state, with the same tokens to roll back.
+
+        >>> beams = [guide.matcher().fork() for _ in range(4)]
+        """
         fork = self._copy()
-        fork._tokens, fork._checkpoints = self._tokens[:], self._checkpoints
+        fork._tokens, fork._checkpoints = self._tokens[:], self._checkpoints[:]
         return fork
 
     __copy__ = fork
@@ -144,18 +169,28 @@ class Matcher:
     def __reduce__(self) -> Any:
         raise TypeError("A matcher cannot be pickled. Store its choice and tokens, and accept them again.")
 
+    def _replay(self) -> None:
+        """Bring the state to where the tokens lead."""
+        checkpoints, state = self._checkpoints, self._state
+        del checkpoints[len(self._tokens) // CHECKPOINT_GAP + 1 :]
+        state[: len(checkpoints[-1])] = checkpoints[-1]  # in place: the kernels know its address
+        for position in range((len(checkpoints) - 1) * CHECKPOINT_GAP, len(self._tokens)):
+            self._accept(self._tokens[position])
+            if (position + 1) % CHECKPOINT_GAP == 0:
+                checkpoints.append(state[: state[State.TOP]])
+
     @property
     def _addresses(self) -> tuple[int, int, int]:
         return (
-            self._guide._context.address,
+            self.engine.context.address,
             self._start.allowed.buffer_info()[0],
             self._state.buffer_info()[0],
         )
 
     def _settled_length(self, ahead: bytes) -> int:
         """Where the first legal token begins that runs past the end of the forced bytes."""
-        index, trial = self._guide._index, self._copy()
-        row = np.empty(self._guide._mask_words, np.int32)
+        index, trial = self.engine.index, self._copy()
+        row = np.empty(self.engine.mask_words, np.int32)
         for offset, byte in enumerate(ahead):
             if len(longer := index.longer_than(ahead[offset:])):
                 trial.fill(row)
@@ -166,18 +201,16 @@ class Matcher:
         return len(ahead)
 
     def _copy(self) -> Matcher:
-        """A matcher that starts where this one stands."""
-        return Matcher(self._guide, self._start._replace(state=self._state[:]), [])
+        return Matcher(self.engine, self.position)
 
-    def _read_prefill(self, prefill: list[int]) -> None:
+    def _read_prefill(self, prefill: Sequence[int]) -> None:
         """What the prompt has written is no thinking of the model's, so the budget starts after it."""
-        state, tables = self._state, self._guide._tables
+        state, tables = self._state, self.engine.program.tables
         budget, state[State.THINKING_LEFT] = state[State.THINKING_LEFT], -1
         state[State.NODE] = self._start.thinking_node
         for position, token in enumerate(prefill):
-            if self._accept(self._token_id(token)) != _ACCEPTED:
-                spellings = self._guide._vocabulary.spellings
-                written = b"".join(spellings[t] for t in prefill[: position + 1] if t < len(spellings))
+            if self._accept(token_id(token, self.engine.vocab_size)) != _ACCEPTED:
+                written = self.engine.codec.vocabulary.spell(prefill[: position + 1])
                 raise ChoiceError(
                     f"The prompt's open turn has {written[-80:].decode(errors='replace')!r}, which "
                     f"{self._start.choice!r} does not allow. Build the prompt with the same choice."
@@ -186,22 +219,11 @@ class Matcher:
         if budget == 0 and self.part == "thinking":
             state[State.NODE] = tables[state[State.NODE] + Markup.HURRIED]
 
-    def _token_id(self, token: Any) -> int:
-        try:
-            if 0 <= (number := operator.index(token)) < self._guide.vocab_size:
-                return number
-        except TypeError:
-            pass
-        raise MaskError(
-            f"{token!r:.60} is not a token id: those run from 0 to {self._guide.vocab_size - 1}. If the "
-            "model's logits are wider, compile with vocab_size=."
-        )
-
     def _hold(self, row: Any) -> bool:
         """Whether the kernel can write straight into `row`."""
         try:
             items = row if type(row) is np.ndarray else row.numpy()
-            address = address_of_row(items, self._guide._mask_words)
+            address = address_of_row(items, self.engine.mask_words)
         except (TypeError, AttributeError, RuntimeError):
             return False
         if address:
@@ -210,13 +232,13 @@ class Matcher:
 
     def _fill_unusual(self, row: Any) -> None:
         """A row that is strided or on a GPU gets a copy. Anything else is wrong."""
-        mask = np.empty(self._guide._mask_words, np.int32)
+        mask = np.empty(self.engine.mask_words, np.int32)
         shape, is_array = tuple(getattr(row, "shape", ())), isinstance(row, np.ndarray)
         if shape != mask.shape or type_name(row) != "int32" or (is_array and not row.flags.writeable):
             given = f"{type_name(row)} of shape {shape}" if shape else type_name(row)
             raise MaskError(
                 f"A mask row is a writable int32 array or tensor of shape {mask.shape}, for "
-                f"{self._guide.vocab_size:,} tokens, not {given}. If the model's logits are wider than the "
+                f"{self.engine.vocab_size:,} tokens, not {given}. If the model's logits are wider than the "
                 "tokenizer, compile with vocab_size=."
             )
         self._fill(mask.ctypes.data)

@@ -47,6 +47,7 @@ def _shared_values() -> dict[Subschema, Value]:
 
 _SHARED = _shared_values()
 ANY_VALUE = _SHARED[ANYTHING]
+SHARED_VALUES = tuple(_SHARED.values())
 
 
 def normalise(

@@ -13,7 +13,7 @@ import regress
 from maskdecode.errors import LimitError
 from maskdecode.schema.automata import accepts
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
-from maskdecode.schema.normal import normalise, read_document
+from maskdecode.schema.normal import read_document
 from maskdecode.schema.references import pointer
 from maskdecode.schema.scalars import admits, exact, pattern_language
 from maskdecode.schema.shapes import Array, Object, Value
@@ -34,9 +34,9 @@ _verdicts: ContextVar[dict[tuple[str, int], tuple[Any, str | None]]] = ContextVa
 class Validator:
     """Reads the schema exactly as the mask does, and has `jsonschema` apply it. Safe to share."""
 
-    def __init__(self, parameters: Any, undeclared_keys: str = "forbid") -> None:
-        self._parameters = parameters
-        self._closing = undeclared_keys == "forbid"
+    def __init__(self, parameters: Any, closed_root: Value | None) -> None:
+        """`closed_root` is the schema's normal form, if undeclared keys are forbidden."""
+        self._parameters, self._root = parameters, closed_root
 
     def errors(self, arguments: Any) -> list[str]:
         """What is wrong with `arguments`, each with its JSON pointer; nothing if they are valid."""
@@ -50,7 +50,7 @@ class Validator:
         finally:
             _verdicts.reset(token)
         found = [(_pointer(error.absolute_path), error.message) for error in errors]
-        if self._closing:
+        if self._root:
             explained = {
                 _pointer(error.absolute_path)
                 for error in errors
@@ -66,10 +66,6 @@ class Validator:
     def _checker(self) -> Any:
         document = read_document("", self._parameters)
         return _checker_class()(_as_draft_2020(document.at(document.raw, "")))
-
-    @cached_property
-    def _root(self) -> Value:
-        return normalise("", self._parameters)[0]
 
 
 def _pointer(steps: Any) -> str:

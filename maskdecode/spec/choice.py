@@ -1,12 +1,12 @@
 """What a turn may do: the modes, and which tools each leaves open."""
 
 import difflib
-import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from maskdecode.errors import ChoiceError
+from maskdecode.spec.checks import whole_number
 
 Mode = Literal["auto", "required", "specified", "none"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -187,13 +187,11 @@ def _patterns(given: Any) -> tuple[str, ...]:
 
 
 def _count(keyword: str, value: Any, least: int) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= MAX_COUNT:
-        raise ChoiceError(
-            f"{keyword} is {value!r}: pass a whole number from {least} to {MAX_COUNT:,}, or None."
-        )
-    return operator.index(value)
+    return (
+        None
+        if value is None
+        else whole_number(keyword, value, least=least, most=MAX_COUNT, error=ChoiceError)
+    )
 
 
 def _named(reference: Any) -> str:

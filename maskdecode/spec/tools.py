@@ -1,6 +1,7 @@
 """Tool definitions, read from each of the shapes that users have them in."""
 
 import inspect
+import marshal
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from enum import Enum
 from typing import Any, get_type_hints
 
 from maskdecode.errors import LimitError, ToolError
+from maskdecode.spec.recent import Recent
 
 MAX_TOOLS = 50_000
 MAX_NAME_LENGTH = 1_024
@@ -38,15 +40,15 @@ class Tool:
     parameters: Any = field(hash=False)
 
 
-def read_tools(tools: Any) -> tuple[Tool, ...]:
-    """Reads a list of tools, an MCP `tools/list` result or a single tool. The input is left as it is."""
+def read_tools(tools: Any, behind: tuple[Tool, ...] = ()) -> tuple[Tool, ...]:
+    """Reads a list of tools, an MCP `tools/list` result or a single tool, and appends them to `behind`."""
     if isinstance(tools, str | bytes | os.PathLike):
         raise ToolError("The tools are a string or a path. Load the JSON first, and pass the list it holds.")
-    found: dict[str, Tool] = {}
-    for position, entry in enumerate(_entries(tools)):
+    found = {tool.name: tool for tool in behind}
+    for position, entry in enumerate(_entries(tools), len(behind)):
         if position >= MAX_TOOLS:
             raise LimitError(f"A catalog holds at most {MAX_TOOLS:,} tools. Split it into several guides.")
-        tool = _read_tool(entry, f"tools[{position}]")
+        tool = _recall_or_read(entry, f"tools[{position}]")
         if tool.name in found:
             raise ToolError(
                 f"tools[{list(found).index(tool.name)}] and tools[{position}] are both named {tool.name!r}. "
@@ -54,6 +56,23 @@ def read_tools(tools: Any) -> tuple[Tool, ...]:
             )
         found[tool.name] = tool
     return tuple(found.values())
+
+
+_READ: Recent[bytes, bytes] = Recent(8 << 20)
+"""Marshalled plain definitions, and the fields of their tools. Agents send them with each request."""
+
+
+def _recall_or_read(entry: Any, where: str) -> Tool:
+    try:
+        given = marshal.dumps(entry)
+    except ValueError:  # it holds more than plain data
+        return _read_tool(entry, where)
+    if fields := _READ.get(given):
+        return Tool(*marshal.loads(fields))
+    tool = _read_tool(entry, where)
+    fields = marshal.dumps((tool.name, tool.description, tool.parameters))
+    _READ.put(given, fields, len(given) + len(fields))
+    return tool
 
 
 def _entries(tools: Any) -> Iterator[Any]:
@@ -66,8 +85,9 @@ def _entries(tools: Any) -> Iterator[Any]:
 
 def _listing(entry: Any) -> Any:
     """The `tools` of `entry`, unless that is only a field of one tool."""
-    if isinstance(entry, Mapping):
-        return None if any(key in entry for key in ("function", *_SCHEMA_KEYS)) else entry.get("tools")
+    if isinstance(entry, dict | Mapping):
+        is_tool = "tools" not in entry or any(key in entry for key in ("function", *_SCHEMA_KEYS))
+        return None if is_tool else entry["tools"]
     return None if isinstance(entry, type) else getattr(entry, "tools", None)
 
 
@@ -233,7 +253,7 @@ def _json_copy(schema: Any, where: str) -> Any:
         for key, item in value.items():
             if not isinstance(key, str):
                 raise ToolError(f"The schema of {where} has the key {key!r:.60}. JSON keys are strings.")
-            members[key] = item if type(item) in _SCALARS else copy(item, depth + 1)
+            members[str.__str__(key)] = item if type(item) in _SCALARS else copy(item, depth + 1)
         return members
 
     return copy(schema, 1)
@@ -242,6 +262,9 @@ def _json_copy(schema: Any, where: str) -> Any:
 def _json_scalar(value: Any, where: str) -> Any:
     if isinstance(value, Enum):
         value = value.value
-    if not isinstance(value, str | int | float | None):
-        raise ToolError(f"The schema of {where} holds {value!r:.60}, which is not JSON. Use JSON values.")
-    return value
+    if type(value) in _SCALARS:
+        return value
+    for kind, plain in ((str, str.__str__), (int, int), (float, float)):
+        if isinstance(value, kind):
+            return plain(value)
+    raise ToolError(f"The schema of {where} holds {value!r:.60}, which is not JSON. Use JSON values.")

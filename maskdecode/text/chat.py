@@ -11,16 +11,14 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from maskdecode.errors import MaskdecodeError, TokenizerError
-from maskdecode.formats import ID_CHARACTER, THINK_CLOSE, THINK_OPEN, Format
+from maskdecode.formats import ID_CHARACTER, THINK_CLOSE, THINK_OPEN, Format, written_name
 from maskdecode.spec.tools import Tool
-from maskdecode.text.turns import written_name
-from maskdecode.tokens.vocabulary import Vocabulary, tokenizer_name
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
+from maskdecode.text.codec import Codec
+from maskdecode.tokens.template import ChatTemplate
+from maskdecode.tokens.vocabulary import Vocabulary
 
 Message = dict[str, Any]
 
@@ -40,15 +38,15 @@ To call a tool, write its name and arguments like this:
 {example}"""
 
 
-def render(guide: Guide, messages: Any, tools: Iterable[Tool] | None = None, /, **options: Any) -> str:
+def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, **options: Any) -> str:
     """The chat template's text, for `encode_rendered`. `tools` are the guide's unless given.
 
     `options` go to the template, `add_generation_prompt` among them.
     """
-    tokenizer, vocabulary = guide.tokenizer, guide._vocabulary
-    if not (options.get("chat_template") or tokenizer.chat_template):
+    template, vocabulary = codec.template, codec.vocabulary
+    if not (options.get("chat_template") or template.source):
         raise TokenizerError(
-            f"{tokenizer_name(tokenizer)} has no chat template. Use an instruction-tuned model's tokenizer, "
+            f"{template.owner} has no chat template. Use an instruction-tuned model's tokenizer, "
             "set `tokenizer.chat_template`, or write the prompt yourself: the processor needs no template."
         )
     if fixed := [option for option in _FIXED_OPTIONS if option in options]:
@@ -56,18 +54,18 @@ def render(guide: Guide, messages: Any, tools: Iterable[Tool] | None = None, /, 
     options = {
         key: value if key == "chat_template" else _shield(value, vocabulary) for key, value in options.items()
     }
-    history = [_shield_message(message, guide) for message in _read_messages(messages)]
+    history = [_shield_message(message, codec) for message in _read_messages(messages)]
     definitions = _shield(
-        [_definition(tool) for tool in (guide.tools if tools is None else tools)], vocabulary
+        [_definition(tool) for tool in (codec.program.tools if tools is None else tools)], vocabulary
     )
-    if _writes_tools(tokenizer, options):
-        return _apply_template(tokenizer, history, definitions, options)
-    return _apply_template(tokenizer, _with_tools_as_text(history, definitions, guide._wire), [], options)
+    if _writes_tools(template, options):
+        return _apply_template(template, history, definitions, options)
+    return _apply_template(template, _with_tools_as_text(history, definitions, codec.wire), [], options)
 
 
-def encode_rendered(guide: Guide, text: str, *, first: bool = True) -> list[int]:
+def encode_rendered(codec: Codec, text: str, *, first: bool = True) -> list[int]:
     """The ids of what `render` returned, or of a part of it. `first`: this part starts the sequence."""
-    vocabulary = guide._vocabulary
+    vocabulary = codec.vocabulary
     pieces = vocabulary.markup_pattern.split(text)
     pieces[::2] = map(unshield, pieces[::2])
     return vocabulary.encode_template(pieces, first=first)
@@ -91,12 +89,12 @@ def _shield(value: Any, vocabulary: Vocabulary, keep: Collection[str] = ()) -> A
     return value
 
 
-def _shield_message(message: Message, guide: Guide) -> Message:
-    vocabulary, content = guide._vocabulary, message["content"]
+def _shield_message(message: Message, codec: Codec) -> Message:
+    vocabulary, content = codec.vocabulary, message["content"]
     if message["role"] == "tool" and _RESULT_CLOSE not in vocabulary.markup:
         # Where the wrapper is plain text too, no choice of tokens tells the two apart. JSON's escape does.
         content = content.replace(_RESULT_CLOSE, _RESULT_CLOSE.replace("/", "\\/"))
-    own_tags = (*guide._wire.tags, THINK_OPEN, THINK_CLOSE) if message["role"] == "assistant" else ()
+    own_tags = (*codec.wire.tags, THINK_OPEN, THINK_CLOSE) if message["role"] == "assistant" else ()
     return _shield(message | {"content": ""}, vocabulary) | {
         "content": _shield(content, vocabulary, own_tags)
     }
@@ -108,23 +106,23 @@ def _definition(tool: Tool) -> dict[str, Any]:
 
 
 def _apply_template(
-    tokenizer: Any, messages: list[Message], tools: list[Any], options: dict[str, Any]
+    template: ChatTemplate, messages: list[Message], tools: list[Any], options: dict[str, Any]
 ) -> str:
     from jinja2 import TemplateError
 
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
+        return template.render(messages, tools or None, **options)
     except (TemplateError, TypeError, ValueError) as error:
         raise MaskdecodeError(
-            f"The chat template of {tokenizer_name(tokenizer)} failed: {unshield(str(error))}. "
+            f"The chat template of {template.owner} failed: {unshield(str(error))}. "
             "Change the messages or options to suit it."
         ) from error
 
 
-def _writes_tools(tokenizer: Any, options: dict[str, Any]) -> bool:
+def _writes_tools(template: ChatTemplate, options: dict[str, Any]) -> bool:
     probe = _definition(Tool(_SHIELD, "?", {"type": "object", "properties": {}}))
     options = options | {"continue_final_message": False}
-    return _SHIELD in _apply_template(tokenizer, [{"role": "user", "content": "?"}], [probe], options)
+    return _SHIELD in _apply_template(template, [{"role": "user", "content": "?"}], [probe], options)
 
 
 # Messages, in the shape that chat templates expect

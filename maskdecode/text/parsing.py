@@ -10,7 +10,7 @@ import string
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from maskdecode.formats import ID_MEMBER, THINK_CLOSE, THINK_OPEN, XmlArguments
 from maskdecode.schema.shapes import Object
@@ -22,11 +22,9 @@ from maskdecode.text.arguments import (
     type_raw_values,
     without_duplicates,
 )
+from maskdecode.text.codec import Codec
 from maskdecode.text.scanner import WHITESPACE, Scanner, Stopped, Unexpected, Waiting
 from maskdecode.text.turns import last_turn
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
 
 Delta = dict[str, Any]
 """The `delta` of an OpenAI chat completion chunk."""
@@ -34,10 +32,10 @@ Delta = dict[str, Any]
 ID_LENGTH = 9  # the one shape of id that every format's template takes
 
 
-def parse(guide: Guide, ids_or_text: Any) -> Reply:
+def parse(codec: Codec, ids_or_text: Any) -> Reply:
     """The last assistant turn of a sequence of token ids, or of a text."""
-    turn, ended = last_turn(guide, ids_or_text)
-    parser = TurnParser(guide)
+    turn, ended = last_turn(codec, ids_or_text)
+    parser = TurnParser(codec)
     parser.feed(turn)
     # Decoding usually drops the end token, so a text that lacks one is not truncated for that alone.
     return parser.close(ended=ended, needs_end=not isinstance(ids_or_text, str))
@@ -79,9 +77,9 @@ class _Draft:
 class TurnParser:
     """Feed it the bytes of one turn, then close it. `deltas` grows as it reads; the owner may empty it."""
 
-    def __init__(self, guide: Guide) -> None:
+    def __init__(self, codec: Codec) -> None:
         self.deltas: list[Delta] = []
-        self._guide, self._wire = guide, guide._wire
+        self._vocabulary, self._wire, self._tools = codec.vocabulary, codec.wire, codec.program.fragments
         self._source = Scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text = _Prose("content", WHITESPACE, self.deltas)
@@ -111,10 +109,10 @@ class TurnParser:
 
     def _turn(self) -> Waiting[None]:
         try:
-            if self._guide._vocabulary.adds_space:
+            if self._vocabulary.adds_space:
                 yield from self._source.accept(" ")
             indent = yield from self._source.whitespace()
-            if self._guide._vocabulary.thinks and (yield from self._source.accept(THINK_OPEN)):
+            if self._vocabulary.thinks and (yield from self._source.accept(THINK_OPEN)):
                 yield from self._think_block()
                 indent = re.sub(r"\A\n\n?", "", (yield from self._source.whitespace()))
             self._text.add(indent)
@@ -191,8 +189,8 @@ class TurnParser:
             if errors:
                 raise Unexpected("a tool name")
         else:
-            name = yield from self._word(self._wire.middle, self._guide._roots)
-            name = name if name in self._guide._roots else name.strip()
+            name = yield from self._word(self._wire.middle, self._tools)
+            name = name if name in self._tools else name.strip()
         self._draft.name = name
         # Clients want the id in a call's first delta, so an id that comes last delays that delta.
         if not self._id_member:
@@ -224,7 +222,7 @@ class TurnParser:
     def _xml_arguments(self, xml: XmlArguments) -> Waiting[None]:
         """Strings are sent as they come. Other values wait: their type can depend on the whole call."""
         source, draft = self._source, self._draft
-        root = self._guide._roots[draft.name].shapes if draft.name in self._guide._roots else []
+        root = tool.root.shapes if (tool := self._tools.get(draft.name or "")) else []
         alternatives = [shape for shape in root if isinstance(shape, Object)]
         declared = {key for alternative in alternatives for key in alternative.properties}
         pairs: list[tuple[str, str]] = []
@@ -309,7 +307,7 @@ class TurnParser:
         if not draft.announced:
             self._announce()
         name = draft.name or ""
-        if draft.name is not None and name not in self._guide._roots:
+        if draft.name is not None and name not in self._tools:
             draft.errors.append(f"there is no tool named {_excerpt(name)}")
         elif draft.arguments is not None:
             draft.errors += self._schema_errors(name, draft.arguments)
@@ -317,7 +315,7 @@ class TurnParser:
 
     def _schema_errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
         try:
-            return self._guide._validator(name).errors(arguments)
+            return self._tools[name].validator.errors(arguments)
         except RecursionError:
             return ["the arguments are nested too deeply"]
 

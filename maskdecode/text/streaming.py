@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from maskdecode.errors import MaskdecodeError, MaskError
+from maskdecode.errors import MaskdecodeError
+from maskdecode.spec.checks import token_ids
 from maskdecode.spec.reply import Reply
+from maskdecode.text.codec import Codec
 from maskdecode.text.parsing import Delta, TurnParser
 from maskdecode.text.turns import open_turn
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
 
 
 class Stream:
     """One turn, read token by token. `after` is the prompt, whose prefill or think block begins the turn."""
 
-    def __init__(self, guide: Guide, *, after: Any = None) -> None:
-        self._guide = guide
-        self._parser = TurnParser(guide)
+    def __init__(self, codec: Codec, *, after: Any = None) -> None:
+        self._codec = codec
+        self._parser = TurnParser(codec)
         self._reply: Reply | None = None
         if after is not None:
-            self._read(open_turn(guide, after))
+            self._read(open_turn(codec, after))
 
     def feed(self, tokens: int | Iterable[int]) -> list[Delta]:
         """The OpenAI-style deltas that these tokens settle. Tokens behind the turn's end are ignored."""
-        self._read(self._checked(tokens))
+        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        self._read(
+            token_ids(
+                "A stream", tokens if isinstance(tokens, Iterable) else [tokens], self._codec.vocab_size
+            )
+        )
         return self._take_deltas()
 
     def finish(self) -> list[Delta]:
@@ -43,27 +46,11 @@ class Stream:
             raise MaskdecodeError("The turn is still open: feed its end token, or call finish(), first.")
         return self._reply
 
-    def _checked(self, tokens: Any) -> list[int]:
-        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        try:
-            ids = [operator.index(token) for token in (tokens if isinstance(tokens, Iterable) else [tokens])]
-        except TypeError:
-            raise MaskError(
-                "A stream reads one sequence: feed it a token id or a flat list of ids."
-            ) from None
-        for token in ids:
-            if not 0 <= token < self._guide.vocab_size:
-                raise MaskError(
-                    f"Token id {token} is out of range: ids run from 0 to {self._guide.vocab_size - 1}."
-                )
-        return ids
-
     def _read(self, ids: list[int]) -> None:
         if self._reply is not None:
             return
-        spellings = self._guide._vocabulary.spellings
-        end = next((at for at, token in enumerate(ids) if token in self._guide.eos_token_ids), None)
-        self._parser.feed(b"".join(spellings[token] for token in ids[:end] if token < len(spellings)))
+        end = next((at for at, token in enumerate(ids) if token in self._codec.end_ids), None)
+        self._parser.feed(self._codec.vocabulary.spell(ids[:end]))
         if end is not None:
             self._reply = self._parser.close(ended=True)
 

@@ -42,6 +42,7 @@ class TokenIndex:
         self._text = self._sorted[self._is_text[self._sorted]]
         self._twins = np.full(len(spellings), -1, np.int32)
         self.lexicon = lru_cache(maxsize=16)(self._lexicon)
+        self.spell = lru_cache(maxsize=1 << 15)(self._spell)
         singles = self._text[self._lengths[self._text] == 1].tolist()
         self.byte_tokens = {spellings[token][0]: token for token in singles}
         self._warn_of_missing_bytes()
@@ -52,6 +53,15 @@ class TokenIndex:
         first = bisect_right(self._sorted, prefix, key=spell)
         end = bisect_left(self._sorted, True, first, key=lambda token: not spell(token).startswith(prefix))
         return self._sorted[first:end]
+
+    def _spell(self, text: bytes) -> tuple[tuple[int, ...], bool]:
+        """The tokens that spell `text`, and whether any token starts with it."""
+        spell = self._spellings.__getitem__
+        first = end = bisect_left(self._sorted, text, key=spell)
+        while end < len(self._sorted) and spell(self._sorted[end]) == text:
+            end += 1
+        starts_one = first < len(self._sorted) and spell(self._sorted[first]).startswith(text)
+        return tuple(self._sorted[first:end].tolist()), starts_one
 
     def _lexicon(self, reading: Reading) -> Lexicon:
         tags = [token for token in reading.tag_ids - set(reading.end_ids) if token < len(self._spellings)]

@@ -43,6 +43,7 @@ class Vocabulary:
     spellings: list[bytes]  # by id; empty where an id has no token
     control: frozenset[int]  # role, padding and end tokens: never text
     end_ids: tuple[int, ...]  # the default end-of-turn ids
+    pad_id: int | None
     markup: dict[str, int]  # by text: the control tokens, and tags such as <tool_call> and <think>
     _added: dict[str, Any]  # by text: (id, AddedToken) of each added token
     _dummy_space: DummySpace
@@ -55,6 +56,11 @@ class Vocabulary:
         return self._dummy_space != "never"
 
     @property
+    def own_size(self) -> int:
+        """How many tokens every model has. It may lack some of the added ones."""
+        return len(self.spellings) - len(self._added)
+
+    @property
     def thinks(self) -> bool:
         return THINK_OPEN in self.markup and THINK_CLOSE in self.markup
 
@@ -62,6 +68,11 @@ class Vocabulary:
     def markup_pattern(self) -> re.Pattern[str]:
         """Finds the text of any markup token, as its one group."""
         return any_of(self.markup)
+
+    def spell(self, ids: Iterable[int]) -> bytes:
+        """Logits may be wider than the vocabulary. An id past its end spells nothing."""
+        spellings = self.spellings
+        return b"".join([spellings[token] for token in ids if token < len(spellings)])
 
     def encode(self, text: str, tags: Collection[str] = ()) -> list[int]:
         """The tokenizer's own spelling of `text` in mid-sequence. Only `tags` become markup tokens.
@@ -207,7 +218,16 @@ def _read(tokenizer: Any, backend: Any) -> Vocabulary:
     ends = (control.get(text) for text in (tokenizer.eos_token, *_END_OF_TURN))
     end_ids = tuple(dict.fromkeys(index for index in ends if index is not None))
     plain, dummy_space = _plain_tokenizer(backend, is_byte_level)
-    return Vocabulary(spellings, frozenset(control.values()), end_ids, markup, added, dummy_space, plain)
+    return Vocabulary(
+        spellings,
+        frozenset(control.values()),
+        end_ids,
+        tokenizer.pad_token_id,
+        markup,
+        added,
+        dummy_space,
+        plain,
+    )
 
 
 def _is_byte_level(tokenizer: Any, backend: Any) -> bool:

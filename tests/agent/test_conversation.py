@@ -339,7 +339,7 @@ def test_misuse_names_the_fix(scripted, tmp_path):
     ("options", "message"),
     [
         ({"guide": TOOLS}, "not a guide"),
-        ({"seed": "1"}, "seed must be"),
+        ({"seed": "1"}, "seed takes"),
         ({"variation": True}, r"Variation\(seed\)"),
         ({"template_options": "enable_thinking"}, "is a dict"),
     ],

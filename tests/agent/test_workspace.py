@@ -52,8 +52,8 @@ def test_reading_stays_inside_the_folder(tmp_path):
         (("a\0",), "not a path"),
         ((1,), "not a path"),
         (("image.png",), "not UTF-8"),
-        (("result-1.txt", -1), "start must be"),
-        (("result-1.txt", 0, 0), "length must be"),
+        (("result-1.txt", -1), "start takes"),
+        (("result-1.txt", 0, 0), "length takes"),
         (("result-1.txt", 99), "only 5 characters"),
     ],
 )

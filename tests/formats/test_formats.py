@@ -86,12 +86,12 @@ def test_whatever_its_masks_allow_is_parsed_as_valid_calls(comparison):
         assert reply.calls and not reply.text and not reply.truncated, turn
         assert all(call.name in guide.allowed(choice) and not call.errors for call in reply.calls), turn
         most = max(most, len(reply.calls))
-    assert (most > 1) == (guide._wire.separator is not None)
+    assert (most > 1) == (guide.engine.codec.wire.separator is not None)
 
 
 def test_its_prompts_write_calls_that_the_mask_and_the_parser_take_back(comparison):
     guide = comparison.guide
-    calls = [md.Call(*call, id="") for call in (CALLS if guide._wire.separator else CALLS[1:2])]
+    calls = [md.Call(*call, id="") for call in (CALLS if guide.engine.codec.wire.separator else CALLS[1:2])]
     asked = [{"role": "user", "content": "Hi"}]
     answered = guide.prompt([*asked, md.Reply(calls=calls).to_message()], add_generation_prompt=False)
     assert guide.parse(answered).calls == calls
@@ -100,7 +100,9 @@ def test_its_prompts_write_calls_that_the_mask_and_the_parser_take_back(comparis
 
     choice = md.specified("browser_*", max_thinking=0)
     prefill = spell(guide, guide.prompt(asked, choice)[len(guide.prompt(asked)) :]).decode()
-    assert prefill.startswith(guide._wire.opening) and guide.prefill(choice).text.startswith(prefill)
+    assert prefill.startswith(guide.engine.codec.wire.opening) and guide.prefill(choice).text.startswith(
+        prefill
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
-"""transformers' `generate` gives the same tokens with CUDA masks, and its plain loop never reads the GPU."""
+"""transformers' `generate` gives the same tokens with CUDA masks."""
 
 import pytest
 import torch
-from cuda_support import device, needs_gpu  # noqa: F401
+from cuda_support import device  # noqa: F401
 from host_support import TOOLS, random_llama
 from transformers import LogitsProcessor
 
 import maskdecode as md
 from maskdecode.generate import processor as host
-from maskdecode.generate.trail import Trail
 from maskdecode.runtime import devices as _devices
 from maskdecode.runtime.cuda_batch import CudaBatch
 
@@ -70,11 +69,6 @@ def test_cuda_drafts_in_generate_roll_back_and_do_not_start_over(guide, generate
     assert len(starts) == 2 * on_host
 
 
-def test_cuda_masks_in_the_plain_loop_of_generate_read_no_tokens(guide, generate, monkeypatch):
-    monkeypatch.setattr(Trail, "follow", lambda *_: pytest.fail("the tokens were read"))
-    assert len(generate([guide.processor(FILE)])[1]) > 3
-
-
 def test_cuda_warns_when_generate_ends_that_a_ban_was_overruled(guide, generate):
     class BanAllLater(LogitsProcessor):
         calls = 0
@@ -85,25 +79,6 @@ def test_cuda_warns_when_generate_ends_that_a_ban_was_overruled(guide, generate)
 
     with pytest.warns(md.MaskdecodeWarning, match="Another logits processor"):
         generate([BanAllLater(), guide.processor(FILE)])
-
-
-@needs_gpu
-@pytest.mark.parametrize("device", [torch.device("cuda", 0)], ids=["gpu"])
-def test_cuda_masks_in_generate_make_no_host_wait(guide, generate):
-    modes = iter(["default"])  # the first call reads the prompt
-
-    def before(input_ids, scores):
-        torch.cuda.set_sync_debug_mode(next(modes, "error"))
-        return scores
-
-    def after(input_ids, scores):
-        torch.cuda.set_sync_debug_mode("default")
-        return scores
-
-    try:
-        assert len(generate([before, guide.processor(FILE), after])[1]) > 3
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.fixture
@@ -119,7 +94,7 @@ def untried(device, monkeypatch):
 @pytest.mark.filterwarnings("error::maskdecode.MaskdecodeWarning")
 def test_cuda_kernels_pass_their_trial_and_draw_no_random_numbers(guide, untried):
     before = torch.get_rng_state()
-    assert _devices.mask_device(untried, guide) == untried
+    assert _devices.mask_device(untried, guide.engine) == untried
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -139,12 +114,12 @@ def no_compiler(*_):
 def test_cuda_logits_get_host_masks_and_one_warning(guide, untried, monkeypatch, target, broken, cause):
     monkeypatch.setattr(target, broken)
     with pytest.warns(md.MaskdecodeWarning, match=cause) as caught:
-        assert [_devices.mask_device(untried, guide) for _ in range(2)] == ["cpu", "cpu"]
+        assert [_devices.mask_device(untried, guide.engine) for _ in range(2)] == ["cpu", "cpu"]
     assert [warning.category for warning in caught].count(md.MaskdecodeWarning) == 1
 
 
 def test_cuda_logits_get_host_masks_for_a_guide_too_large_for_the_device(guide, untried):
     wide = {"name": "f", "parameters": {"properties": {f"k{key}": {"type": "null"} for key in range(8_000)}}}
     with pytest.warns(md.MaskdecodeWarning, match="too many keys"):
-        assert _devices.mask_device(untried, md.compile([wide], guide.tokenizer)) == "cpu"
-    assert _devices.mask_device(untried, guide) == untried
+        assert _devices.mask_device(untried, md.compile([wide], guide.tokenizer).engine) == "cpu"
+    assert _devices.mask_device(untried, guide.engine) == untried

@@ -30,7 +30,7 @@ def guide(tiny_tokenizer):
 def any_path(request, monkeypatch):
     if request.param == "three threads":
         monkeypatch.setattr(cpu_batch, "SCORES_PER_THREAD", 1)
-        monkeypatch.setattr(cpu_batch, "_thread_count", lambda: 3)
+        monkeypatch.setattr(cpu_batch, "thread_count", lambda: 3)
     elif request.param == "another device":
         monkeypatch.setattr(cpu_batch, "is_on_cpu", lambda logits: False)
 

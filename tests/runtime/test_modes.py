@@ -61,7 +61,7 @@ def test_a_turn_goes_on_from_its_prompt(guide):
         prefill = spell(guide, asked[len(base) :]).replace(b" ", b"")
         assert guide.prefill(choice).text.encode().replace(b" ", b"").startswith(prefill)
         if choice.mode == "specified":
-            assert prefill.startswith(guide._wire.opening.encode()[:-1]), choice
+            assert prefill.startswith(guide.engine.codec.wire.opening.encode()[:-1]), choice
 
         ids = list(walk(guide, guide.matcher(choice, after=asked), rng))
         reply, turn = guide.parse(asked + ids), spell(guide, asked[len(base) :] + ids)

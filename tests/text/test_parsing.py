@@ -80,8 +80,8 @@ def test_llama3_reads_a_call_only_where_the_mask_would(guides):
 def test_every_cut_is_reported_and_keeps_the_complete_calls(guides, format):
     guide, calls = guides[format], several(format, [CALLS[2], CALLS[0]])
     ids = list(written(format, calls).encode())
-    first_ends = len(written(format, calls[:1]).encode()) - len(guide._wire.closing)
-    last_ends = len(ids) - len(guide._wire.closing)
+    first_ends = len(written(format, calls[:1]).encode()) - len(guide.engine.codec.wire.closing)
+    last_ends = len(ids) - len(guide.engine.codec.wire.closing)
     for cut in range(1, len(ids) + 1):
         reply = assert_stream_agrees(guide, ids[:cut], 5)
         assert reply.truncated

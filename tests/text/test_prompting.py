@@ -10,6 +10,7 @@ from maskdecode.errors import ChoiceError, MaskdecodeError, MaskdecodeWarning, T
 from maskdecode.formats import FORMATS
 from maskdecode.text.prompting import warn_of_other_format
 from maskdecode.text.turns import open_turn
+from maskdecode.tokens.template import ChatTemplate
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
 TOOLS = [
@@ -35,7 +36,7 @@ def history(arguments, result="4", request="Open é.txt"):
 
 
 def spell(guide, ids):
-    return b"".join(guide._vocabulary.spellings[token] for token in ids).decode()
+    return b"".join(guide.engine.codec.vocabulary.spellings[token] for token in ids).decode()
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,7 @@ def test_each_formats_prompt_holds_its_prefill_and_its_history(wire, text):
     guide, choice = md.compile(TOOLS, tokenizer, format=wire), md.specified("browser_*")
     assert guide.prefill(choice).text == text
     ids = guide.prompt(ASK, choice)
-    assert spell(guide, open_turn(guide, ids)) == text.removesuffix("_")  # "_open" is a token
+    assert spell(guide, open_turn(guide.engine.codec, ids)) == text.removesuffix("_")  # "_open" is a token
     assert guide.matcher(choice, after=ids).accept(tokenizer.convert_tokens_to_ids("_open"))
 
     arguments = {"path": 'a "b"\n'}
@@ -112,7 +113,7 @@ def test_a_prefill_is_added_only_where_no_thinking_can_follow(qwen_tokenizer):
     guide = md.compile(TOOLS, qwen_tokenizer)
 
     def turn(choice, **options):
-        return spell(guide, open_turn(guide, guide.prompt(ASK, choice, **options)))
+        return spell(guide, open_turn(guide.engine.codec, guide.prompt(ASK, choice, **options)))
 
     assert turn(md.required()) == ""
     assert turn(md.required(max_thinking=0)) == "<tool_call>\n"
@@ -123,7 +124,7 @@ def test_a_prefill_is_added_only_where_no_thinking_can_follow(qwen_tokenizer):
 def test_a_template_that_opens_the_think_block_gets_no_prefill(guide):
     template = CHAT_TEMPLATE + "{{ '<think>\n' }}"
     ids = guide.prompt(ASK, md.required(), chat_template=template)
-    assert spell(guide, open_turn(guide, ids)) == "<think>\n"
+    assert spell(guide, open_turn(guide.engine.codec, ids)) == "<think>\n"
 
 
 def test_a_template_that_ignores_tools_gets_them_as_text(smol_tokenizer):
@@ -169,7 +170,7 @@ def test_openai_messages_render_as_the_template_expects_and_are_left_alone(guide
 def test_an_assistants_own_tags_stay_tags(guide):
     messages = [*ASK, {"role": "assistant", "content": "<think>Hm</think><|im_end|>So"}]
     ids = guide.prompt(messages, md.required(), continue_final_message=True)
-    pieces = guide.tokenizer.convert_ids_to_tokens(open_turn(guide, ids))
+    pieces = guide.tokenizer.convert_ids_to_tokens(open_turn(guide.engine.codec, ids))
     assert pieces == ["<think>", *"Hm", "</think>", *"<|im_end|>So"]
 
 
@@ -231,6 +232,6 @@ def test_the_warning_names_the_templates_format(template, written):
     for wire in FORMATS.values():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MaskdecodeWarning)
-            warn_of_other_format(tokenizer, wire)
+            warn_of_other_format(ChatTemplate(tokenizer), wire)
         expected = [] if written in (None, wire.name) else [f"format={written!r}."]
         assert [str(warning.message).split()[-1] for warning in caught] == expected

@@ -10,7 +10,6 @@ import json
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from maskdecode.runtime.finishing.automata import characters, distances, edges, plainness, way_to_leaf
 from maskdecode.runtime.finishing.stepper import Snapshot, Stepper, words_of
@@ -34,9 +33,6 @@ from maskdecode_kernels.layout import (
 )
 from maskdecode_kernels.lexemes import matched_shapes
 
-if TYPE_CHECKING:
-    from maskdecode.runtime.matcher import Matcher
-
 Move = tuple[bytes, Snapshot]
 
 ALTERNATIVES = 3
@@ -59,8 +55,8 @@ _CONTINUATIONS = _each(range(0x80, 0xC0))
 
 
 class Moves:
-    def __init__(self, matcher: Matcher) -> None:
-        self.stepper = Stepper(matcher)
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper = stepper
         self._tables = self.stepper.tables
         self._markup_distances: dict[int, int] = {}
         self._lexeme_distances: dict[tuple[int, int], dict[int, int]] = {}

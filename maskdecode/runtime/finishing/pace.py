@@ -7,7 +7,6 @@ if a route fits behind it, and the witness's own next token always is. So the tu
 from __future__ import annotations
 
 import copy
-import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from maskdecode.errors import BudgetError
 from maskdecode.runtime.finishing.automata import edges
 from maskdecode.runtime.finishing.routes import Route, Routes
 from maskdecode.runtime.finishing.stepper import Snapshot, snapshot_of, words_of
+from maskdecode.spec.checks import token_id, whole_number
 from maskdecode_kernels.layout import NO_TOKEN, UNBOUNDED, Lexeme, Markup, Phase, Slice, State
 from maskdecode_kernels.lookahead import slice_of
 
@@ -46,16 +46,16 @@ class Squeeze(NamedTuple):
     overruled: bool = False  # another processor had banned all that fits
 
 
-class Verdict(NamedTuple):
+class Shortening(NamedTuple):
     """Whether the budget has changed a turn, as far as its scores and tokens can tell."""
 
     cut_short: bool = False
     is_sampled: bool = False  # then a lesser token might have been chosen too
 
-    def after(self, squeeze: Squeeze, token: int) -> Verdict:
+    def after(self, squeeze: Squeeze, token: int) -> Shortening:
         is_sampled = self.is_sampled or squeeze.favourite not in (NO_TOKEN, token)
         is_cut = squeeze.lost_favourite or (is_sampled and squeeze.lost_share >= NOTICEABLE_SHARE)
-        return Verdict(self.cut_short or is_cut, is_sampled)
+        return Shortening(self.cut_short or is_cut, is_sampled)
 
 
 class Pace(NamedTuple):
@@ -68,7 +68,7 @@ class Pace(NamedTuple):
 
     @classmethod
     def of(cls, matcher: Matcher, budget: int, routes: Routes) -> Pace:
-        state = snapshot_of(matcher)
+        state = snapshot_of(matcher.position.state)
         if witness := routes.find(state, budget, OPENING_EFFORT):
             return cls(routes, state, budget, witness)
         shortest = UNBOUNDED
@@ -78,8 +78,8 @@ class Pace(NamedTuple):
                 return cls(routes, state, budget, route)
         need = f": the shortest takes {shortest:,}, with the end token" if shortest < UNBOUNDED else ""
         raise BudgetError(
-            f"No valid turn for {matcher._start.choice!r} fits in {budget:,} tokens{need}. Raise the budget, "
-            "or allow a tool with shorter arguments."
+            f"No valid turn for {matcher.position.choice!r} fits in {budget:,} tokens{need}. Raise the "
+            "budget, or allow a tool with shorter arguments."
         )
 
     def after(self, token: int) -> Pace | None:
@@ -131,7 +131,7 @@ class Pace(NamedTuple):
             if exits - (_NEWLINE if part == Slice.RAW else set()) or shapes.bit_count() > 1:
                 return None
             spare -= max(tables[state[State.LEXEME] + Lexeme.SETTLED] - state[State.LENGTH], 0)
-        costs: np.ndarray = self.routes.stepper.guide._lexicon.slices[part].costs
+        costs: np.ndarray = self.routes.stepper.engine.lexicon.slices[part].costs
         return costs >= 0 if spare >= 0 else None
 
 
@@ -139,27 +139,32 @@ class Finisher:
     """Advances `matcher`, and ends its turn validly within `budget` tokens, the end token included."""
 
     def __init__(self, matcher: Matcher, budget: int) -> None:
-        self._matcher, self._pace = matcher, Pace.of(matcher, checked_budget(budget), Routes(matcher))
-        self._squeeze, self._verdict = Squeeze(), Verdict()
+        routes = Routes(matcher.engine, matcher.position)
+        self._matcher, self._pace = matcher, Pace.of(matcher, checked_budget(budget), routes)
+        self._squeeze, self._shortening = Squeeze(), Shortening()
 
     @property
     def cut_short(self) -> bool:
         """Whether an accepted token took the place of one that did not fit."""
-        return self._verdict.cut_short
+        return self._shortening.cut_short
 
     def restrict(self, scores: torch.Tensor) -> None:
         """Mask what does not fit, in a row of scores that has the matcher's mask already."""
         self._squeeze = self._pace.restrict(scores)
 
     def fits(self, token: int) -> bool:
-        return self._pace.after(self._matcher._token_id(token)) is not None
+        return self._pace.after(token_id(token, self._matcher.engine.vocab_size)) is not None
 
     def accept(self, token: int) -> bool:
         """Advance by `token` if it is legal and fits. If not, nothing changes."""
-        token = self._matcher._token_id(token)
+        token = token_id(token, self._matcher.engine.vocab_size)
         if (pace := self._pace.after(token)) is None:
             return False
-        self._pace, self._verdict, self._squeeze = pace, self._verdict.after(self._squeeze, token), Squeeze()
+        self._pace, self._shortening, self._squeeze = (
+            pace,
+            self._shortening.after(self._squeeze, token),
+            Squeeze(),
+        )
         return self._matcher.accept(token)
 
     def fork(self) -> Finisher:
@@ -170,6 +175,4 @@ class Finisher:
 
 
 def checked_budget(budget: Any) -> int:
-    if isinstance(budget, bool) or not hasattr(budget, "__index__") or budget < 1:
-        raise BudgetError(f"The budget is {budget!r:.40}: pass a number of new tokens, from 1 up.")
-    return operator.index(budget)
+    return whole_number("The number of new tokens", budget, error=BudgetError)

@@ -8,15 +8,19 @@ tight one it is exhaustive, and what it learns about each place serves all later
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
+from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.finishing.moves import Move, Moves
-from maskdecode.runtime.finishing.stepper import Snapshot, with_a_new_key, without_thinking_limit, words_of
+from maskdecode.runtime.finishing.stepper import (
+    Snapshot,
+    Stepper,
+    with_a_new_key,
+    without_thinking_limit,
+    words_of,
+)
 from maskdecode_kernels.layout import NO_TOKEN, UNBOUNDED
 from maskdecode_kernels.machine import may_end
-
-if TYPE_CHECKING:
-    from maskdecode.runtime.matcher import Matcher
 
 KEPT_PLACES = 100_000
 
@@ -27,6 +31,9 @@ class Route(NamedTuple):
     length: int
     token: int
     rest: Route | None
+
+    def __deepcopy__(self, memo: Any) -> Route:
+        return self
 
 
 @dataclass(slots=True, eq=False)
@@ -41,14 +48,17 @@ class _Place:
 
 
 class Routes:
-    """For the guide and choice of one matcher. One thread at a time may use it."""
+    """For one choice. One thread at a time may use it."""
 
-    def __init__(self, matcher: Matcher) -> None:
-        self._moves_of = Moves(matcher)
-        self.stepper = self._moves_of.stepper
-        self.ending = Route(1, self.stepper.guide.eos_token_ids[0], None)
+    def __init__(self, engine: Engine, start: Start) -> None:
+        self.stepper = Stepper(engine, start)
+        self._moves_of = Moves(self.stepper)
+        self.ending = Route(1, engine.codec.end_ids[0], None)
         self._moves: dict[Snapshot, list[Move]] = {}
         self._places: dict[Move, _Place] = {}
+
+    def __deepcopy__(self, memo: Any) -> Routes:
+        return Routes(self.stepper.engine, self.stepper.start)  # all the rest is scratch space and caches
 
     def find(self, state: Snapshot, limit: int, effort: int) -> Route | None:
         """A route of at most `limit` tokens. Gives up once it has turned back `effort` times."""

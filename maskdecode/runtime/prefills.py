@@ -1,0 +1,36 @@
+"""The part of a prefill that is safe to fix in a prompt's tokens. Only the mask can tell which that is."""
+
+from maskdecode.formats import THINK_CLOSE, THINK_OPEN
+from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.matcher import Matcher
+from maskdecode.spec.choice import Choice
+from maskdecode.text.codec import Codec
+from maskdecode.text.prompting import prefill
+from maskdecode.text.turns import open_turn
+
+
+def prefill_ids(engine: Engine, choice: Choice, prompt: list[int]) -> list[int]:
+    codec = engine.codec
+    text = prefill(codec.program, choice).text
+    if not text:
+        return []
+    written = open_turn(codec, prompt)
+    if _may_think(codec, choice, written):
+        return []
+    # The forced tokens hold back any that the model might rather spell as part of a longer one.
+    kept, rest = [], text.encode().replace(b" ", b"")  # a format's spaces are optional
+    for token in Matcher(engine, engine.start(choice), written).forced():
+        spelling = codec.vocabulary.spellings[token].replace(b" ", b"")
+        if not rest or not rest.startswith(spelling):
+            break
+        kept.append(token)
+        rest = rest[len(spelling) :]
+    # A prefill that the processor could not find again, for want of a role header, would be written twice.
+    return kept if open_turn(codec, prompt + kept) == written + kept else []
+
+
+def _may_think(codec: Codec, choice: Choice, written: list[int]) -> bool:
+    if not codec.vocabulary.thinks:
+        return False
+    turn = codec.layout.spell(written)
+    return THINK_CLOSE.encode() not in turn and (choice.max_thinking != 0 or THINK_OPEN.encode() in turn)

@@ -1,0 +1,34 @@
+"""All that reading and writing a model's text depends on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from maskdecode.compiler.program import Program
+from maskdecode.formats import THINK_CLOSE, THINK_OPEN, Format
+from maskdecode.text.headers import TurnLayout
+from maskdecode.tokens.template import ChatTemplate
+from maskdecode.tokens.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, eq=False)
+class Codec:
+    """A program, and the tokens and template in which one model's turns are written."""
+
+    program: Program
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    vocab_size: int  # the width of the logits
+    end_ids: tuple[int, ...]
+
+    @property
+    def wire(self) -> Format:
+        return self.program.wire
+
+    @cached_property
+    def tags(self) -> tuple[str, ...]:
+        """The markup tokens that a turn may hold."""
+        return (*self.wire.tags, THINK_OPEN, THINK_CLOSE)
+
+    @cached_property
+    def layout(self) -> TurnLayout:
+        return TurnLayout(self.vocabulary, self.template, self.tags, self.end_ids, self.vocab_size)

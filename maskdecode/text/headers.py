@@ -1,0 +1,150 @@
+"""How a sequence divides into turns: role headers, and the tokens that no turn can hold."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from maskdecode.formats import THINK_OPEN
+from maskdecode.spec.checks import token_ids
+from maskdecode.tokens.template import ChatTemplate
+from maskdecode.tokens.vocabulary import Vocabulary
+
+# Beside the one that the chat template writes: some tokenizers have no template, and Mistral's add nothing.
+_KNOWN_HEADERS = (
+    "<|im_start|>assistant\n",
+    "<|start_header_id|>assistant<|end_header_id|>\n\n",
+    "<|start_of_role|>assistant<|end_of_role|>",
+    "[/INST]",
+    "[/TOOL_RESULTS]",
+)
+
+
+class WrittenTurn(NamedTuple):
+    spelling: bytes  # without the role header and the end token
+    ended: bool
+
+
+class _Header(NamedTuple):
+    """An assistant header, split at its last control token. That token tells it from a message's text."""
+
+    before: bytes
+    marker: int | None  # None: the template writes its header as plain text
+    after: bytes
+
+
+class TurnLayout:
+    """How one model's sequences divide into turns. A boundary is a token that no turn can hold."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: ChatTemplate,
+        tags: Sequence[str],
+        ends: Sequence[int],
+        vocab_size: int,
+    ) -> None:
+        self.vocabulary, self.ends, self.vocab_size = vocabulary, frozenset(ends), vocab_size
+        self.padding = vocabulary.pad_id
+        self.boundaries = vocabulary.control - {vocabulary.markup.get(tag) for tag in tags} | self.ends
+        self.header_texts = _header_texts(template, vocabulary)
+        self.headers = [self._split(text) for text in self.header_texts]
+
+    def _split(self, header: str) -> _Header:
+        for found in reversed(list(self.vocabulary.markup_pattern.finditer(header))):
+            if (marker := self.vocabulary.markup[found[0]]) in self.boundaries:
+                return _Header(header[: found.start()].encode(), marker, header[found.end() :].encode())
+        return _Header(b"", None, header.encode())
+
+    def stretches(self, ids: Any) -> Iterator[tuple[int, int]]:
+        """The `(start, stop)` of each run of tokens between boundaries, from the last to the first."""
+        stop = unread = len(ids)
+        window = 16
+        while unread:
+            offset = max(unread - window, 0)
+            tokens = ids_between(ids, offset, unread)
+            if not self.boundaries.isdisjoint(tokens):
+                for position in range(unread - 1, offset - 1, -1):
+                    if tokens[position - offset] in self.boundaries:
+                        yield position + 1, stop
+                        stop = position
+            unread, window = offset, window * 2
+        yield 0, stop
+
+    def behind_header(self, ids: Any, start: int, stop: int) -> list[int] | None:
+        """What a stretch holds after its assistant header, or None if it has no such header."""
+        boundary = int(ids[start - 1]) if start else None
+        for before, marker, after in self.headers:
+            if marker is None:
+                tokens = ids_between(ids, start, stop)
+                if (found := self.spell(tokens).rfind(after)) >= 0:
+                    return self.skip(tokens, found + len(after))
+            elif marker == boundary:
+                earlier = self.spell(ids_between(ids, max(start - 1 - len(before), 0), start - 1))
+                later = self.spell(ids_between(ids, start, min(start + len(after) + 1, stop)))
+                if not earlier.endswith(before):
+                    continue
+                # Some tokenizers add a space after each control token, and some strip what follows one.
+                spellings = (after, b" " + after, after.lstrip()) if after else (after,)
+                if (length := next((len(s) for s in spellings if later.startswith(s)), None)) is not None:
+                    return self.skip(ids_between(ids, start, stop), length)
+        return None
+
+    def skip(self, tokens: list[int], length: int) -> list[int]:
+        """`tokens` less their first `length` bytes. A token that straddles the cut is spelled anew."""
+        for position, token in enumerate(tokens):
+            if length == 0:
+                return tokens[position:]
+            spelling = self.spell([token])
+            if length < len(spelling):
+                return self.vocabulary.encode_bytes(spelling[length:]) + tokens[position + 1 :]
+            length -= len(spelling)
+        return []
+
+    def spell(self, tokens: list[int]) -> bytes:
+        return self.vocabulary.spell(token_ids("A turn", tokens, self.vocab_size))
+
+    def up_to_end(self, tokens: list[int]) -> WrittenTurn:
+        end = next((position for position, token in enumerate(tokens) if token in self.ends), None)
+        if end is not None:
+            return WrittenTurn(self.spell(tokens[:end]), ended=True)
+        while tokens and tokens[-1] == self.padding and self.padding in self.boundaries:
+            tokens.pop()
+        return WrittenTurn(self.spell(tokens), ended=False)
+
+    def bare_output(self, tokens: list[int]) -> WrittenTurn:
+        """The last run of tokens that holds more than padding, beginning and end tokens."""
+        runs: list[list[int]] = [[]]
+        for token in tokens:
+            is_filler = token in self.boundaries or (token == self.padding and len(runs) > 1)
+            if runs[-1] or not is_filler:
+                runs[-1].append(token)
+            if token in self.ends:
+                runs.append([])
+        last = next((run for run in reversed(runs) if run), None)
+        return self.up_to_end(last) if last else WrittenTurn(b"", ended=len(runs) > 1)
+
+
+def _header_texts(template: ChatTemplate, vocabulary: Vocabulary) -> list[str]:
+    known = [text for text in _KNOWN_HEADERS if vocabulary.markup_pattern.match(text)]
+    own = _generation_prompt(template).partition(THINK_OPEN)[0].lstrip()
+    if any(own.startswith(text) for text in known) or not own:
+        return known
+    return [own, *known]
+
+
+def _generation_prompt(template: ChatTemplate) -> str:
+    """What the chat template adds to open an assistant turn."""
+    from jinja2 import TemplateError
+
+    messages = [{"role": "user", "content": "?"}]
+    try:
+        closed, opened = (template.render(messages, add_generation_prompt=add) for add in (False, True))
+    except (TemplateError, ValueError, TypeError):  # no template, or a broken one: `prompt` reports that
+        return ""
+    # Some templates end a closed conversation with an end token that an open one lacks.
+    prefixes = (closed, closed.removesuffix(template.eos_token))
+    return next((opened.removeprefix(prefix) for prefix in prefixes if opened.startswith(prefix)), "")
+
+
+def ids_between(ids: Any, start: int, stop: int) -> list[int]:
+    """Reads no more of a long prompt than this."""
+    return token_ids("A turn", ids[start:stop])
