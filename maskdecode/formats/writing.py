@@ -1,0 +1,76 @@
+"""Calls as text, the way that a format's template writes them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from maskdecode.formats.record import JSON_TYPES, Format, KeywordArguments, XmlArguments
+from maskdecode.formats.spelling import filled, written_name
+
+WrittenCall = tuple[str, Mapping[str, Any] | str, str]
+"""A name, arguments and an id. Arguments that are a string are written as they are."""
+
+
+def write_calls(wire: Format, calls: Sequence[WrittenCall]) -> str:
+    """From the format's `opening` to its `closing`. Where a turn holds one call, each gets a line."""
+    texts = []
+    for index, (name, arguments, identity) in enumerate(calls):
+        slots: dict[str, Any] = {"name": name, "identity": identity, "index": index}
+        if index and wire.separator is not None:
+            texts.append(filled(wire.separator, **slots))
+        else:
+            texts += filled(wire.closing) + "\n" if index else "", wire.opening, filled(wire.lead, **slots)
+        texts += filled(wire.head, **slots), written_name(name, wire.middle), filled(wire.middle, **slots)
+        written = arguments if isinstance(arguments, str) else write_arguments(wire, arguments)
+        texts += written, filled(wire.tail, **slots)
+    return "".join(texts) + filled(wire.closing) if calls else ""
+
+
+def write_arguments(wire: Format, arguments: Mapping[str, Any]) -> str:
+    if xml := wire.xml:
+        return "".join(_element(wire, xml, key, value) for key, value in arguments.items()) + xml.end
+    if keywords := wire.keywords:
+        return _keywords(wire, keywords, arguments, keywords.comma) + keywords.end
+    return _json(wire, dict(arguments))
+
+
+def json_type(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else "boolean"
+    if isinstance(value, str | int | float):
+        return "string" if isinstance(value, str) else "number"
+    return "object" if isinstance(value, Mapping) else "array"
+
+
+def _json(wire: Format, value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":") if wire.compact else None)
+
+
+def _element(wire: Format, xml: XmlArguments, key: str, value: Any) -> str:
+    label = xml.types[JSON_TYPES.index(json_type(value))] if xml.types else ""
+    if isinstance(value, str) and not xml.quoted:
+        written = value
+    else:
+        written = repr(value) if xml.python else _json(wire, value)
+    return f"{xml.key_open}{key}{xml.key_close}{label}{written}{xml.value_close}"
+
+
+def _keywords(wire: Format, keywords: KeywordArguments, members: Mapping[str, Any], comma: str) -> str:
+    written = (f"{key}{keywords.assign}{_value(wire, keywords, value)}" for key, value in members.items())
+    return (comma if wire.compact else comma + " ").join(written)
+
+
+def _value(wire: Format, keywords: KeywordArguments, value: Any) -> str:
+    kind, quote = json_type(value), keywords.quote
+    if kind == "string":
+        if keywords.escaped:
+            value = _json(wire, value)[1:-1]
+            value = value.replace('\\"', '"').replace("'", "\\'") if quote == "'" else value
+        return f"{quote}{value}{quote}"
+    if kind == "object" and keywords.nested:
+        return "{" + _keywords(wire, keywords, value, ",") + "}"
+    if kind == "array" and keywords.nested:
+        return (
+            "[" + ("," if wire.compact else ", ").join(_value(wire, keywords, item) for item in value) + "]"
+        )
+    return repr(value) if keywords.python and kind in ("boolean", "null") else _json(wire, value)
