@@ -1,6 +1,5 @@
 """The build hook that puts the CPU kernels' machine code into a wheel, or into an editable checkout."""
 
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -17,9 +16,7 @@ class KernelsHook(BuildHookInterface):
             from maskdecode_kernels import binaries
 
             if version == "editable":
-                if not all((binaries.BUILT / binaries.file_name(cpu)).exists() for cpu in binaries.CPUS):
-                    shutil.rmtree(binaries.BUILT, ignore_errors=True)
-                    binaries.build(binaries.BUILT, binaries.CPUS)
+                binaries.build_in_place()
             else:
                 binaries.build(Path(self._scratch.name), binaries.CPUS)
                 build_data["force_include"][self._scratch.name] = "maskdecode_kernels/built"

@@ -83,6 +83,15 @@ def build(folder: Path, cpus: Iterable[str]) -> None:
         raise BinaryError(f"The compiler ended with status {done.returncode}.\n{done.stderr[-2000:]}")
 
 
+def build_in_place() -> None:
+    """Give a checkout the binaries that a wheel would have, unless it has them."""
+    current = [BUILT / file_name(cpu) for cpu in CPUS]
+    for stale in set(BUILT.glob("*.o.gz")).difference(current):
+        stale.unlink(missing_ok=True)
+    if not all(path.exists() for path in current):
+        build(BUILT, CPUS)
+
+
 class _MethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -93,7 +102,7 @@ class _MethodDef(ctypes.Structure):
 
 
 class Binary:
-    """A binary in memory. Its functions may be called only while it is held."""
+    """A binary in memory, where it stays until the process ends."""
 
     def __init__(self, path: Path) -> None:
         from llvmlite import binding as llvm
@@ -108,6 +117,8 @@ class Binary:
             self._held: list[Any] = [library.export_symbol(__package__).link(self._linker, __package__)]
         except (OSError, EOFError, zlib.error, RuntimeError) as error:
             raise BinaryError(f"{path} cannot be loaded: {error}") from error
+        # Python frees modules in no set order as it exits, and the functions point into what this holds.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def function(self, name: str) -> Callable[..., Any]:
         """A kernel as a built-in function. Its `self` is the type that its arrays must have."""

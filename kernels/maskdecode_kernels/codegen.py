@@ -3,9 +3,10 @@
 import contextlib
 import gc
 import gzip
-import os
 import sys
+import uuid
 from pathlib import Path
+from typing import Any
 
 import numba
 from llvmlite import binding as llvm
@@ -20,7 +21,8 @@ def translate(kernels: list[jit.Kernel]) -> llvm.ModuleRef:
     wrappers, bodies = ir.Module(), []
     for kernel in kernels:
         options = jit.OPTIONS | kernel.options | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-        (compiled,) = numba.njit(kernel.signature, **options)(kernel.function).overloads.values()
+        dispatcher: Any = numba.njit(kernel.signature, **options)(kernel.function)
+        (compiled,) = dispatcher.overloads.values()
         if compiled.library.has_dynamic_globals:
             raise binaries.BinaryError(f"{kernel.name} holds an address of the process that compiled it.")
         add_wrapper(wrappers, kernel.name, compiled, releases_gil=kernel.options.get("nogil", False))
@@ -41,14 +43,18 @@ def translate(kernels: list[jit.Kernel]) -> llvm.ModuleRef:
     return module
 
 
-def object_code(module: llvm.ModuleRef, cpu: str) -> bytes:
-    target = llvm.Target.from_triple(module.triple)
-    machine = target.create_target_machine(cpu, opt=3, reloc="pic", codemodel="small")
+def optimise(module: llvm.ModuleRef, cpu: str) -> llvm.ModuleRef:
+    machine = _machine(module, cpu)
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = True
     passes, optimised = llvm.create_pass_builder(machine, tuning), module.clone()
     passes.getModulePassManager().run(optimised, passes)
-    return machine.emit_object(optimised)
+    return optimised
+
+
+def _machine(module: llvm.ModuleRef, cpu: str) -> llvm.TargetMachine:
+    target = llvm.Target.from_triple(module.triple)
+    return target.create_target_machine(cpu, opt=3, reloc="pic", codemodel="small")
 
 
 def try_out(path: Path, kernels: list[jit.Kernel]) -> None:
@@ -67,9 +73,10 @@ def main(folder: Path, cpus: list[str]) -> None:
     module = translate(kernels)
     folder.mkdir(parents=True, exist_ok=True)
     for cpu in cpus:
-        draft = folder / f"{os.getpid()}.tmp"
+        code = _machine(module, cpu).emit_object(optimise(module, cpu))
+        draft = folder / f"{uuid.uuid4().hex}.tmp"  # so that no process reads half a file
         try:
-            draft.write_bytes(gzip.compress(object_code(module, cpu), mtime=0))
+            draft.write_bytes(gzip.compress(code, mtime=0))
             if cpu in binaries.usable_cpus():
                 try_out(draft, kernels)
             draft.replace(folder / binaries.file_name(cpu))

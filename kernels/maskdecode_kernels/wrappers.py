@@ -7,13 +7,15 @@ NumPy's C macros do.
 import sys
 from typing import Any
 
+import numba
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
 from maskdecode_kernels.jit import constants
+
+types: Any = numba.types  # its stubs lack attributes that are read here
 
 CHAR, INT, LONG, DOUBLE, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType(), ir.VoidType()
 POINTER = CHAR.as_pointer()
