@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ pytest.importorskip("pytest_benchmark")
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-from bench.cpu import report, samples, summary  # noqa: E402
+from bench.cpu import report, samples, startup, summary  # noqa: E402
 from bench.cpu.jobs import Outcome  # noqa: E402
 from bench.cpu.workloads import Catalog, Turn  # noqa: E402
 
@@ -85,3 +86,16 @@ def test_the_command_measures_and_plots(tmp_path, monkeypatch):
     assert workload["compared"] == workload["calls"] == 10
     assert set(workload["figures"]) == {"warm", "warm-p99", "subset"}
     assert "<svg" in out.with_suffix(".svg").read_text("utf-8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+def test_the_command_measures_a_fresh_install_which_compiles_nothing(monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    options = ["-e", "maskdecode", "-w", "tools-100", "-m", "install", "--repeat", "1"]
+    done = subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"\| Fresh install[^|]*\| [\d.]+ m?s \|", done.stdout)
+
+
+def test_the_apply_loop_is_vector_code():
+    assert startup.in_new_process(startup.apply_lanes) > 1

@@ -1,14 +1,10 @@
 """The benchmarks of maskdecode alone, against a floor or against itself. Its catalog is the job's first."""
 
-import json
 import os
 import random
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, cycle, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +13,7 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
 import maskdecode as md
-from bench.cpu import workloads
+from bench.cpu import startup, workloads
 from bench.cpu.jobs import Job
 from bench.cpu.timing import Call, generation, resident_bytes, time_calls
 from bench.cpu.workloads import OPENING
@@ -38,16 +34,10 @@ def turns(job: Job) -> list[list[int]]:
     return [turn.tokens for turn in job.catalogs[0].turns]
 
 
-def test_startup(tmp_path: Path, record: Record) -> None:
-    def new_process(*options: str) -> Any:
-        command = [sys.executable, "-m", "bench.cpu.startup", *options]
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-
-    first = new_process("--inspect")
-    record("kernel-compile", first["seconds"])
-    record("apply-lanes", first["lanes"])
-    record("kernel-load", new_process()["seconds"])
+def test_startup(record: Record) -> None:
+    record("kernel-compile", startup.compile_seconds())
+    record("kernel-load", startup.in_new_process(startup.load_seconds))
+    record("apply-lanes", startup.in_new_process(startup.apply_lanes))
 
 
 def test_batch(

@@ -15,12 +15,13 @@ from bench.cpu import jobs, report, summary, workloads
 from bench.cpu.engines import ENGINES
 from bench.cpu.report import HEADLINE, OURS, WORKLOADS, Results
 from bench.cpu.workloads import HARD_STATES, Tokenizer
+from maskdecode_kernels import binaries
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "bench" / "results" / "cpu.json", ROOT / "docs" / "benchmarks.md"
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-COMPARED = ("warm", "first", "compile", "subset", "processor", "vocabulary", "memory")
+COMPARED = ("warm", "first", "compile", "subset", "processor", "vocabulary", "install", "memory")
 IN_HARD_STATES = ("warm", "first", "compile")
 ALONE = ("batch", "length", "startup", "soak", "threads")
 LARGER = {"tools-10": ("tools-100", "tools-500", "mcp"), "tools-100": ("tools-500", "mcp")}
@@ -72,6 +73,8 @@ def measure(options: argparse.Namespace, tokenizer: Tokenizer) -> Results:
     width = options.width or (151_936 if len(tokenizer) == 151_669 else len(tokenizer))
     results = _setting(engines) | {"width": width, "engines": engines, "workloads": {}}
     results["tools"] = "tools and calls from BFCL" if options.data else "seeded tools and calls"
+    if OURS in engines and measures & {"install", "startup"}:
+        binaries.build_in_place()  # as an install does: the source may have been edited since
 
     def run(
         engine: str, label: str, suite: str, catalogs: list[workloads.Catalog], steps: frozenset[str]
@@ -86,7 +89,7 @@ def measure(options: argparse.Namespace, tokenizer: Tokenizer) -> Results:
     hopeless: set[tuple[str, str]] = set()
     for name in sorted(options.workloads or WORKLOADS, key=lambda name: name != "tools-10"):
         shown = measures & set(IN_HARD_STATES if name in HARD_STATES else COMPARED)
-        shown -= set() if name == HEADLINE else {"vocabulary"}
+        shown -= set() if name == HEADLINE else {"vocabulary", "install"}
         catalogs = workloads.catalogs(name, tokenizer, options.data) if shown else []
         if not catalogs:
             continue

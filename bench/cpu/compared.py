@@ -11,11 +11,10 @@ import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from bench.cpu import workloads
+from bench.cpu import startup, workloads
 from bench.cpu.engines import ENGINES, Engine, Grammar, allows
 from bench.cpu.jobs import Job
 from bench.cpu.samples import Json
-from bench.cpu.startup import first_mask
 from bench.cpu.timing import Call, generation, replay, resident_bytes, time_calls
 from bench.cpu.workloads import Catalog, Turn
 
@@ -66,7 +65,7 @@ def ready(compiled: Compiled) -> Compiled:
 def test_vocabulary(benchmark: BenchmarkFixture, job: Job, session: Session, record: Record) -> None:
     starter = workloads.starter(job.tokenizer)
     if job.engine == "maskdecode":
-        first_mask()  # loading the kernels has a measure of its own
+        startup.first_mask()  # loading the kernels has a measure of its own
 
     def prepare() -> None:
         engine = session.engine = ENGINES[job.engine](job.tokenizer, job.width)
@@ -157,6 +156,11 @@ def test_subset(benchmark: BenchmarkFixture, session: Session, ready: Compiled, 
 
     calls = ((to_first_mask, (tools,)) for tools in subsets[:rounds])
     record("subset", time_calls(benchmark, calls, rounds).mean())
+
+
+def test_install(job: Job, catalog: Catalog, ready: Compiled, record: Record) -> None:
+    setting = job.engine, job.tokenizer, job.width, ready.tools, catalog.prose
+    record("install", startup.in_new_process(startup.start_seconds, *setting))
 
 
 def _rounds(budget: float, each: float, most: int) -> int:

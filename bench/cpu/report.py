@@ -30,6 +30,7 @@ MEASURES = {
     "processor-1": "Processor call, batch 1",
     "processor-32": "Processor call, batch 32",
     "vocabulary": "Preparing the vocabulary",
+    "install": "Fresh install: loaded tokenizer to first mask",
     "memory": "Memory for the catalog",
     "vocabulary-memory": "Memory for the vocabulary",
 }
@@ -42,6 +43,7 @@ TARGETS = {  # the most that ours may be, as a multiple of the best peer's
     (HEADLINE, "processor-1"): 0.15,
     (HEADLINE, "processor-32"): 0.15,
     (HEADLINE, "vocabulary"): 1,
+    (HEADLINE, "install"): 1,
     ("tools-500", "memory"): 0.25,
     **{(state, "warm"): 1 for state in HARD_STATES},
 }
@@ -138,7 +140,7 @@ def _alone(alone: Results) -> str:
         pair(label, f"{part}-long", f"{part}-short", LENGTH_TARGET)
     for batch in (1, 32):
         single(f"Copying the scores, batch {batch}", f"copy-{batch}", _duration)
-    single("First kernel compile", "kernel-compile", _duration, "< 30 s", lambda seconds: seconds < 30)
+    single("Compiling the kernels", "kernel-compile", _duration, "< 30 s", lambda seconds: seconds < 30)
     single("Loading the kernels from disk", "kernel-load", _duration, "< 1 s", lambda seconds: seconds < 1)
     for work, half in (("tokens", "500,000 tokens"), ("choices", "50,000 choices")):
         single(f"Memory growth over the first {half}", f"{work}-first-half", _megabytes)

@@ -1,15 +1,24 @@
-"""As a program, prints what a new process pays for the kernels and how wide the apply loop is."""
+"""What a new process pays before its first mask, and how wide the apply loop is."""
 
 import json
+import os
+import pickle
 import re
+import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+
+from bench.cpu.engines import ENGINES
+from bench.cpu.samples import Json
 
 
 def byte_tokenizer() -> Any:
@@ -35,30 +44,61 @@ def first_mask(tokenizer: Any = None) -> None:
     guide.batch([md.required()]).step(logits)
 
 
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What `function` returns in a process that has only its arguments, and no cache of kernels."""
+    with tempfile.TemporaryDirectory() as empty:
+        done = subprocess.run(
+            [sys.executable, "-m", __name__],
+            input=pickle.dumps((function, arguments)),
+            env=os.environ | {"NUMBA_CACHE_DIR": empty},
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+        )
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode())
+        if any(Path(empty).glob("maskdecode/*")):
+            raise RuntimeError("The kernels were compiled, so the package has none built for this source.")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def start_seconds(engine_name: str, tokenizer: Any, width: int, tools: list[Json], prose: bool) -> float:
+    """To the first mask, with the engine's imports. `tools` are already adapted to it."""
+    start = time.perf_counter()
+    engine = ENGINES[engine_name](tokenizer, width)
+    fill, _ = engine.start(engine.compile(tools, prose))
+    fill()
+    seconds = time.perf_counter() - start
+    if not engine.row.any():
+        raise ValueError("The first mask is empty.")
+    return seconds
+
+
+def load_seconds() -> float:
+    tokenizer = byte_tokenizer()
+    start = time.perf_counter()
+    first_mask(tokenizer)
+    return time.perf_counter() - start
+
+
+def compile_seconds() -> float:
+    from maskdecode_kernels import binaries
+
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        binaries.build(Path(folder), binaries.usable_cpus()[:1])
+        return time.perf_counter() - start
+
+
 def apply_lanes() -> int:
-    """The most 32-bit lanes that a compiled apply kernel selects or stores at once; 1 is scalar code.
+    """The most 32-bit lanes that the optimised apply kernel selects or stores at once; 1 is scalar code."""
+    from maskdecode_kernels import binaries, codegen, jit
 
-    numba shows the code only of what this process compiled, not of what it loaded.
-    """
-    from numba.core.dispatcher import Dispatcher
-
-    modules = [module for name, module in sys.modules.items() if name.startswith("maskdecode_kernels.")]
-    kernels = [
-        kernel
-        for module in modules
-        for name, kernel in vars(module).items()
-        if isinstance(kernel, Dispatcher) and "apply" in name
-    ]
-    code = "".join(text for kernel in kernels for text in kernel.inspect_llvm().values())
+    module = codegen.translate([kernel for kernel in jit.prepare_numba() if "apply" in kernel.name])
+    code = str(codegen.optimise(module, binaries.usable_cpus()[0]))
     lanes = re.findall(r"(?:select <\d+ x i1> \S+ |masked\.store\S*\()<(\d+) x (?:i32|float)>", code)
     return max(map(int, lanes), default=1)
 
 
 if __name__ == "__main__":
-    import numba  # noqa: F401  (the libraries' own imports are not ours to count)
-
-    tokenizer = byte_tokenizer()
-    start = time.perf_counter()
-    first_mask(tokenizer)
-    seconds = time.perf_counter() - start
-    print(json.dumps({"seconds": seconds, "lanes": apply_lanes() if "--inspect" in sys.argv else None}))
+    function, arguments = pickle.load(sys.stdin.buffer)
+    print(json.dumps(function(*arguments)))

@@ -19,6 +19,7 @@ STEP_OF = {
     "processor-1": "processor",
     "processor-32": "processor",
     "vocabulary": "vocabulary",
+    "install": "install",
     "memory": "memory",
     "vocabulary-memory": "vocabulary",
 }
