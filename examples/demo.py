@@ -42,7 +42,9 @@ def show(title, reply):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("request", nargs="?", default="What is the weather like in Lisbon today? I prefer celsius.")
+    parser.add_argument(
+        "request", nargs="?", default="What is the weather like in Lisbon today? I prefer celsius."
+    )
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-new-tokens", type=int, default=80)
     options = parser.parse_args(argv)
@@ -52,7 +54,8 @@ def main(argv=None):
     tools = json.loads(Path(__file__).with_name("tools.json").read_bytes())
     guide = md.compile(tools, tokenizer, vocab_size=model.config.vocab_size)
 
-    print(f"Model: {options.model}\n\nTools: {', '.join(tool.name for tool in guide.tools)}\nUser: {options.request}")
+    print(f"Model: {options.model}\n")
+    print(f"Tools: {', '.join(tool.name for tool in guide.tools)}\nUser: {options.request}")
     messages = [{"role": "user", "content": options.request}]
     show("no mask", answer(model, guide, guide.prompt(messages, md.auto()), [], options.max_new_tokens))
     for choice in CHOICES:
