@@ -4,18 +4,17 @@ import inspect
 import marshal
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, get_type_hints
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from maskdecode.errors import LimitError, ToolError
+from maskdecode.spec.declared import Declared, read_arguments
+from maskdecode.spec.json_copy import json_copy
 from maskdecode.spec.recent import Recent
 
 MAX_TOOLS = 50_000
 MAX_NAME_LENGTH = 1_024
-MAX_SCHEMA_VALUES = 500_000
-MAX_SCHEMA_DEPTH = 256
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _RESULT_SCHEMA_KEYS = ("outputSchema", "output_schema", "response", "returns", "return")
@@ -27,8 +26,6 @@ _OBJECT_KEYWORDS = frozenset(
 _TYPE_NAMES = ("string", "integer", "number", "boolean", "array", "object", "str", "int", "float", "bool")
 _UNWRITABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _ARRAYS = (list, tuple)
-_CONTAINERS = (dict, *_ARRAYS, Mapping)
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,29 @@ class Tool:
     name: str
     description: str
     parameters: Any = field(hash=False)
+    if TYPE_CHECKING:
+        declared: Declared | None = None
+        function: Callable[..., Any] | None = None
+    else:  # not fields, so that `asdict` stays JSON; `replace` keeps them all the same
+        declared: InitVar[Any] = None
+        function: InitVar[Any] = None
+
+    def __post_init__(self, *python: Any) -> None:
+        vars(self)["declared"], vars(self)["function"] = python
+
+    @property
+    def enforced(self) -> Any:
+        """The schema that the mask follows. The prompt shows `parameters`."""
+        declared = self.declared
+        return declared.enforced if declared and declared.shown == self.parameters else self.parameters
+
+    def convert(self, arguments: dict[str, Any]) -> Any:
+        """A call's arguments in their declared types: a class's instance, or a function's keywords.
+
+        >>> guide.tools[0].convert({})
+        {}
+        """
+        return self.declared.convert(arguments) if self.declared else arguments
 
 
 def read_tools(tools: Any, behind: tuple[Tool, ...] = ()) -> tuple[Tool, ...]:
@@ -92,6 +112,9 @@ def _listing(entry: Any) -> Any:
 
 
 def _read_tool(entry: Any, where: str) -> Tool:
+    if isinstance(entry, Tool):
+        plain = _read_tool({key: getattr(entry, key) for key in ("name", "description", "parameters")}, where)
+        return Tool(plain.name, plain.description, plain.parameters, entry.declared, entry.function)
     fields = _fields(entry, where)
     kind = fields.get("type", "function")
     levels = [fields]
@@ -117,7 +140,10 @@ def _read_tool(entry: Any, where: str) -> Tool:
             _refuse_misplaced_schema(level, where)
     schema = schemas[0] if schemas else {"type": "object", "properties": {}}
     if isinstance(schema, type):
-        schema = _schema_of(schema, where)
+        schema = read_arguments(schema, where)
+    if isinstance(schema, Declared):
+        function = None if isinstance(schema.source, type) else schema.source
+        return Tool(name, description or "", json_copy(schema.shown, where), schema, function)
     if not isinstance(schema, Mapping | bool):
         raise ToolError(
             f"The parameters of {where} are of type {type(schema).__name__}. Give a JSON Schema object, "
@@ -128,13 +154,13 @@ def _read_tool(entry: Any, where: str) -> Tool:
             f"The parameters of {where} have {key!r:.60}, which is no JSON Schema keyword, and no "
             '"properties". Write {"type": "object", "properties": {...}}, with a schema for each argument.'
         )
-    return Tool(name, description or "", _json_copy(schema, where))
+    return Tool(name, description or "", json_copy(schema, where))
 
 
 def _fields(entry: Any, where: str) -> Mapping[str, Any]:
     if isinstance(entry, Mapping):
         return entry
-    if isinstance(entry, Tool) or _is_model(entry):  # the MCP, OpenAI and Anthropic SDKs use pydantic
+    if _is_model(entry):  # the MCP, OpenAI and Anthropic SDKs use pydantic
         return vars(entry)
     if isinstance(entry, type) or inspect.isroutine(entry):
         if entry.__name__ == "<lambda>":
@@ -142,8 +168,8 @@ def _fields(entry: Any, where: str) -> Mapping[str, Any]:
         if inspect.isfunction(entry) and next(iter(inspect.signature(entry).parameters), None) == "self":
             raise ToolError(f"{where} ({entry.__name__!r}) takes `self`. Pass the method of an instance.")
         description = inspect.cleandoc(entry.__doc__ or "")
-        schema = _schema_of(entry, f"{where} ({entry.__name__!r})")
-        schema.pop("description", None)  # the docstring again
+        schema = read_arguments(entry, f"{where} ({entry.__name__!r})")
+        schema.shown.pop("description", None)  # the docstring again
         return {"name": entry.__name__, "description": description, "parameters": schema}
     raise ToolError(
         f'{where} is {entry!r:.60}, not a tool. Pass {{"name": ..., "parameters": ...}}, an OpenAI, '
@@ -188,83 +214,3 @@ def _unwrapped_key(schema: Mapping[Any, Any]) -> Any:
         if kind in _TYPE_NAMES:
             return key
     return None
-
-
-def _schema_of(target: Any, where: str) -> dict[str, Any]:
-    """The JSON Schema of a function's signature, or of a class's fields."""
-    import pydantic  # slow to import, and only Python tools need it
-    from pydantic.json_schema import GenerateJsonSchema
-
-    class WithoutTitles(GenerateJsonSchema):
-        """A title that repeats the key only lengthens the prompt."""
-
-        def field_title_should_be_set(self, schema: Any) -> bool:
-            return False
-
-    try:
-        adapter = pydantic.TypeAdapter(target if isinstance(target, type) else _with_resolved_types(target))
-        schema = adapter.json_schema(schema_generator=WithoutTitles)
-    except Exception as error:  # a quoted annotation is evaluated, and so can raise anything
-        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-        raise ToolError(
-            f"{where} has no JSON Schema: {cause}. Annotate it with JSON types or pydantic models."
-        ) from error
-    if schema.get("type", "object") != "object":
-        raise ToolError(
-            f"{where} does not take named arguments. Use a function without positional-only parameters "
-            "or *args, or a model with fields."
-        )
-    return schema
-
-
-def _with_resolved_types(function: Any) -> Any:
-    """A stand-in with the same parameters. pydantic would look a method's quoted types up in this module."""
-
-    def stand_in() -> None: ...
-
-    signature = inspect.signature(function)
-    vars(stand_in)["__signature__"] = signature
-    typed = (each for each in signature.parameters.values() if each.annotation is not each.empty)
-    stand_in.__annotations__ = {each.name: each.annotation for each in typed}
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    stand_in.__annotations__ = get_type_hints(stand_in, scope, include_extras=True)
-    return stand_in
-
-
-def _json_copy(schema: Any, where: str) -> Any:
-    """Not `json.dumps`, which never returns from a small structure that shares its parts exponentially."""
-    room = MAX_SCHEMA_VALUES
-
-    def copy(value: Any, depth: int) -> Any:
-        nonlocal room
-        if not isinstance(value, _CONTAINERS):
-            return _json_scalar(value, where)
-        room -= len(value)
-        if room < 0:
-            raise LimitError(f"The schema of {where} has over {MAX_SCHEMA_VALUES:,} values. Simplify it.")
-        if depth > MAX_SCHEMA_DEPTH:
-            raise LimitError(
-                f"The schema of {where} is nested over {MAX_SCHEMA_DEPTH} deep, or contains itself. "
-                "Write recursion with $ref."
-            )
-        if isinstance(value, _ARRAYS):
-            return [item if type(item) in _SCALARS else copy(item, depth + 1) for item in value]
-        members = {}
-        for key, item in value.items():
-            if not isinstance(key, str):
-                raise ToolError(f"The schema of {where} has the key {key!r:.60}. JSON keys are strings.")
-            members[str.__str__(key)] = item if type(item) in _SCALARS else copy(item, depth + 1)
-        return members
-
-    return copy(schema, 1)
-
-
-def _json_scalar(value: Any, where: str) -> Any:
-    if isinstance(value, Enum):
-        value = value.value
-    if type(value) in _SCALARS:
-        return value
-    for kind, plain in ((str, str.__str__), (int, int), (float, float)):
-        if isinstance(value, kind):
-            return plain(value)
-    raise ToolError(f"The schema of {where} holds {value!r:.60}, which is not JSON. Use JSON values.")
