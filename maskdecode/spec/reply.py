@@ -5,9 +5,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+@dataclass(frozen=True)
+class Steered:
+    """A place where the mask overruled what the model meant."""
+
+    path: str  # a JSON pointer into the arguments or the answer; "" for the whole
+    share: float  # of the model's probability, which the mask removed there
+    wanted: str  # the value or key as the model would have written it, up to the token that was masked
+
+    def __str__(self) -> str:
+        place = f" at {self.path}" if self.path else ""
+        return f"the model wanted {self.wanted!r}{place}, and the mask removed {self.share:.0%}"
+
+
 @dataclass
 class Call:
-    """One tool call. Run it only if `errors` is empty. Calls that differ only in `id` are equal."""
+    """One tool call. Run it only if `errors` is empty. Equality ignores `id` and `steered`."""
 
     name: str
     arguments: dict[str, Any]
@@ -15,6 +28,7 @@ class Call:
     errors: list[str] = field(default_factory=list)
     cut_short: bool = False  # closed early to fit a token budget, so a value may be incomplete
     steering: float | None = None  # the share of the model's probability that the mask removed at the name
+    steered: list[Steered] = field(default_factory=list, compare=False, kw_only=True)  # in the arguments
 
 
 @dataclass
@@ -25,6 +39,10 @@ class Reply:
     thinking: str = ""
     calls: list[Call] = field(default_factory=list)
     truncated: bool = False
+    # In a turn without calls: the share of the model's probability that would have begun one, but was masked.
+    steering: float | None = field(default=None, compare=False, kw_only=True)
+    # In the answer, and with the path "" where the model wanted another kind of turn or another tool.
+    steered: list[Steered] = field(default_factory=list, compare=False, kw_only=True)
 
     def to_message(self) -> dict[str, Any]:
         """The turn as an OpenAI-style assistant message, which `Guide.prompt` takes back."""
