@@ -108,11 +108,17 @@ def _link(intermediate: bytes, target: Target) -> tuple[bytes, str]:
         nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, intermediate, len(intermediate), "kernel")
         nvjitlink.complete(linker)
         if not target.is_cubin:
-            return fetch(nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx), ""
+            return _renumbered(fetch(nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx)), ""
         log = fetch(nvjitlink.get_info_log_size, nvjitlink.get_info_log)
         return fetch(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), log.decode()
     finally:
         nvjitlink.destroy(linker)
+
+
+def _renumbered(ptx: bytes) -> bytes:
+    """numba tags each function's name with a serial number, which differs from run to run."""
+    serials: dict[bytes, int] = {}
+    return re.sub(rb"B\dv\d+(?=B)", lambda tag: b"B5v%04d" % serials.setdefault(tag[0], len(serials)), ptx)
 
 
 def _imported_sources() -> set[Path]:
