@@ -11,7 +11,7 @@ import torch
 
 pytest.importorskip("cuda.bindings")
 
-from maskdecode.runtime import cuda_batch
+from maskdecode.runtime import cuda_batch, devices
 from maskdecode_kernels.cuda.records import Block
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
@@ -55,7 +55,9 @@ def simulator():
         patch.setattr(cuda_batch, "Launcher", SimulatedLauncher)
         patch.setattr(cuda_batch, "largest_pool", lambda device: 48 * 1024 // 8)
         patch.setattr(cuda_batch, "_applier", cache(cuda_batch._applier.__wrapped__))
-        patch.setattr(cuda_batch, "_indexed", lambda device: torch.device("cpu"))
+        patch.setattr(devices._STEPS, "_obstacles", {torch.device("cpu"): None})  # a trial would take long
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        patch.setattr(devices, "_indexed", lambda device: torch.device("cpu"))
         patch.setattr(cuda_batch, "_stream", lambda device: 0)
         patch.setattr(cuda_batch, "_pinned", torch.from_numpy)
         patch.setattr(Block, "ADVANCE_THREADS", SIMULATED_THREADS)

@@ -62,10 +62,8 @@ class Gpu(Machine):
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory()
 
-    @staticmethod
-    def empty_cache(batch: Any) -> None:
-        batch._cache.entries.zero_()
-        batch._cache.moves.zero_()
+    def empty_cache(self, batch: Any) -> None:
+        batch.forget_masks()
 
     def captured(self, action: Action) -> Action:
         graph = torch.cuda.CUDAGraph()

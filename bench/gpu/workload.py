@@ -29,7 +29,7 @@ class Workload:
             for at, token in enumerate(tokens):
                 if not matcher.accept(token):
                     raise ValueError(f"The guide refuses a valid turn: {tokenizer.decode(tokens)!r}")
-                is_string = matcher._state[State.PHASE] == Phase.STRING
+                is_string = matcher.position.state[State.PHASE] == Phase.STRING
                 kind = {"name": "name", "text": "free text"}.get(matcher.part, "structure")
                 for one in ["string" if is_string else kind] + ["all of a call"] * (kind != "free text"):
                     self._places[one].append(Place(tokens[:at], token))

@@ -1,15 +1,17 @@
 """The masking kernel alone, for a bitmask from `Matcher.fill` or from another engine."""
 
-from functools import cache
-from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from maskdecode.errors import MaskError
 from maskdecode.runtime.scores import check_logits, describe, is_on_cpu, memory_of, score_type, type_name
+from maskdecode.runtime.self_check import SelfCheck
 from maskdecode_kernels.cpu import apply_masks
 from maskdecode_kernels.jit import load_kernels
+
+_TRIAL_WIDTHS = (9_000, 9_001)  # several spans each; only the first keeps rows aligned for vectors
 
 
 def apply_mask(logits: Any, bitmask: Any) -> None:
@@ -34,17 +36,10 @@ def apply_mask(logits: Any, bitmask: Any) -> None:
     import torch
 
     bitmask = torch.as_tensor(bitmask, device=logits.device).expand(rows, -1)
-    if logits.is_cuda and has_cuda_kernels():
-        from maskdecode.runtime.cuda_batch import apply_mask_cuda
-
-        apply_mask_cuda(logits, bitmask)
+    if logits.is_cuda and _KERNEL.passes(logits.device):
+        _apply_on_gpu(logits, bitmask)
     else:
         logits.masked_fill_(~unpack(bitmask, width), -torch.inf)
-
-
-@cache
-def has_cuda_kernels() -> bool:
-    return find_spec("numba_cuda") is not None
 
 
 def unpack(bitmask: Any, width: int) -> Any:
@@ -60,3 +55,29 @@ def _apply_on_cpu(logits: Any, bitmask: np.ndarray) -> None:
     address, row_stride, _ = memory_of(bitmask)
     row_stride = row_stride if len(bitmask) > 1 else 0
     apply_masks(np.array(describe(logits, logits)), len(logits), address, row_stride, bitmask.shape[1])
+
+
+def _apply_on_gpu(logits: Any, bitmask: Any) -> None:
+    from maskdecode.runtime.cuda_batch import apply_mask_cuda
+
+    apply_mask_cuda(logits, bitmask)
+
+
+def _applications_agree(device: Any) -> bool:
+    """Masks logits of each type on the device and on the CPU."""
+    import torch
+
+    rng = np.random.default_rng(0)  # the caller's random numbers are left as they are
+    bitmask = rng.integers(-(2**31), 2**31, (3, min(_TRIAL_WIDTHS) // 32), np.int32)
+    bitmask[:, 1::4], bitmask[:, 2::4] = 0, -1  # these take shortcuts
+    for dtype, width in product((torch.float32, torch.float16, torch.bfloat16), _TRIAL_WIDTHS):
+        expected = torch.from_numpy(rng.random((3, width))).to(dtype)
+        actual = expected.to(device, copy=True)
+        _apply_on_cpu(expected, bitmask)
+        _apply_on_gpu(actual, torch.from_numpy(bitmask).to(device))
+        if not torch.equal(actual.cpu(), expected):
+            return False
+    return True
+
+
+_KERNEL = SelfCheck(_applications_agree, fallback="masks are applied by torch, which is slower")

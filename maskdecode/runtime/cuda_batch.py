@@ -19,7 +19,7 @@ from maskdecode.runtime.scores import check_logits, check_out, describe
 from maskdecode_kernels.cuda import kernels
 from maskdecode_kernels.cuda.hints import token_hints
 from maskdecode_kernels.cuda.launch import Launcher, largest_pool
-from maskdecode_kernels.cuda.records import WAYS, Cache, Entry, Grammar, Move, Plan, Sequences
+from maskdecode_kernels.cuda.records import WAYS, Cache, Grammar, MaskEntry, Move, RowPlan, Sequences
 from maskdecode_kernels.layout import Header, Phase, Row, State
 
 CACHED_MASKS = (1_024, 8_192)
@@ -36,7 +36,7 @@ class CudaBatch(Batch):
 
     def __init__(self, engine: Engine, choices: Sequence[Any], history: int, device: torch.device) -> None:
         super().__init__(engine, choices, history)
-        self._device = device = _indexed(device)
+        self._device = device
         self._state_words = state_words = engine.program.state_words
         if not fits(engine, device):
             raise LimitError(
@@ -47,7 +47,7 @@ class CudaBatch(Batch):
         grammar, size = resident.grammar, len(self)
         self._ring_start, ring_slots = Row.SIZE + engine.allowed_words, self._history + 1
         self._records = _zeros(device, size, self._ring_start + ring_slots * state_words)
-        plans = _zeros(device, size, Plan.SIZE + state_words)
+        plans = _zeros(device, size, RowPlan.SIZE + state_words)
         spares = _zeros(device, size, grammar.mask_words, dtype=torch.int32)
         pools = kernels.step_pools(state_words)
         sequences = Sequences(self._records, plans, spares, size, self._ring_start, ring_slots, *pools)
@@ -82,6 +82,11 @@ class CudaBatch(Batch):
     @property
     def overruled(self) -> np.ndarray:
         return self._records[:, Row.OVERRULED].cpu().numpy() != 0
+
+    def forget_masks(self) -> None:
+        """Empty the caches, so that a benchmark can time the next step without them."""
+        self._cache.entries.zero_()
+        self._cache.moves.zero_()
 
     def _is_ready(self, column: Any) -> bool:
         return column is None or (isinstance(column, torch.Tensor) and column.device == self._device)
@@ -126,7 +131,7 @@ def apply_mask_cuda(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
 def fits(engine: Engine, device: torch.device) -> bool:
     """Whether a block's shared memory holds the guide's largest state."""
     pools = kernels.step_pools(engine.program.state_words)
-    return max(pools) <= largest_pool(_indexed(device).index)
+    return max(pools) <= largest_pool(device.index)
 
 
 class _Resident:
@@ -160,7 +165,7 @@ class _Resident:
             lent = idle.pop()
         except IndexError:
             lent = Cache(
-                _zeros(self._device, entries, Entry.SIZE + self.grammar.state_words),
+                _zeros(self._device, entries, MaskEntry.SIZE + self.grammar.state_words),
                 _zeros(self._device, entries, self.grammar.mask_words, dtype=torch.int32),
                 _zeros(self._device, MOVES_PER_MASK * entries, Move.SIZE),
                 _zeros(self._device, 1) + 1,
@@ -192,13 +197,6 @@ def _column(items: torch.Tensor | None, count: int, name: str) -> tuple[int, int
         )
     size = items.element_size()
     return items.data_ptr(), items.stride(0) * size, size
-
-
-def _indexed(device: torch.device) -> torch.device:
-    """`cuda` as `cuda:0`, which is how a tensor reports it."""
-    if not torch.cuda.is_available():
-        raise MaskError('torch finds no GPU here. Pass device="cpu".')
-    return torch.empty(0, device=device).device
 
 
 def _stream(device: torch.device) -> int:

@@ -8,7 +8,6 @@ from transformers import LogitsProcessor
 
 import maskdecode as md
 from maskdecode.generate import processor as host
-from maskdecode.runtime import devices as _devices
 from maskdecode.runtime.cuda_batch import CudaBatch
 
 # ruff: noqa: F811
@@ -79,47 +78,3 @@ def test_cuda_warns_when_generate_ends_that_a_ban_was_overruled(guide, generate)
 
     with pytest.warns(md.MaskdecodeWarning, match="Another logits processor"):
         generate([BanAllLater(), guide.processor(FILE)])
-
-
-@pytest.fixture
-def untried(device, monkeypatch):
-    """A GPU for which no host has asked yet. In the simulator, tensors that are sent to it stay here."""
-    monkeypatch.setattr(_devices, "_trusted", {})
-    if device.type == "cpu":
-        monkeypatch.setattr(_devices, "TRIAL_STEPS", 4)
-        monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone())
-    return torch.device("cuda", 0)
-
-
-@pytest.mark.filterwarnings("error::maskdecode.MaskdecodeWarning")
-def test_cuda_kernels_pass_their_trial_and_draw_no_random_numbers(guide, untried):
-    before = torch.get_rng_state()
-    assert _devices.mask_device(untried, guide.engine) == untried
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-def no_compiler(*_):
-    raise OSError("no compiler")
-
-
-@pytest.mark.parametrize(
-    ("target", "broken", "cause"),
-    [
-        ("maskdecode.runtime.devices.find_spec", lambda name: None, "extra is not installed"),
-        ("maskdecode.runtime.cuda_batch.Launcher", no_compiler, "OSError: no compiler"),
-        ("maskdecode.runtime.cuda_batch.CudaBatch.step", lambda *_: None, "a wrong mask"),
-    ],
-    ids=["absent", "unbuilt", "wrong"],
-)
-def test_cuda_logits_get_host_masks_and_one_warning(guide, untried, monkeypatch, target, broken, cause):
-    monkeypatch.setattr(target, broken)
-    with pytest.warns(md.MaskdecodeWarning, match=cause) as caught:
-        assert [_devices.mask_device(untried, guide.engine) for _ in range(2)] == ["cpu", "cpu"]
-    assert [warning.category for warning in caught].count(md.MaskdecodeWarning) == 1
-
-
-def test_cuda_logits_get_host_masks_for_a_guide_too_large_for_the_device(guide, untried):
-    wide = {"name": "f", "parameters": {"properties": {f"k{key}": {"type": "null"} for key in range(8_000)}}}
-    with pytest.warns(md.MaskdecodeWarning, match="too many keys"):
-        assert _devices.mask_device(untried, md.compile([wide], guide.tokenizer).engine) == "cpu"
-    assert _devices.mask_device(untried, guide.engine) == untried

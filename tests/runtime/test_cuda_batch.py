@@ -3,6 +3,7 @@
 import gc
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tiny import build_tiny_tokenizer
 from walks import encode
 
 import maskdecode as md
+from maskdecode.runtime import cuda_batch
 from maskdecode.runtime.apply import unpack
 from maskdecode.runtime.cuda_batch import apply_mask_cuda
 
@@ -44,6 +46,7 @@ def room_for(rows, width, dtype):
     return torch.randn(2 * rows, 2 * width + 16 & -8, dtype=dtype)
 
 
+@pytest.mark.filterwarnings("error::maskdecode.MaskdecodeWarning")  # as when torch stands in for the kernel
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_cuda_apply_mask_writes_the_banned_scores_and_nothing_else(device, layout, dtype):
@@ -149,6 +152,27 @@ def test_cuda_hands_a_warm_cache_on_but_never_shares_one(guide, device):
     del first
     gc.collect(0)
     assert guide.batch([md.none()], device="cuda")._cache is cache
+
+
+def test_cuda_forgets_its_masks_and_makes_them_again(guide, turn, device):
+    twins = Twins(guide, [md.required()], device)
+    twins.replay([turn[:2]])
+    assert twins.cuda._cache.entries.any()
+    twins.cuda.forget_masks()
+    assert not twins.cuda._cache.entries.any() and not twins.cuda._cache.moves.any()
+    twins.replay([turn[2:4]])
+
+
+def test_torch_still_declares_the_private_function_that_gives_its_stream():
+    """A build without CUDA lacks the function, but has its declaration."""
+    declarations = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text("utf-8")
+    assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in declarations
+
+
+@needs_gpu
+def test_cuda_launches_on_torchs_current_stream_of_the_gpu():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert cuda_batch._stream(GPU) == stream.cuda_stream
 
 
 def test_cuda_names_what_is_wrong_with_a_step(guide, device):

@@ -16,11 +16,11 @@ from maskdecode_kernels.cuda.records import (
     Block,
     Cache,
     Column,
-    Entry,
+    GpuScores,
     Grammar,
     Hint,
-    Plan,
-    Scores,
+    MaskEntry,
+    RowPlan,
     Sequences,
 )
 from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, place_of, plan_of, record_of, state_in
@@ -60,7 +60,7 @@ def _compare_keys(grammar: Grammar, cache: Cache, pool: Words, key: Words, threa
         differing = 0
         for way in range(WAYS):  # with no store in between, so that the loads overlap
             entry = entry_at(grammar, cache, pool[AdvancePool.BUCKET] + way)
-            differing |= word(entry[Entry.SIZE + place] != key[place]) << way
+            differing |= word(entry[MaskEntry.SIZE + place] != key[place]) << way
         for way in range(WAYS):
             if differing >> way & 1:
                 pool[AdvancePool.DIFFERS + way] = 1
@@ -72,10 +72,11 @@ def _choose_entry(grammar: Grammar, cache: Cache, pool: Words, serial: int) -> t
     oldest = bucket = pool[AdvancePool.BUCKET]
     for way in range(WAYS):
         entry = entry_at(grammar, cache, bucket + way)
-        if not pool[AdvancePool.DIFFERS + way] and entry[Entry.SERIAL] in (ANY_CHOICE, serial):
+        if not pool[AdvancePool.DIFFERS + way] and entry[MaskEntry.SERIAL] in (ANY_CHOICE, serial):
             return bucket + way, True
     for number in range(bucket + 1, bucket + WAYS):
-        if entry_at(grammar, cache, number)[Entry.USED] < entry_at(grammar, cache, oldest)[Entry.USED]:
+        last_used = entry_at(grammar, cache, number)[MaskEntry.USED]
+        if last_used < entry_at(grammar, cache, oldest)[MaskEntry.USED]:
             oldest = number
     return oldest, False
 
@@ -88,7 +89,7 @@ def _find_followers(
     tables = grammar.tables
     if slice_of(tables, key)[0] != Slice.NONE:  # few tokens are left to try, and most of them begin well
         for byte in range(thread, 256, Block.ADVANCE_THREADS):
-            plan[Plan.FOLLOWERS + byte] = -1
+            plan[RowPlan.FOLLOWERS + byte] = -1
         return
     room = min(key[State.TOP] + grammar.frame_words | 1, grammar.state_words)  # odd, to spread the banks
     walkers, classes = min(trial_words // room, Block.ADVANCE_THREADS), expected_classes(tables, key)
@@ -99,12 +100,12 @@ def _find_followers(
             copy_state(trial, key, 0, 1)
             if step(tables, trial, allowed, byte):
                 followers = expected_classes(tables, trial) | -1 << Hint.NO_SECOND_BYTE
-        plan[Plan.FOLLOWERS + byte] = followers
+        plan[RowPlan.FOLLOWERS + byte] = followers
         byte += walkers
 
 
 def advance_rows(
-    grammar: Grammar, sequences: Sequences, cache: Cache, scores: Scores, tokens: Column, rows: Column
+    grammar: Grammar, sequences: Sequences, cache: Cache, scores: GpuScores, tokens: Column, rows: Column
 ) -> None:
     """The kernel. It waits on one load after another, so each is started as early as it can be."""
     let_next_kernel_start()
@@ -119,7 +120,7 @@ def advance_rows(
     spelled = spell(grammar, token)
     # Two blocks on one row could tear its state, and so send a later step to a wild address.
     if rows.address:
-        is_taken = thread == 0 and atomic_swap(plan, Plan.CLOCK, clock) == clock
+        is_taken = thread == 0 and atomic_swap(plan, RowPlan.CLOCK, clock) == clock
         if cuda.syncthreads_or(np.int32(is_taken)):
             return
     _load_state(state, state_in(grammar, sequences, record, slot), thread)
@@ -146,15 +147,15 @@ def advance_rows(
     if thread == 0:
         number, is_found = _choose_entry(grammar, cache, pool, serial)
         entry = entry_at(grammar, cache, number)
-        is_miss = not is_found or is_banned(scores, index, entry[Entry.WITNESS])
+        is_miss = not is_found or is_banned(scores, index, entry[MaskEntry.WITNESS])
         if is_miss:
-            entry[Entry.CLAIM] = row
+            entry[MaskEntry.CLAIM] = row
         else:
-            entry[Entry.USED] = clock
-        plan[Plan.CLOCK], plan[Plan.INDEX], plan[Plan.ENTRY] = clock, index, number
-        plan[Plan.IS_MISS], plan[Plan.TALLY] = is_miss, 0
+            entry[MaskEntry.USED] = clock
+        plan[RowPlan.CLOCK], plan[RowPlan.INDEX], plan[RowPlan.ENTRY] = clock, index, number
+        plan[RowPlan.IS_MISS], plan[RowPlan.TALLY] = is_miss, 0
     if cuda.syncthreads_or(np.int32(is_miss)):
-        copy_state(region(plan, Plan.SIZE, np.int64), state, thread, Block.ADVANCE_THREADS)
+        copy_state(region(plan, RowPlan.SIZE, np.int64), state, thread, Block.ADVANCE_THREADS)
         used = AdvancePool.SIZE + state[State.TOP]
         trials = region(pool, used, np.int64)
         _find_followers(grammar, state, allowed, plan, trials, sequences.advance_pool - used, thread)

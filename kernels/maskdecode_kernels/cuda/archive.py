@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from maskdecode_kernels.cuda.kernels import Kernel
+from maskdecode_kernels.cuda.kernels import GpuKernel
 
 PATH = Path(__file__).with_name("built.zip")
 PACKAGE = Path(__file__).parents[1]
@@ -30,7 +30,7 @@ class Target(NamedTuple):
 TARGETS = Target((8, 0), is_cubin=True), Target((9, 0), is_cubin=True), Target((9, 0), is_cubin=False)
 
 
-class Binary(NamedTuple):
+class GpuCode(NamedTuple):
     code: bytes
     entry: str  # the kernel's mangled name
     parameters: int  # each is a word
@@ -55,7 +55,7 @@ def target_for(capability: tuple[int, int], driver_version: tuple[int, int]) -> 
     )
 
 
-def read(kernel: Kernel, target: Target) -> Binary:
+def read(kernel: GpuKernel, target: Target) -> GpuCode:
     """Refuses code from any other source than the package's, since it would misread the tables."""
     name = _member_name(kernel, target)
     with zipfile.ZipFile(PATH) as archive:
@@ -65,14 +65,14 @@ def read(kernel: Kernel, target: Target) -> Binary:
                 f"The CUDA kernels were built before a change to {', '.join(changed)}. "
                 "Run `make cuda-kernels`."
             )
-        return Binary(archive.read(name), **manifest["binaries"][name])
+        return GpuCode(archive.read(name), **manifest["binaries"][name])
 
 
 def digests(sources: Iterable[Path]) -> dict[str, str | None]:
     return {file: _digest(file) for file in sorted(path.relative_to(PACKAGE).as_posix() for path in sources)}
 
 
-def write(binaries: Mapping[tuple[Kernel, Target], Binary], sources: Mapping[str, str | None]) -> None:
+def write(binaries: Mapping[tuple[GpuKernel, Target], GpuCode], sources: Mapping[str, str | None]) -> None:
     """The file holds no date and no path, so that the same source gives the same bytes."""
     facts = {_member_name(*key): binary._asdict() for key, binary in binaries.items()}
     members = {name: binary.pop("code") for name, binary in facts.items()}
@@ -82,7 +82,7 @@ def write(binaries: Mapping[tuple[Kernel, Target], Binary], sources: Mapping[str
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_LZMA)
 
 
-def _member_name(kernel: Kernel, target: Target) -> str:
+def _member_name(kernel: GpuKernel, target: Target) -> str:
     return f"{kernel.name}.{target}"
 
 

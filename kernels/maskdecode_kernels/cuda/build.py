@@ -22,10 +22,10 @@ from numba.extending import intrinsic, overload
 
 from maskdecode_kernels import containers, lexemes, machine
 from maskdecode_kernels.cuda import advance, archive, masks, scores
-from maskdecode_kernels.cuda.archive import Binary, Target
-from maskdecode_kernels.cuda.kernels import ADVANCE, APPLY, MASK, Kernel
+from maskdecode_kernels.cuda.archive import GpuCode, Target
+from maskdecode_kernels.cuda.kernels import ADVANCE, APPLY, MASK, GpuKernel
 
-FUNCTIONS: dict[Kernel, Callable[..., None]] = {
+FUNCTIONS: dict[GpuKernel, Callable[..., None]] = {
     APPLY: scores.apply_masks,
     ADVANCE: advance.advance_rows,
     MASK: masks.mask_rows,
@@ -59,24 +59,24 @@ def main() -> None:
     print(f"Wrote {archive.PATH}")
 
 
-def argument_classes(kernel: Kernel) -> list[Any]:
+def argument_classes(kernel: GpuKernel) -> list[Any]:
     return [hint for name, hint in get_type_hints(FUNCTIONS[kernel]).items() if name != "return"]
 
 
-def compile_kernel(kernel: Kernel, target: Target) -> Binary:
+def compile_kernel(kernel: GpuKernel, target: Target) -> GpuCode:
     code, log = _link(_intermediate_code(kernel, target.capability), target)
     parameters = sum(len(part._fields) for part in argument_classes(kernel))
     if not target.is_cubin:
         (entry,) = re.findall(r"\.entry (\w+)", code.decode())
-        return Binary(code, entry, parameters)
+        return GpuCode(code, entry, parameters)
     (entry,) = re.findall(r"entry function '(\w+)'", log)
     (registers,) = re.findall(r"Used (\d+) registers", log)
     local_bytes = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|cumulative stack)", log)))
-    return Binary(code, entry, parameters, int(registers), local_bytes)
+    return GpuCode(code, entry, parameters, int(registers), local_bytes)
 
 
 @cache
-def _intermediate_code(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+def _intermediate_code(kernel: GpuKernel, capability: tuple[int, int]) -> bytes:
     """It is not the same for all chips: `overlap` is settled here."""
     _keep_large_functions_out_of_line()
     # numba asks the current device which chip a device function is for, even when it has been told.

@@ -5,16 +5,16 @@ from typing import NamedTuple
 from maskdecode_kernels.cuda.records import AdvancePool, Block, MaskPool
 
 
-class Kernel(NamedTuple):
+class GpuKernel(NamedTuple):
     name: str
     threads: int  # in a block
     resident_blocks: int  # that one multiprocessor should hold, which caps the registers
 
 
-ADVANCE = Kernel("advance_rows", Block.ADVANCE_THREADS, 8)
-MASK = Kernel("mask_rows", Block.MASK_THREADS, 4)
+ADVANCE = GpuKernel("advance_rows", Block.ADVANCE_THREADS, 8)
+MASK = GpuKernel("mask_rows", Block.MASK_THREADS, 4)
 STEP = ADVANCE, MASK
-APPLY = Kernel("apply_masks", Block.MASK_THREADS, 6)
+APPLY = GpuKernel("apply_masks", Block.MASK_THREADS, 6)
 
 FIRST_TO_OVERLAP = (9, 0)  # older chips lack the instructions, and run one kernel after the other
 

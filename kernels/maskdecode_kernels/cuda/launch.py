@@ -14,7 +14,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from maskdecode_kernels.cuda import archive
-from maskdecode_kernels.cuda.kernels import FIRST_TO_OVERLAP, Kernel
+from maskdecode_kernels.cuda.kernels import FIRST_TO_OVERLAP, GpuKernel
 
 _Attribute = driver.CUdevice_attribute
 
@@ -26,7 +26,7 @@ class Launcher:
     """
 
     def __init__(
-        self, device: int, kernels: Sequence[Kernel], pool_words: Sequence[int], *fixed: tuple[Any, ...]
+        self, device: int, kernels: Sequence[GpuKernel], pool_words: Sequence[int], *fixed: tuple[Any, ...]
     ) -> None:
         """`fixed` are the leading arguments. Their pointers are objects with a `data_ptr`."""
         self._context, self._fixed = _primary_context(device), fixed
@@ -82,7 +82,7 @@ def _target(device: int) -> archive.Target:
     return archive.target_for((major, minor), (version // 1_000, version % 1_000 // 10))
 
 
-def _configuration(kernel: Kernel, pool_words: int, *, overlaps: bool) -> Any:
+def _configuration(kernel: GpuKernel, pool_words: int, *, overlaps: bool) -> Any:
     configuration = driver.CUlaunchConfig()
     configuration.gridDimY = configuration.gridDimZ = configuration.blockDimY = configuration.blockDimZ = 1
     configuration.blockDimX, configuration.sharedMemBytes = kernel.threads, 8 * pool_words
@@ -95,7 +95,7 @@ def _configuration(kernel: Kernel, pool_words: int, *, overlaps: bool) -> Any:
 
 
 @cache
-def _load(kernel: Kernel, device: int) -> Any:
+def _load(kernel: GpuKernel, device: int) -> Any:
     binary = archive.read(kernel, _target(device))
     _checked(driver.cuCtxPushCurrent(_primary_context(device)))
     try:

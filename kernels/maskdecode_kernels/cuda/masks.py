@@ -20,12 +20,12 @@ from maskdecode_kernels.cuda.records import (
     Block,
     Cache,
     Column,
-    Entry,
+    GpuScores,
     Grammar,
     Hint,
+    MaskEntry,
     MaskPool,
-    Plan,
-    Scores,
+    RowPlan,
     Sequences,
     Tally,
 )
@@ -137,11 +137,11 @@ def _try_candidates(grammar: Grammar, span: Span, key: Words, allowed: Words, ro
 
 @shared
 def _make_span(grammar: Grammar, span: Span, plan: Words, allowed: Words) -> None:
-    key = region(plan, Plan.SIZE, np.int64)
+    key = region(plan, RowPlan.SIZE, np.int64)
     for place in range(span.thread, MaskPool.SIZE, Block.MASK_THREADS):
         span.pool[place] = 0
     cuda.syncthreads()
-    _sift(grammar, span, key, region(plan, Plan.FOLLOWERS, np.int64))
+    _sift(grammar, span, key, region(plan, RowPlan.FOLLOWERS, np.int64))
     cuda.syncthreads()
     room = min(key[State.TOP] + SPARE_FRAMES * grammar.frame_words | 1, grammar.state_words)
     while cuda.syncthreads_or(np.int32(_try_candidates(grammar, span, key, allowed, room))):
@@ -149,7 +149,7 @@ def _make_span(grammar: Grammar, span: Span, plan: Words, allowed: Words) -> Non
 
 
 @shared
-def _keep_span(grammar: Grammar, span: Span, scores: Scores, mask: Words) -> int:
+def _keep_span(grammar: Grammar, span: Span, scores: GpuScores, mask: Words) -> int:
     """Copy the span into `mask`, and note what it holds. Returns a token whose score is not -inf, or -1."""
     bits, first_word, witness = _bits(span), span.first >> SET_SHIFT, -1
     words = min(span.length >> SET_SHIFT, grammar.mask_words - first_word)
@@ -175,7 +175,7 @@ def _report(span: Span, plan: Words) -> int:
         pool[MaskPool.FLAGS + Tally.DONE], own = 1, 0
         for count in range(Tally.COUNT):
             own |= pool[MaskPool.FLAGS + count] << count * Tally.BITS
-        pool[MaskPool.TALLY] = atomic_add(plan, Plan.TALLY, own) + own
+        pool[MaskPool.TALLY] = atomic_add(plan, RowPlan.TALLY, own) + own
         cuda.threadfence()
     cuda.syncthreads()
     return pool[MaskPool.TALLY]
@@ -187,7 +187,7 @@ def _count(tally: int, count: int) -> int:
 
 
 @shared
-def _revive(grammar: Grammar, span: Span, scores: Scores, mask: Words, is_dead_end: bool) -> None:
+def _revive(grammar: Grammar, span: Span, scores: GpuScores, mask: Words, is_dead_end: bool) -> None:
     """Leave a row that is all -inf something to sample: its legal tokens, or at a dead end the end tokens."""
     for token in range(span.thread, grammar.vocab_size, Block.MASK_THREADS):
         if grammar.kinds[token] == Token.END if is_dead_end else has(mask, 0, token):
@@ -196,22 +196,22 @@ def _revive(grammar: Grammar, span: Span, scores: Scores, mask: Words, is_dead_e
 
 @shared
 def _serve_miss(
-    grammar: Grammar, sequences: Sequences, cache: Cache, scores: Scores, span: Span, row: int
+    grammar: Grammar, sequences: Sequences, cache: Cache, scores: GpuScores, span: Span, row: int
 ) -> None:
     plan, record = plan_of(grammar, sequences, row), record_of(grammar, sequences, row)
-    key, allowed = region(plan, Plan.SIZE, np.int64), region(record, Row.SIZE, np.int64)
+    key, allowed = region(plan, RowPlan.SIZE, np.int64), region(record, Row.SIZE, np.int64)
     _make_span(grammar, span, plan, allowed)
 
     # Of the rows that claimed an entry one has it, unless another row is being masked from it right now.
-    entry = entry_at(grammar, cache, plan[Plan.ENTRY])
-    has_entry = entry[Entry.CLAIM] == row and entry[Entry.USED] != plan[Plan.CLOCK]
+    entry = entry_at(grammar, cache, plan[RowPlan.ENTRY])
+    has_entry = entry[MaskEntry.CLAIM] == row and entry[MaskEntry.USED] != plan[RowPlan.CLOCK]
     if has_entry:
-        mask = region(cache.masks, plan[Plan.ENTRY] * grammar.mask_words, np.int32)
+        mask = region(cache.masks, plan[RowPlan.ENTRY] * grammar.mask_words, np.int32)
     else:
         mask = region(sequences.spares, row * grammar.mask_words, np.int32)
     witness = _keep_span(grammar, span, scores, mask)
     if has_entry and witness >= 0:
-        entry[Entry.WITNESS] = witness  # any one will do
+        entry[MaskEntry.WITNESS] = witness  # any one will do
     mask_span(scores, span.score_row, span.first, _bits(span), span.thread)
 
     tally = _report(span, plan)
@@ -225,15 +225,15 @@ def _serve_miss(
         elif key[State.PHASE] >= Phase.MARKUP:
             record[Row.OVERRULED] = 1
         if has_entry:
-            entry[Entry.SIZE + State.TOP] = 0  # it has no witness
+            entry[MaskEntry.SIZE + State.TOP] = 0  # it has no witness
     elif has_entry:
-        copy_state(region(entry, Entry.SIZE, np.int64), key, span.thread, Block.MASK_THREADS)
-        entry[Entry.SERIAL] = allowed[Allowed.SERIAL] if _count(tally, Tally.NAMED) else ANY_CHOICE
-        entry[Entry.USED] = plan[Plan.CLOCK]
+        copy_state(region(entry, MaskEntry.SIZE, np.int64), key, span.thread, Block.MASK_THREADS)
+        entry[MaskEntry.SERIAL] = allowed[Allowed.SERIAL] if _count(tally, Tally.NAMED) else ANY_CHOICE
+        entry[MaskEntry.USED] = plan[RowPlan.CLOCK]
 
 
 def mask_rows(
-    grammar: Grammar, sequences: Sequences, cache: Cache, scores: Scores, tokens: Column, rows: Column
+    grammar: Grammar, sequences: Sequences, cache: Cache, scores: GpuScores, tokens: Column, rows: Column
 ) -> None:
     """The kernel."""
     pool = region(cuda.shared.array(0, types.int64), 0, np.int64)
@@ -247,7 +247,7 @@ def mask_rows(
     if is_used:
         plan = plan_of(grammar, sequences, row)
         # Where a row is named twice, the first kernel served one of the two.
-        is_used, number, is_miss = plan[Plan.INDEX] == index, plan[Plan.ENTRY], plan[Plan.IS_MISS]
+        is_used, number, is_miss = plan[RowPlan.INDEX] == index, plan[RowPlan.ENTRY], plan[RowPlan.IS_MISS]
     if is_used and is_miss:
         span = Span(index, first, scores.span, pool, sequences.mask_pool, thread)
         _serve_miss(grammar, sequences, cache, scores, span, row)

@@ -40,7 +40,7 @@ class Sequences(NamedTuple):
     """The rows of a batch."""
 
     records: Int64s  # a Row each
-    plans: Int64s  # a Plan each
+    plans: Int64s  # a RowPlan each
     spares: Int32s  # a mask each, for when the cache has no room
     size: int
     ring_start: int  # within a Row
@@ -60,7 +60,7 @@ class Cache(NamedTuple):
     move_count: int
 
 
-class Scores(NamedTuple):
+class GpuScores(NamedTuple):
     """Where scores are read and written, as bit patterns. Strides are in items."""
 
     width: int
@@ -105,7 +105,7 @@ class Hint:
 
 
 @constants
-class Entry:
+class MaskEntry:
     """Its key follows it: a state, with TOP zero while the entry is empty."""
 
     USED = 0  # the clock when it was last found or written
@@ -129,7 +129,7 @@ class Move:
 
 
 @constants
-class Plan:
+class RowPlan:
     """From the first kernel to the second. On a miss the key follows it."""
 
     CLOCK = 0

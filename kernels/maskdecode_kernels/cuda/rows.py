@@ -3,7 +3,7 @@
 import numpy as np
 
 from maskdecode_kernels.cuda.memory import items_at, region
-from maskdecode_kernels.cuda.records import Cache, Column, Entry, Grammar, Plan, Sequences
+from maskdecode_kernels.cuda.records import Cache, Column, Grammar, MaskEntry, RowPlan, Sequences
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import State
 
@@ -34,12 +34,12 @@ def state_in(grammar: Grammar, sequences: Sequences, record: Words, slot: int) -
 
 @shared
 def plan_of(grammar: Grammar, sequences: Sequences, row: int) -> Words:
-    return region(sequences.plans, row * (Plan.SIZE + grammar.state_words), np.int64)
+    return region(sequences.plans, row * (RowPlan.SIZE + grammar.state_words), np.int64)
 
 
 @shared
 def entry_at(grammar: Grammar, cache: Cache, number: int) -> Words:
-    return region(cache.entries, number * (Entry.SIZE + grammar.state_words), np.int64)
+    return region(cache.entries, number * (MaskEntry.SIZE + grammar.state_words), np.int64)
 
 
 @shared

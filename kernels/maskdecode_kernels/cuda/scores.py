@@ -7,30 +7,30 @@ import numpy as np
 from numba import cuda, types
 
 from maskdecode_kernels.cuda.memory import VECTOR_BYTES, blend, items_at, region
-from maskdecode_kernels.cuda.records import Bitmask, Block, Scores
+from maskdecode_kernels.cuda.records import Bitmask, Block, GpuScores
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import SET_SHIFT
 
 
 @shared
-def span_of(scores: Scores, block: int) -> tuple[int, int]:
+def span_of(scores: GpuScores, block: int) -> tuple[int, int]:
     """A block's row of the scores, and its first token."""
     index = word(np.uint32(block) // np.uint32(scores.spans))
     return index, (block - index * scores.spans) * scores.span
 
 
 @shared
-def _source_address(scores: Scores, index: int) -> int:
+def _source_address(scores: GpuScores, index: int) -> int:
     return scores.source + index * scores.source_row_stride * scores.item_bytes
 
 
 @shared
-def _target_address(scores: Scores, index: int) -> int:
+def _target_address(scores: GpuScores, index: int) -> int:
     return scores.target + index * scores.target_row_stride * scores.item_bytes
 
 
 @shared
-def is_banned(scores: Scores, index: int, token: int) -> bool:
+def is_banned(scores: GpuScores, index: int, token: int) -> bool:
     address = _source_address(scores, index) + token * scores.source_stride * scores.item_bytes
     if scores.item_bytes == 4:
         return items_at(address, 1, np.int32)[0] == scores.banned
@@ -38,7 +38,7 @@ def is_banned(scores: Scores, index: int, token: int) -> bool:
 
 
 @shared
-def set_to_zero(scores: Scores, index: int, token: int) -> None:
+def set_to_zero(scores: GpuScores, index: int, token: int) -> None:
     address = _target_address(scores, index) + token * scores.target_stride * scores.item_bytes
     if scores.item_bytes == 4:
         items_at(address, 1, np.int32)[0] = 0
@@ -48,7 +48,7 @@ def set_to_zero(scores: Scores, index: int, token: int) -> None:
 
 @shared
 def _mask_items(
-    scores: Scores, index: int, first: int, bits: Words, thread: int, dtype: type, lanes: int
+    scores: GpuScores, index: int, first: int, bits: Words, thread: int, dtype: type, lanes: int
 ) -> None:
     source_address, target_address = _source_address(scores, index), _target_address(scores, index)
     source_stride, target_stride = scores.source_stride, scores.target_stride
@@ -83,7 +83,7 @@ def _mask_items(
 
 
 @shared
-def mask_span(scores: Scores, index: int, first: int, bits: Words, thread: int) -> None:
+def mask_span(scores: GpuScores, index: int, first: int, bits: Words, thread: int) -> None:
     """One thread's share of a span. Bit 0 of `bits` is token `first`."""
     if scores.item_bytes == 4:
         _mask_items(scores, index, first, bits, thread, np.int32, VECTOR_BYTES // 4)
@@ -91,7 +91,7 @@ def mask_span(scores: Scores, index: int, first: int, bits: Words, thread: int) 
         _mask_items(scores, index, first, bits, thread, np.int16, VECTOR_BYTES // 2)
 
 
-def apply_masks(scores: Scores, bitmask: Bitmask) -> None:
+def apply_masks(scores: GpuScores, bitmask: Bitmask) -> None:
     """The kernel. Tokens past the end of the bitmask are banned."""
     bits = region(cuda.shared.array(0, types.int64), 0, np.int32)
     thread = word(cuda.threadIdx.x)
