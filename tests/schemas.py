@@ -19,6 +19,7 @@ class Case(NamedTuple):
     valid: list
     invalid: list
     beside: dict = {}  # noqa: RUF012  (keywords of the root)
+    vanished: tuple = ()  # the paths below `v` that nothing satisfies
 
 
 def compile_quietly(tools, tokenizer, **options):

@@ -112,8 +112,8 @@ def _demanded_keys(root) -> list[str]:
             if isinstance(shape, Array):
                 values += [*shape.prefix, shape.rest]
             elif isinstance(shape, Object):
-                values += [*shape.properties.values(), shape.extra]
-                if shape.extra.shapes:
+                values += [*shape.properties.values(), *shape.extras.values()]
+                if shape.extras:
                     keys.update(shape.required, *shape.dependents.values())
     return sorted(keys)
 

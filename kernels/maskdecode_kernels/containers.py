@@ -68,7 +68,7 @@ def _keeps_order(tables: Words, state: Words, variant: int, slot: int) -> bool:
     if rank < 0:
         return True
     possible = state[frame + Frame.COUNT] + 1
-    for other in range(slots + 1):
+    for other in range(slots + tables[group + Group.KEY_CLASSES]):
         need = _need(_member(tables, group, other), variant)
         other_rank = tables[need + Need.RANK]
         if other < slots and has(state, frame + Frame.SIZE, other):
@@ -78,7 +78,7 @@ def _keeps_order(tables: Words, state: Words, variant: int, slot: int) -> bool:
             if has(tables, tables[rules + Variant.REQUIRED], other):
                 return False
         elif other != slot and _fits(tables, state, need):
-            possible += UNBOUNDED if other == slots else 1
+            possible += UNBOUNDED if other >= slots else 1
     return possible >= tables[rules + Variant.MIN_COUNT]
 
 
@@ -130,6 +130,26 @@ def admitting_variants(tables: Words, state: Words, slot: int) -> int:
 
 
 @shared
+def open_key_classes(tables: Words, state: Words) -> int:
+    """The shapes of the keys' lexeme under which an undeclared key may come next."""
+    group, shapes = open_group(state), 0
+    for index in range(tables[group + Group.KEY_CLASSES]):
+        variants = admitting_variants(tables, state, tables[group + Group.SLOTS] + index)
+        shapes |= variants << index * tables[group + Group.VARIANTS]
+    return shapes
+
+
+@shared
+def undeclared_slot(tables: Words, state: Words, matched: int) -> tuple[int, int]:
+    """The slot of a key that `matched` those shapes of the lexeme, and the variants that admit it."""
+    group = open_group(state)
+    slot, width = tables[group + Group.SLOTS], tables[group + Group.VARIANTS]
+    while matched >> width:
+        slot, matched = slot + 1, matched >> width
+    return slot, matched
+
+
+@shared
 def begin_member(tables: Words, state: Words, slot: int, variants: int, is_new: bool) -> None:
     frame, group = state[State.FRAME], open_group(state)
     state[frame + Frame.ALIVE] = variants
@@ -148,6 +168,13 @@ def branch_of(tables: Words, state: Words, kind: int) -> int:
 
 
 @shared
+def _unused_shapes(tables: Words, state: Words, need: int) -> int:
+    if tables[need + Need.RANK] == Need.ONCE:
+        return tables[need + Need.SHAPES] & ~state[state[State.FRAME] + Frame.SIZE]
+    return tables[need + Need.SHAPES]
+
+
+@shared
 def wanted_shapes(tables: Words, state: Words, branch: int) -> int:
     """The shapes of `branch` that would satisfy a variant that is alive."""
     frame = state[State.FRAME]
@@ -155,7 +182,7 @@ def wanted_shapes(tables: Words, state: Words, branch: int) -> int:
     wanted = variant = 0
     while alive >> variant:
         if alive >> variant & 1:
-            wanted |= tables[_need(member, variant) + Need.SHAPES]
+            wanted |= _unused_shapes(tables, state, _need(member, variant))
         variant += 1
     return wanted >> tables[branch + Branch.SHIFT] & tables[branch + Branch.SHAPES]
 
@@ -166,11 +193,16 @@ def end_member(tables: Words, state: Words, kind: int, matched: int) -> None:
     frame = state[State.FRAME]
     alive, member = state[frame + Frame.ALIVE], state[frame + Frame.MEMBER]
     matched <<= tables[branch_of(tables, state, kind) + Branch.SHIFT]
-    variant = 0
+    used = variant = 0
     while alive >> variant:
-        if not tables[_need(member, variant) + Need.SHAPES] & matched:
+        need = _need(member, variant)
+        if not _unused_shapes(tables, state, need) & matched:
             alive &= ~(1 << variant)
+        elif tables[need + Need.RANK] == Need.ONCE:
+            used |= matched
         variant += 1
+    if used:
+        state[frame + Frame.SIZE] |= used
     state[frame + Frame.ALIVE] = alive
     state[frame + Frame.MEMBER] = 0
 

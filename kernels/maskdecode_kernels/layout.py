@@ -146,15 +146,19 @@ class Branch:
 class Group:
     """The object shapes, or the array shapes, of a value. A Variant for each follows it."""
 
-    KEYS = 0  # Lexeme: declared keys as leaves, other keys as one shape per variant; 0 for arrays
-    SLOTS = 1  # declared keys or prefix items; one more slot stands for all the rest
+    KEYS = (
+        0  # Lexeme: declared keys as leaves, others as the shape `class * VARIANTS + variant`; 0 for arrays
+    )
+    SLOTS = 1  # declared keys or prefix items; more slots follow for each key class, or one for other items
     MEMBERS = 2  # a Member for each slot
     MEMBER_WORDS = 3
     SEEN_WORDS = 4
     COUNT_CAP = 5  # the count register stops here
     ORDERED = 6
     CLOSER = 7  # in XML arguments, the leaf that ends them; else -1
-    SIZE = 8
+    KEY_CLASSES = 8  # of undeclared keys. No key is in two.
+    VARIANTS = 9  # of an object
+    SIZE = 10
 
 
 @constants
@@ -180,8 +184,10 @@ class Member:
 class Need:
     SHAPES = 0  # those of the value's shapes that satisfy this variant; none if it forbids the slot
     DEPTH = 1
-    RANK = 2  # the key's place in this variant's declared order, or -1
+    RANK = 2  # the key's place in this variant's declared order, or -1; for an item, ONCE or -1
     SIZE = 3
+
+    ONCE = -2  # each shape is one value, and the array's one seen word holds those that it has had
 
 
 @constants

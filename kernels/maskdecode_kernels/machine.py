@@ -14,8 +14,10 @@ from maskdecode_kernels.containers import (
     is_repeated_key,
     note_undeclared_key,
     open_group,
+    open_key_classes,
     pop,
     push,
+    undeclared_slot,
     wanted_shapes,
 )
 from maskdecode_kernels.jit import Words, shared, word
@@ -57,9 +59,8 @@ def _in_xml(tables: Words, state: Words) -> bool:
 
 @shared
 def _begin_key(tables: Words, state: Words, phase: int) -> None:
-    group = open_group(state)
-    open_variants = admitting_variants(tables, state, tables[group + Group.SLOTS])
-    begin_lexeme(tables, state, phase, tables[group + Group.KEYS], open_variants)
+    keys = tables[open_group(state) + Group.KEYS]
+    begin_lexeme(tables, state, phase, keys, open_key_classes(tables, state))
 
 
 @shared
@@ -130,8 +131,7 @@ def _end_key(tables: Words, state: Words, allowed: Words) -> bool:
         slot = tables[node + Node.FIRST_LEAF]
         variants = admitting_variants(tables, state, slot)
     else:
-        slot = tables[open_group(state) + Group.SLOTS]
-        variants = matched_shapes(tables, state)
+        slot, variants = undeclared_slot(tables, state, matched_shapes(tables, state))
         is_new = variants == 0 or note_undeclared_key(tables, state)
     # A repeat that cannot grow into another key goes through, uncounted: refusing it would be a dead end.
     if not variants or (not is_new and can_become(tables, state, allowed, 0, LAST_CODE_POINT)):

@@ -56,7 +56,7 @@ def _signature(name: str, root: Value) -> str:
         return f"{name}: never offered"
     keys = dict.fromkeys(key for shape in alternatives for key in shape.properties)
     marked = [key if all(key in shape.required for shape in alternatives) else f"{key}?" for key in keys]
-    is_open = any(shape.extra.shapes for shape in alternatives)
+    is_open = any(shape.extras for shape in alternatives)
     return f"{name}({', '.join(marked + ['...'] * is_open)})"
 
 

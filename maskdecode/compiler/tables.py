@@ -8,12 +8,14 @@ import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from maskdecode.compiler.lexemes import leaf_lexeme, value_lexeme
 from maskdecode.compiler.tracks import track_of
 from maskdecode.compiler.xml import RAW_STOPS, RawSyntax
 from maskdecode.schema.automata import Effort, TooManyStates
+from maskdecode.schema.key_classes import KeyClass, one_class, shared_classes
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.normal import ANY_VALUE
 from maskdecode.schema.numbers import MAX_MULTIPLE
@@ -208,10 +210,20 @@ class Tables:
         members = []
         for column in zip(*items, strict=True):
             address, needs = self._union(column, False, path)
-            members += [address, *(field for need in needs for field in (*need, -1))]
+            members.append(address)
+            for shape, (wanted, depth) in zip(shapes, needs, strict=True):
+                keeps_apart = shape.unique and not slots and wanted.bit_count() == len(shape.rest.shapes)
+                if shape.unique and not keeps_apart and shape.rest.shapes:
+                    self._report(path, "uniqueItems", "the items of another alternative blur its own")
+                members += wanted, depth, Need.ONCE if keeps_apart else -1
         counts = [(shape.min_items, shape.max_items) for shape in shapes]
         self._write_group(group, slots, members, counts, shapes)
         self.words[group + Group.COUNT_CAP] = max(self.words[group + Group.COUNT_CAP], slots)
+        if any(shape.unique for shape in shapes):
+            self.words[group + Group.SEEN_WORDS] = 1
+            self.widest_frame = max(self.widest_frame, Frame.SIZE + 1)
+            for variant in range(len(shapes)):
+                self._link(group + Group.SIZE + variant * Variant.SIZE + Variant.REQUIRED, [0])
 
     def _write_objects(self, group: int, shapes: list[Object], path: str) -> None:
         raw = self._raw if shapes[0] in self._raw_root else None
@@ -219,14 +231,15 @@ class Tables:
         slot_of = {key: slot for slot, key in enumerate(keys)}
         self._budget.spend(len(keys) * (len(shapes) - 1) // 16, path)
         columns = [[value_at(shape, key) for shape in shapes] for key in keys]
-        columns.append([shape.extra for shape in shapes])
+        lexeme, classes = self._keys(keys, shapes, raw, path)
+        columns += [[value for _, value in found] for found in classes]
         unions = [self._union(tuple(column), bool(raw), path) for column in columns]
 
         ranks = [
             {key: rank for rank, key in enumerate(s.properties)} if self._ordered else {} for s in shapes
         ]
         members = []
-        for key, (address, needs) in zip([*keys, None], unions, strict=True):
+        for key, (address, needs) in zip([*keys, *[None] * len(classes)], unions, strict=True):
             members.append(address)
             for variant, (wanted, depth) in enumerate(needs):
                 for dependent in shapes[variant].dependents.get(key, ()):  # type: ignore[arg-type]
@@ -238,7 +251,9 @@ class Tables:
         self._write_group(group, len(keys), members, counts, shapes)
 
         words, seen_words = self.words, set_words(len(keys))
-        self._link(group + Group.KEYS, self._keys(keys, shapes, raw, path))
+        self._link(group + Group.KEYS, lexeme)
+        words[group + Group.KEY_CLASSES] = len(classes)
+        words[group + Group.VARIANTS] = len(shapes)
         words[group + Group.SEEN_WORDS] = seen_words
         words[group + Group.ORDERED] = self._ordered
         words[group + Group.CLOSER] = slot_of[raw.closer] if raw else -1
@@ -252,19 +267,27 @@ class Tables:
         counted_keys = min(max(fewest for fewest, _ in counts), REMEMBERED_KEYS)
         self.widest_frame = max(self.widest_frame, Frame.SIZE + seen_words + counted_keys)
 
-    def _keys(self, keys: list[str], shapes: list[Object], raw: RawSyntax | None, path: str) -> array:
-        variants: dict[Text, int] = defaultdict(int)
-        for variant, shape in enumerate(shapes):
-            if shape.extra.shapes:
-                variants[shape.extra_keys] |= 1 << variant
-        stops = RAW_STOPS if raw else ""
-        tracks = tuple((track_of(text, stops), bits) for text, bits in variants.items())
+    def _keys(
+        self, keys: list[str], shapes: list[Object], raw: RawSyntax | None, path: str
+    ) -> tuple[array, list[KeyClass]]:
+        """The Lexeme of the declared `keys` and of all others, and the classes that it sorts those into."""
+
+        def lexeme(classes: list[KeyClass], effort: Effort | None) -> array:
+            bits: dict[Text, int] = defaultdict(int)
+            for bit, (text, _) in enumerate(chain.from_iterable(classes)):
+                if text:
+                    bits[text] |= 1 << bit
+            tracks = tuple((track_of(text, RAW_STOPS if raw else ""), found) for text, found in bits.items())
+            return leaf_lexeme(keys, tracks, effort)
+
         try:
-            return leaf_lexeme(keys, tracks, self._effort)
+            classes = shared_classes(shapes)
+            return lexeme(classes, self._effort), classes
         except TooManyStates as error:
-            self._report(path, "propertyNames", f"with the keys beside it, {error}")
-            any_key = track_of(raw.any_key if raw else Text(), stops)
-            return leaf_lexeme(keys, ((any_key, sum(variants.values())),))
+            keyword = "patternProperties" if any(len(s.extras) > 1 for s in shapes) else "propertyNames"
+            self._report(path, keyword, f"with the keys beside it, {error}")
+            classes = [one_class(shapes, raw.any_key if raw else Text())]
+            return lexeme(classes, None), classes
 
     def _write_group(
         self,

@@ -20,6 +20,7 @@ from maskdecode.schema.automata import (
     intersect,
     unite,
 )
+from maskdecode.schema.key_classes import KeyClass, one_class
 from maskdecode.schema.objects import few_words
 from maskdecode.schema.pruning import NOTHING, prune
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
@@ -108,6 +109,18 @@ class RawSyntax:
         kept = [shape for shape in written if shape]
         return Value(kept, value.path) if kept else NOTHING
 
+    def _key_classes(self, shape: Object, report: _Report) -> KeyClass:
+        if len(shape.extras) < 2:
+            return [
+                (_relaxing(self._key, keys, lambda _, why: report("propertyNames", why)), value)
+                for keys, value in shape.extras.items()
+            ]
+        try:
+            return [(self._key(keys), value) for keys, value in shape.extras.items()]
+        except TooManyStates:  # a class that was widened alone would take in keys of the others
+            report("patternProperties", _TOO_LARGE)
+            return one_class([shape], self.any_key)
+
     def _object(self, shape: Object, raw: Callable[[Value], Value], report: _Report) -> Object:
         before, after = self._xml.key_open, self._xml.key_close
         tagged = {key: before + key + after for key in shape.properties}
@@ -116,17 +129,16 @@ class RawSyntax:
         for number, key in enumerate(key for key in shape.properties if after in key):
             tagged[key] = f"\0{number}\0"
             properties[tagged[key]] = NOTHING
-        extra_keys = None
-        if shape.extra.shapes:
-            extra_keys = _relaxing(self._key, shape.extra_keys, lambda _, why: report("propertyNames", why))
-        if extra_keys and (words := few_words(extra_keys, len(properties))) is not None:
-            properties |= {word: raw(shape.extra) for word in words if word not in properties}
-            extra_keys = None
+        extras = {}
+        for keys, value in self._key_classes(shape, report):
+            if keys and (words := few_words(keys, len(shape.properties))) is not None:
+                properties |= {word: raw(value) for word in words if word not in properties}
+            elif keys:
+                extras[keys] = raw(value)
         return replace(
             shape,
             properties=properties | {self.closer: NOTHING},
-            extra=raw(shape.extra) if extra_keys else NOTHING,
-            extra_keys=extra_keys or Text(),
+            extras=extras,
             required=frozenset(map(tagged.__getitem__, shape.required)),
             dependents={
                 tagged[key]: frozenset(map(tagged.__getitem__, needed))
@@ -139,7 +151,7 @@ def _beside_free_text(objects: list[Object]) -> set[Value]:
     """The values that must become free text, since their `{` or `[` would rule out a rival's free text."""
     keys = {key for shape in objects for key in shape.properties}
     columns = [{value_at(shape, key) for shape in objects} for key in keys]
-    columns.append({shape.extra for shape in objects})
+    columns.append({value for shape in objects for value in shape.extras.values()})
     values = set().union(*columns)
     free = {value for value in values if Text() in value.shapes}
     nested = {value for value in values - free if any(isinstance(s, Array | Object) for s in value.shapes)}

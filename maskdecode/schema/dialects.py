@@ -15,7 +15,7 @@ from maskdecode.schema.limits import Budget
 from maskdecode.schema.references import References, Unresolved, pointer
 
 Types = frozenset[str]
-"""JSON Schema's type names. "number" never stands without "integer", so that sets intersect plainly."""
+"""JSON Schema's type names. "number" is the numbers that are not whole, so that sets combine plainly."""
 
 NUMBERS = frozenset({"integer", "number"})
 ALL_TYPES = NUMBERS | {"array", "boolean", "null", "object", "string"}
@@ -110,12 +110,14 @@ class Document:
     """The subschemas of one tool.
 
     Those of a `passive` document constrain a value without declaring keys or refusing undeclared ones.
+    A `probing` one is passive too, and serves only to ask whether some value exists.
     """
 
-    def __init__(self, raw: Any, budget: Budget, *, passive: bool = False) -> None:
+    def __init__(self, raw: Any, budget: Budget, *, passive: bool = False, probing: bool = False) -> None:
         self.raw = raw
         self.budget = budget
-        self.passive = passive
+        self.passive = passive or probing
+        self.probing = probing
         self._subschemas: dict[int, Subschema] = {}
         self._mentions: dict[frozenset[Subschema], Subschema] = {}
 

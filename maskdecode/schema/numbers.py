@@ -19,6 +19,7 @@ import sys
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from maskdecode.schema.automata import TooManyStates, explore, length_ranges, overlay
@@ -28,6 +29,7 @@ MAX_MULTIPLE = 10**17  # ten times a remainder, plus a digit, fits in 64 bits
 MAX_DIGITS = 40
 MAX_BOUND_DIGITS = 2_000
 MAX_EXPONENT = 999
+MAX_HOLES = 500
 
 _SCALE = 10**MAX_DIGITS
 _LARGEST_DOUBLE = sys.float_info.max
@@ -39,10 +41,21 @@ class Bound(NamedTuple):
 
 
 def number_shape(
-    *, integer: bool, lower: Bound | None = None, upper: Bound | None = None, multiple_of: int = 1
+    *,
+    integer: bool,
+    lower: Bound | None = None,
+    upper: Bound | None = None,
+    multiple_of: int = 1,
+    excluded: frozenset[int | float] = frozenset(),
 ) -> Number | None:
-    """The numbers within the bounds, or None if there are none."""
-    return _number_shape(bool(integer), lower, upper, int(multiple_of))
+    """The numbers within the bounds, less those `excluded`, or None if there are none."""
+    return _number_shape(bool(integer), lower, upper, int(multiple_of), excluded)
+
+
+def is_between(value: int | float, lower: Bound | None, upper: Bound | None) -> bool:
+    is_above = lower is None or value > lower.value or (value == lower.value and not lower.exclusive)
+    is_below = upper is None or value < upper.value or (value == upper.value and not upper.exclusive)
+    return is_above and is_below
 
 
 def number_spellings(value: int | float, integer: bool) -> frozenset[str]:
@@ -119,12 +132,17 @@ _END: _Ways = frozenset({None})
 
 
 @lru_cache(maxsize=1024)  # 1 and 1.0 may share an entry: bounds are only ever compared by value
-def _number_shape(integer: bool, lower: Bound | None, upper: Bound | None, multiple: int) -> Number | None:
+def _number_shape(
+    integer: bool, lower: Bound | None, upper: Bound | None, multiple: int, excluded: frozenset[int | float]
+) -> Number | None:
     if (lower and lower.value == math.inf) or (upper and upper.value == -math.inf):
         return None
     # What is left of infinite bounds, and NaN, excludes nothing.
     lower, upper = (bound if bound and abs(bound.value) < math.inf else None for bound in (lower, upper))
-    widest = max((abs(int(bound.value)) for bound in (lower, upper) if bound), default=0)
+    holes = [Bound(value, True) for value in sorted(excluded) if is_between(value, lower, upper)]
+    if len(holes) > MAX_HOLES:
+        raise TooManyStates(f"it excludes more than {MAX_HOLES} numbers")
+    widest = max((abs(int(bound.value)) for bound in (lower, upper, *holes) if bound), default=0)
     if widest.bit_length() > MAX_BOUND_DIGITS * math.log2(10):
         raise TooManyStates(f"a bound has more than {MAX_BOUND_DIGITS:,} digits")
     ceiling = 10 ** max(MAX_DIGITS, len(str(widest)) + 1) - 1
@@ -140,8 +158,11 @@ def _number_shape(integer: bool, lower: Bound | None, upper: Bound | None, multi
         least = max(0.0, _least_double(lower)) if lower else 0.0
         return ways | _doubles(least, -_least_double(_negated(upper)) if upper else _LARGEST_DOUBLE)
 
-    negative = magnitudes(upper and _negated(upper), lower and _negated(lower))
-    start = magnitudes(lower, upper) | _mark("-", negative)
+    positive = negative = _NO_WAY
+    for low, high in pairwise([lower, *holes, upper]):
+        positive |= magnitudes(low, high)
+        negative |= magnitudes(high and _negated(high), low and _negated(low))
+    start = positive | _mark("-", negative)
     return Number(explore(start, _step, lambda ways: None in ways), multiple) if start else None
 
 

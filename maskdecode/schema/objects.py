@@ -4,14 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from maskdecode.schema.automata import ANY_TEXT, Dfa, TooManyStates, accepts, from_words, unite, words_of
+from maskdecode.schema.automata import Dfa, TooManyStates, accepts, from_words, unite, words_of
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Gap, Subschema
-from maskdecode.schema.scalars import (
-    admits,
-    count_range,
-    intersect_texts,
-    pattern_language,
-)
+from maskdecode.schema.key_classes import partition
+from maskdecode.schema.scalars import admits, count_range, intersect_texts, pattern_language, without_counter
 from maskdecode.schema.shapes import Object, Strings, Text, Value
 from maskdecode.schema.terms import Term
 from maskdecode_kernels.layout import REMEMBERED_KEYS
@@ -44,41 +40,52 @@ class Keys:
         self._term = term
         self._names = names  # from `propertyNames`
         self._gaps = gaps
-        self._patterns = {
-            part: self._read_patterns(part) for part in term.parts if part.keywords.get("patternProperties")
-        }
         active = [part for part in term.parts if not part.document.passive]
         self._conditional = conditional_parts(term) if closing else []
         self._declared = _named_keys(active + self._conditional)
         self._closed = closing and _is_closed(active, len(self._declared), root)
-        self._declaring = [part for part in active if part in self._patterns]
+        self._declaring = [part for part in active if part.keywords.get("patternProperties")]
+
+    def refuses(self, key: str) -> bool:
+        """Whether the undeclared-keys rule keeps `key` out."""
+        if not self._closed or key in self._declared:
+            return False
+        return all(_matching(part, key) == [] for part in self._declaring)
+
+    def only_keys(self) -> Iterable[str] | None:
+        """All the keys that may stand in the object, unless it takes some that it does not name."""
+        for part in self._term.parts:
+            keywords = part.keywords
+            if keywords.get("additionalProperties") is IMPOSSIBLE and not keywords.get("patternProperties"):
+                return keywords.get("properties", ())  # type: ignore[no-any-return]
+        return self._declared if self._closed and not self._declaring else None
 
     def build(self, value_of: ValueOf) -> Object:
         """The object, with its `dependents` as they were written."""
         term = self._term
-        keys = self._declared
         required = frozenset().union(*term.values("required"))
-        extra_keys = self._extra_keys()
-        if term.is_probe:
-            keys = keys | _named_keys(term.parts)
-            if not term.values("minProperties") and not term.values("dependentRequired"):
-                # Optional keys have no say in whether some object exists, and a probe asks no more.
-                keys, extra_keys = {key: None for key in keys if key in required}, None
-        if extra_keys and (words := few_words(extra_keys, len(self._declared))) is not None:
-            keys, extra_keys = keys | dict.fromkeys(words), None
-        for part in term.parts:
-            part.document.budget.spend(len(keys), part.path)
-        for part in self._conditional[:1]:
-            part.document.budget.spend(len(keys) * len(self._conditional) // 64, part.path)
+        keys = self._declared | _named_keys(part for part in term.parts if part.document.passive)
+        extras = {}
+        if term.is_probe and not term.values("minProperties") and not term.values("dependentRequired"):
+            # Optional keys have no say in whether some object exists, and a probe asks no more.
+            keys = {key: None for key in keys if key in required}
+        else:
+            named = len(keys)
+            for text, schemas in self._key_classes().items():
+                if (words := few_words(text, named)) is None:
+                    extras[text] = value_of(schemas)
+                else:
+                    keys |= dict.fromkeys(words)
+        # A key that only a condition names gets no place in a closed object, so `parse` calls it undeclared.
+        needed = required.union(*map(_dependent_keys, term.parts))
+        keys = {key: None for key in keys if key in needed or not self.refuses(key)}
+        for part in term.parts[:1]:
+            readers = len(term.parts) + len(self._conditional) // 4
+            part.document.budget.spend(len(keys) * (16 + readers) // 16, part.path)
 
-        shape = Object(
-            {key: value_of(self._schemas_of(key)) for key in keys},
-            value_of(self._extra_schemas() if extra_keys else [IMPOSSIBLE]),
-            extra_keys or _ANY_KEY,
-            required,
-        )
+        shape = Object({key: value_of(self._schemas_of(key)) for key in keys}, extras, required)
         shape.min_properties, shape.max_properties = count_range(term, "minProperties", "maxProperties")
-        if extra_keys and shape.min_properties > REMEMBERED_KEYS:
+        if extras and shape.min_properties > REMEMBERED_KEYS:
             shape.min_properties = REMEMBERED_KEYS
             self._relax("minProperties", f"undeclared keys are counted up to {REMEMBERED_KEYS}")
         for dependencies in term.values("dependentRequired"):
@@ -89,79 +96,83 @@ class Keys:
     def _relax(self, keyword: str, reason: str) -> None:
         self._gaps += self._term.gaps(keyword, reason)
 
-    def _read_patterns(self, part: Subschema) -> list[tuple[Dfa | None, Subschema]]:
-        """Each pattern's language, or None where it is unknown, with its schema."""
-        patterns: list[tuple[Dfa | None, Subschema]] = []
-        for pattern, subschema in part.keywords["patternProperties"].items():
-            language = pattern_language(pattern)
-            if isinstance(language, str):
-                self._gaps.append(part.gap("patternProperties", language))
-            patterns.append((None if isinstance(language, str) else language, subschema))
-        return patterns
-
-    def _may_match(self, part: Subschema, key: str) -> bool:
-        return any(language is None or accepts(language, key) for language, _ in self._patterns.get(part, ()))
-
     def _schemas_of(self, key: str) -> list[Subschema]:
-        if not admits(_ANY_KEY, key) or not (
-            self._names is None or any(admits(names, key) for names in self._names)
-        ):
+        is_named = self._names is None or any(admits(names, key) for names in self._names)
+        if not is_named or not admits(_ANY_KEY, key) or self.refuses(key):
             return [IMPOSSIBLE]
-        refused = self._closed and key not in self._declared
-        if refused and not any(self._may_match(part, key) for part in self._declaring):
-            return [IMPOSSIBLE]
-        schemas = []
-        for part in self._term.parts:
-            keywords = part.keywords
-            if key in keywords.get("properties", ()):
-                schemas.append(keywords["properties"][key])
-            elif "additionalProperties" in keywords and not self._may_match(part, key):
-                schemas.append(keywords["additionalProperties"])
-            if part in self._patterns:
-                schemas += [found for known, found in self._patterns[part] if known and accepts(known, key)]
         sometimes = [part.keywords.get("properties", {}).get(key, ANYTHING) for part in self._conditional]
-        return with_mentions(schemas, sometimes)
+        return with_mentions(schemas_under(self._term.parts, key), sometimes)
 
-    def _extra_keys(self) -> Text | None:
-        """What a key that no part names may be."""
-        fences = [[part] for part in self._term.parts if _refuses_others(part)]
-        if self._closed:
-            fences.append(self._declaring)
-        allowed = [[known for part in parts for known, _ in self._patterns.get(part, ())] for parts in fences]
-        if not all(allowed) or self._names == []:
-            return None
-        keys: Text | None = _ANY_KEY
+    def _key_classes(self) -> dict[Text, list[Subschema]]:
+        """The keys that no part names, grouped by the schemas of their values."""
+        if self._names == []:
+            return {}
+        rules, cells, unsure = self._split_by_patterns()
+        classes = {}
+        for labels, language in cells.items():
+            matched = [rules[label] for label in sorted(labels)]
+            covered = unsure.union(part for part, _ in matched)
+            schemas = [subschema for _, subschema in matched]
+            schemas += [
+                part.keywords["additionalProperties"]
+                for part in self._term.parts
+                if part not in covered and "additionalProperties" in part.keywords
+            ]
+            is_refused = IMPOSSIBLE in schemas or (self._closed and covered.isdisjoint(self._declaring))
+            if not is_refused and (text := self._allowed_names(language)):
+                classes[text] = schemas
+        return classes
+
+    def _split_by_patterns(
+        self,
+    ) -> tuple[list[tuple[Subschema, Subschema]], dict[frozenset[int], Dfa], set[Subschema]]:
+        """Each part with a pattern's schema; the keys by which of those they match; the parts left unsure."""
+        rules: dict[tuple[Subschema, Subschema], int] = {}
+        labelled, reasons = [], {}
+        for part in self._term.parts:
+            for pattern, subschema in part.keywords.get("patternProperties", {}).items():
+                if isinstance(language := pattern_language(pattern), str):
+                    reasons[part] = language
+                else:
+                    labelled.append((language, rules.setdefault((part, subschema), len(rules))))
+        cells, left_out = partition(tuple(labelled))
+        listed = list(rules)
+        reasons |= {listed[label][0]: f"with the patterns beside it, {why}" for label, why in left_out}
+        self._gaps += [part.gap("patternProperties", reason) for part, reason in reasons.items()]
+        return listed, cells, set(reasons)
+
+    def _allowed_names(self, language: Dfa) -> Text | None:
         try:
-            keys = _ANY_KEY if self._names is None else unite_names(self._names)
+            names = _ANY_KEY if self._names is None else unite_names(self._names)
+            return intersect_texts(names, Text(language))
         except TooManyStates as reason:
             self._relax("propertyNames", str(reason))
-        for languages in allowed:
-            try:
-                language = reduce(unite, [known or ANY_TEXT for known in languages])
-                keys = keys and intersect_texts(keys, Text(language))
-            except TooManyStates as reason:
-                self._relax("patternProperties", str(reason))
-        return keys
+            return Text(language)
 
-    def _extra_schemas(self) -> list[Subschema]:
-        schemas: list[Subschema] = []
-        for part in self._term.parts:
-            otherwise = part.keywords.get("additionalProperties", ANYTHING)
-            patterns = self._patterns.get(part, [])
-            possible = {subschema for _, subschema in patterns}
-            always_matches = (
-                (patterns and _refuses_others(part))
-                or (self._closed and self._declaring == [part])
-                or any(language is ANY_TEXT for language, _ in patterns)
-            )
-            if not always_matches:
-                possible.add(otherwise)
-            if len(possible) == 1:
-                schemas += possible
-            else:
-                reason = "the values of undeclared keys are masked by one schema, whatever the key"
-                self._gaps.append(part.gap("patternProperties", reason))
-        return schemas
+
+def schemas_under(parts: Iterable[Subschema], key: str) -> list[Subschema]:
+    """What `parts` ask of the value of `key`, as JSON Schema reads them."""
+    schemas = []
+    for part in parts:
+        keywords = part.keywords
+        matching = _matching(part, key) if "patternProperties" in keywords else []
+        if key in keywords.get("properties", ()):
+            schemas.append(keywords["properties"][key])
+        elif "additionalProperties" in keywords and not matching:
+            schemas.append(keywords["additionalProperties"])
+        schemas += matching
+    return schemas
+
+
+def _matching(part: Subschema, key: str) -> list[Subschema]:
+    """The schemas of the patterns that `key` matches. One that cannot be read may match, and asks nothing."""
+    found = []
+    for pattern, subschema in part.keywords["patternProperties"].items():
+        if isinstance(language := pattern_language(pattern), str):
+            found.append(ANYTHING)
+        elif accepts(language, key):
+            found.append(subschema)
+    return found
 
 
 def few_words(keys: Text, declared: int) -> list[str] | None:
@@ -180,24 +191,7 @@ def unite_names(names: Names) -> Text:
         return _ANY_KEY
     if len(texts) == 1:
         return texts[0]
-    return Text(reduce(unite, [_without_counter(text) for text in texts]))
-
-
-def _without_counter(text: Text) -> Dfa:
-    """The same strings with the length bounds folded into states."""
-    if (text.min_length, text.max_length) == (0, None):
-        return text.language
-    lengths = pattern_language(
-        f"^[^]{{{text.min_length},{'' if text.max_length is None else text.max_length}}}$"
-    )
-    folded = None if isinstance(lengths, str) else intersect_texts(Text(text.language), Text(lengths))
-    if folded is None:
-        raise TooManyStates("its alternatives have long length bounds of their own")
-    return folded.language
-
-
-def _refuses_others(part: Subschema) -> bool:
-    return part.keywords.get("additionalProperties") is IMPOSSIBLE
+    return Text(reduce(unite, [without_counter(text) for text in texts]))
 
 
 def _named_keys(parts: Iterable[Subschema]) -> dict[str, None]:
@@ -209,9 +203,14 @@ def _named_keys(parts: Iterable[Subschema]) -> dict[str, None]:
         declared += keywords.get("properties", ())
         mentioned += keywords.get("required", ())
         mentioned += keywords.get("dependentSchemas", ())
-        for key, needs in keywords.get("dependentRequired", {}).items():
-            mentioned += [key, *needs]
+        mentioned += _dependent_keys(part)
     return dict.fromkeys(declared + mentioned)
+
+
+def _dependent_keys(part: Subschema) -> list[str]:
+    return [
+        name for key, needs in part.keywords.get("dependentRequired", {}).items() for name in (key, *needs)
+    ]
 
 
 def conditional_parts(term: Term) -> list[Subschema]:
@@ -221,7 +220,7 @@ def conditional_parts(term: Term) -> list[Subschema]:
 
 
 def with_mentions(schemas: list[Subschema], sometimes: Iterable[Subschema]) -> list[Subschema]:
-    """The schemas of a key or an item, and the keys within it that relaxed keywords above it declare."""
+    """The schemas of a key or an item, and the keys within it that conditions above it declare."""
     if all(schema is ANYTHING for schema in schemas):
         return schemas
     declaring = [schema for schema in sometimes if not _MAY_DECLARE.isdisjoint(schema.keywords)]
@@ -229,7 +228,7 @@ def with_mentions(schemas: list[Subschema], sometimes: Iterable[Subschema]) -> l
 
 
 def _with_conditionals(parts: list[Subschema]) -> list[Subschema]:
-    """Adds the subschemas that apply only sometimes. They are relaxed, yet their keys are declared."""
+    """Adds the subschemas that apply only sometimes. Their keys are declared whether they apply or not."""
     found = dict.fromkeys(parts)
     pending = [branch for part in parts for branch in _conditionals(part)]
     while pending:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from maskdecode.schema.dialects import ALL_TYPES, Subschema
 from maskdecode.schema.scalars import listed_scalars
@@ -11,10 +12,18 @@ _Tags = dict[str | None, set[Hashable]]
 """The few scalars that a required key can hold; under None, that the value itself can be."""
 
 
+class Overlap(NamedTuple):
+    """A value that the mask admits by one branch of a `oneOf` may meet a rival branch too."""
+
+    union: int  # the id of its schema as written, which all documents of a tool share
+    branch: int
+    rival: int
+
+
 def suspects(
     union: Subschema, picked: list[tuple[Term, int]], expander: Expander
-) -> Iterator[tuple[Term, int]]:
-    """Each term, with every branch other than its own that neither a type nor a tag tells apart from it."""
+) -> Iterator[tuple[Term, int, int]]:
+    """Each term and its branch, with every other branch that neither a type nor a tag tells apart from it."""
     branches = [expander.expand(branch) for branch in union.keywords["oneOf"]]
     rivals = [(index, term, _tags(term, expander)) for index, terms in enumerate(branches) for term in terms]
     popular = Counter(key for _, _, tags in rivals for key in tags).most_common(1)
@@ -37,7 +46,7 @@ def suspects(
         for name in term.types:
             found.update((by_type if own_tags is None else untagged_by_type)[name])
         for index in sorted(found - {own}):
-            yield term, index
+            yield term, own, index
 
 
 def _tag_decides(key: str | None, type_name: str) -> bool:

@@ -29,7 +29,7 @@ def prune(values: list[Value]) -> None:
 
 def children(shape: Shape) -> list[Value]:
     if isinstance(shape, Object):
-        return [*shape.properties.values(), shape.extra]
+        return [*shape.properties.values(), *shape.extras.values()]
     return [*shape.prefix, shape.rest] if isinstance(shape, Array) else []
 
 
@@ -88,7 +88,7 @@ def _deepest_key(shape: Object, depths: dict[Value, int]) -> int:
         depths.get(value, 0) for key, value in shape.properties.items() if key not in shape.required
     )
     by_declared = optional[missing - 1] if missing <= len(optional) else _NEVER
-    return max(deepest, min(by_declared, depths.get(shape.extra, 0)))
+    return max(deepest, min([by_declared, *(depths.get(value, 0) for value in shape.extras.values())]))
 
 
 def _fits_inside(value: Value, depths: dict[Value, int]) -> bool:
@@ -111,5 +111,6 @@ def _trim_object(shape: Object, depths: dict[Value, int]) -> None:
         forbidden |= {key for key, needs in shape.dependents.items() if needs & forbidden}
         shape.properties = shape.properties | dict.fromkeys(forbidden, NOTHING)
         shape.dependents = {key: needs for key, needs in shape.dependents.items() if key not in forbidden}
-    if full or not _fits_inside(shape.extra, depths):
-        shape.extra = NOTHING
+    if shape.extras:
+        kept = {keys: value for keys, value in shape.extras.items() if _fits_inside(value, depths)}
+        shape.extras = {} if full else kept

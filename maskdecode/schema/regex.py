@@ -4,6 +4,7 @@ The tree becomes a nondeterministic automaton, whose sets of states are then exp
 steps run over kinds of character that the pattern cannot tell apart, so `\\p{L}` costs what `a` costs.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -30,10 +31,12 @@ from maskdecode.schema.regex_syntax import (
     parse_pattern,
 )
 
-__all__ = ["UnsupportedPattern", "compile_pattern"]
+__all__ = ["UnsupportedPattern", "compile_pattern", "counted_form"]
 
 _MATCHED = 0  # the last state of every nondeterministic automaton
 _ANYTHING, _WORD = 0, 1  # the first two of its character sets
+_LONG_REPEAT = 32
+_LONG_COUNT = re.compile(r"\d\d[,}]")  # spares most patterns a second reading
 
 
 def compile_pattern(pattern: str) -> Dfa:
@@ -43,6 +46,50 @@ def compile_pattern(pattern: str) -> Dfa:
         return outcome
     error, reason = outcome
     raise error(reason)
+
+
+def counted_form(pattern: str) -> tuple[Dfa, int, int | None] | None:
+    """For a pattern such as `^a.{1,2000}$`, that of `^a.*$` and the lengths that give the same strings.
+
+    None unless it is anchored, and all of it but one long repeat has a fixed length.
+    """
+    if not _LONG_COUNT.search(pattern):
+        return None
+    effort = Effort()
+    nodes = _flattened(parse_pattern(pattern, effort))
+    repeats = [node for node in nodes if isinstance(node, Repeat) and _count(node) >= _LONG_REPEAT]
+    if not repeats or nodes[0] is not Anchor.START or nodes[-1] is not Anchor.END:
+        return None
+    repeat = max(repeats, key=_count)
+    each, rest = _length(repeat.body), _length(Alternatives([[node for node in nodes if node is not repeat]]))
+    if not each or rest is None:
+        return None
+    uncounted = [Repeat(repeat.body, 0, None) if node is repeat else node for node in nodes]
+    language = _determinised(_Nfa(Alternatives([uncounted]), effort))
+    return language, rest + each * repeat.fewest, repeat.most and rest + each * repeat.most
+
+
+def _count(repeat: Repeat) -> int:
+    return repeat.most or repeat.fewest
+
+
+def _flattened(node: Node) -> list[Node]:
+    if isinstance(node, Alternatives) and len(node.sequences) == 1:
+        return [inner for child in node.sequences[0] for inner in _flattened(child)]
+    return [node]
+
+
+def _length(node: Node) -> int | None:
+    """Of all that `node` matches, if that has one length."""
+    match node:
+        case Repeat(body, fewest, most):
+            each = _length(body) if fewest == most else None
+            return each and each * fewest
+        case Alternatives(sequences):
+            parts = [[*map(_length, sequence)] for sequence in sequences]
+            totals = {None if None in lengths else sum(filter(None, lengths)) for lengths in parts}
+            return totals.pop() if len(totals) == 1 else None
+    return int(isinstance(node, OneOf))
 
 
 @lru_cache(maxsize=512)

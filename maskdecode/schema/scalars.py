@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from maskdecode.schema.automata import (
@@ -13,21 +13,24 @@ from maskdecode.schema.automata import (
     Dfa,
     TooManyStates,
     accepts,
+    complement,
     concatenate,
     from_words,
     intersect,
     unite,
 )
-from maskdecode.schema.dialects import Gap, is_number
+from maskdecode.schema.decimals import multiples_with_a_point, not_whole
+from maskdecode.schema.dialects import NUMBERS, Gap, Types, is_number
 from maskdecode.schema.limits import MAX_COUNT
-from maskdecode.schema.numbers import MAX_MULTIPLE, Bound, number_shape, number_spellings
-from maskdecode.schema.regex import UnsupportedPattern, compile_pattern
+from maskdecode.schema.numbers import MAX_MULTIPLE, Bound, is_between, number_shape, number_spellings
+from maskdecode.schema.regex import UnsupportedPattern, compile_pattern, counted_form
 from maskdecode.schema.shapes import Literals, Number, Shape, Strings, Text
-from maskdecode.schema.string_formats import format_shape
+from maskdecode.schema.string_formats import UNMASKED, format_shape
 from maskdecode.schema.terms import Term
 from maskdecode.schema.text import text_shape
 
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "notEnum")
+_STRING_RULES = ("format", "pattern", "notFormat", "notPattern")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS: dict[str, dict[str, bool | None]] = {
     "boolean": {"true": True, "false": False},
@@ -40,14 +43,14 @@ def scalar_shapes(term: Term, gaps: list[Gap]) -> list[Shape]:
     shapes: list[Shape] = []
     if "string" in term.types:
         shapes += string_shapes(term, listed, gaps)
-    if "integer" in term.types:
+    if not NUMBERS.isdisjoint(term.types):
         shapes += _number_shapes(term, listed, gaps)
     words = [
         spelling
         for name, values in _WORDS.items()
         if name in term.types
         for spelling, value in values.items()
-        if listed is None or _identity(value) in listed
+        if (identity(value) not in _excluded(term) if listed is None else identity(value) in listed)
     ]
     if words:
         shapes.append(Literals(frozenset(words)))
@@ -63,12 +66,18 @@ def listed_scalars(term: Term) -> dict[Hashable, Any] | None:
             if part.lists_only_strings:
                 listed = dict(zip(values, values, strict=True))
             else:
-                listed = {_identity(value): value for value in values if not isinstance(value, dict | list)}
+                listed = {identity(value): value for value in values if not isinstance(value, dict | list)}
             common = listed if common is None else {key: listed[key] for key in listed if key in common}
+    if common and (excluded := _excluded(term)):
+        return {key: value for key, value in common.items() if key not in excluded}
     return common
 
 
-def _identity(scalar: Any) -> Hashable:
+def _excluded(term: Term) -> frozenset[Any]:
+    return frozenset().union(*term.values("notEnum"))
+
+
+def identity(scalar: Any) -> Hashable:
     return (scalar,) if isinstance(scalar, bool) else scalar  # in JSON, 1 is 1.0 but not true
 
 
@@ -91,7 +100,14 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
     low, high = count_range(term, "minLength", "maxLength")
     if words == [] or (high is not None and low > high):
         return []
-    rules = tuple((keyword, value) for keyword in ("format", "pattern") for value in term.values(keyword))
+    rules = tuple(
+        (keyword, part.keywords[keyword])
+        for keyword in _STRING_RULES
+        for part in term.parts
+        if keyword in part.keywords
+    )
+    if words is None and (refused := frozenset(w for w in _excluded(term) if isinstance(w, str))):
+        rules += (("notEnum", refused),)
     text, relaxed = _text(rules, low, high)
     if len(rules) > 1:  # unions multiply these intersections, and each costs far more than a step
         states = (len(text.language.edges) if text else 0) + len(relaxed) * MAX_STATES
@@ -102,7 +118,8 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
     if words is not None and not (words := _admitted(text, words)):
         return []
     for keyword, value, reason in relaxed:
-        gaps += [part.gap(keyword, reason) for part in term.parts if part.keywords.get(keyword) == value]
+        owners = [part for part in term.parts if part.keywords.get(keyword) == value]
+        gaps += [part.gap(keyword, reason) for part in owners] or term.gaps(keyword, reason)
     return [text if words is None else Strings(frozenset(words))]
 
 
@@ -130,22 +147,64 @@ def pattern_language(pattern: str) -> Dfa | str:
 
 
 @lru_cache(maxsize=1024)
+def pattern_text(pattern: str) -> Text | str | None:
+    """As `pattern_language`, with a long repeat left to the length counter. None if no string matches."""
+    try:
+        if (counted := counted_form(pattern)) is None:
+            return text_shape(compile_pattern(pattern))
+        language, fewest, most = counted
+        if fewest >= MAX_COUNT:
+            return None
+        return text_shape(language, fewest, None if most is None or most >= MAX_COUNT else most)
+    except (UnsupportedPattern, TooManyStates) as reason:
+        return str(reason)
+
+
+@lru_cache(maxsize=1024)
 def _text(
-    rules: tuple[tuple[str, str], ...], low: int, high: int | None
-) -> tuple[Text | None, tuple[tuple[str, str, str], ...]]:
+    rules: tuple[tuple[str, Any], ...], low: int, high: int | None
+) -> tuple[Text | None, tuple[tuple[str, Any, str], ...]]:
     """The strings under all rules and lengths, and the keyword, value and reason of each rule left out."""
     text = text_shape(ANY_TEXT, low, high)
     relaxed = []
     for keyword, value in rules:
-        found = format_shape(value) if keyword == "format" else pattern_language(value)
-        if isinstance(found, str):
-            relaxed.append((keyword, value, found))
-        elif text and found:
-            try:
-                text = intersect_texts(text, Text(found) if isinstance(found, Dfa) else found)
-            except TooManyStates as reason:
-                relaxed.append((keyword, value, f"with the keywords beside it, {reason}"))
+        try:
+            found = _rule_text(keyword, value)
+            if isinstance(found, str):
+                relaxed.append((keyword, value, found))
+            else:
+                text = text and found and intersect_texts(text, found)
+        except TooManyStates as reason:
+            relaxed.append((keyword, value, f"with the keywords beside it, {reason}"))
     return text, tuple(relaxed)
+
+
+def _rule_text(keyword: str, value: Any) -> Text | str | None:
+    """The strings that one keyword admits, or the reason why it is left out."""
+    if keyword == "pattern":
+        return pattern_text(value)
+    if keyword in ("format", "notFormat") and value in UNMASKED:
+        return f"no automaton of a useful size tells a valid {value}"
+    if keyword == "format":
+        return format_shape(value) or Text()
+    refused: Dfa | str
+    if keyword == "notFormat":
+        refused = without_counter(format_shape(value) or Text())
+    else:
+        refused = pattern_language(value) if keyword == "notPattern" else from_words(sorted(value))
+    return refused if isinstance(refused, str) else text_shape(complement(refused))
+
+
+def without_counter(text: Text) -> Dfa:
+    """The same strings with the length bounds folded into states."""
+    if (text.min_length, text.max_length) == (0, None):
+        return text.language
+    lengths = pattern_language(
+        f"^[^]{{{text.min_length},{'' if text.max_length is None else text.max_length}}}$"
+    )
+    if isinstance(lengths, str):
+        raise TooManyStates("its alternatives have long length bounds of their own")
+    return intersect(text.language, lengths)
 
 
 def intersect_texts(first: Text, second: Text) -> Text | None:
@@ -171,17 +230,23 @@ def _number_shapes(
     uppers += [Bound(value, True) for value in term.values("exclusiveMaximum")]
     lower = max(lowers, key=lambda bound: (bound.value, bound.exclusive), default=None)
     upper = min(uppers, key=lambda bound: (bound.value, not bound.exclusive), default=None)
-    integer = "number" not in term.types
+    types = term.types & NUMBERS
     if listed is not None:
-        steps = [exact(step) for step in term.values("multipleOf")] + [Fraction(1)] * integer
-        return _listed_numbers(listed.values(), lower, upper, steps, integer)
+        steps = [exact(step) for step in term.values("multipleOf")]
+        return _listed_numbers(listed.values(), lower, upper, steps, types)
 
-    multiple, relaxed = _common_multiple(term, integer)
-    try:
-        shapes = _number_range(lower, upper, integer, multiple)
-    except TooManyStates as reason:
-        shapes = _number_range(None, None, integer, multiple)
-        relaxed += [gap for keyword in _BOUNDS for gap in term.gaps(keyword, str(reason))]
+    excluded = frozenset(filter(is_number, _excluded(term)))
+    step, relaxed = _common_step(term)
+    shapes = _number_range(lower, upper, excluded, types, step)
+    if isinstance(shapes, str) and step and step.denominator > 1:
+        reason, shapes = shapes, _number_range(lower, upper, excluded, types, None)
+        relaxed += term.gaps("multipleOf", reason)
+    if isinstance(shapes, str):
+        relaxed += [gap for keyword in _BOUNDS for gap in term.gaps(keyword, shapes)]
+        shapes = _number_range(
+            None, None, frozenset(), types, step if step and step.denominator == 1 else None
+        )
+    assert not isinstance(shapes, str)
     if shapes:
         gaps += relaxed
     return [*shapes]
@@ -189,45 +254,62 @@ def _number_shapes(
 
 @lru_cache(maxsize=1024)
 def _number_range(
-    lower: Bound | None, upper: Bound | None, integer: bool, multiple: int | None
-) -> tuple[Number, ...]:
-    shape = number_shape(
-        integer=integer or multiple == 1, lower=lower, upper=upper, multiple_of=multiple or 1
-    )
-    if shape is None or integer or multiple != 1:
-        return () if shape is None else (shape,)
+    lower: Bound | None, upper: Bound | None, excluded: frozenset[Any], types: Types, step: Fraction | None
+) -> tuple[Number, ...] | str:
+    """The shapes of those numbers, or the reason why they are too large to build."""
+    try:
+        shapes = _numbers(partial(number_shape, lower=lower, upper=upper, excluded=excluded), types, step)
+        if "integer" not in types:
+            shapes = [Number(intersect(shape.language, not_whole())) for shape in shapes if shape]
+        return tuple(shape for shape in shapes if shape and shape.language.edges)
+    except TooManyStates as reason:
+        return str(reason)
+
+
+def _numbers(
+    in_range: Callable[..., Number | None], types: Types, step: Fraction | None
+) -> list[Number | None]:
+    integer = "number" not in types
+    if step is None:
+        return [in_range(integer=integer)]
+    if step.denominator > 1:
+        numbers = in_range(integer=False)
+        decimals = numbers and Number(multiples_with_a_point(numbers.language, step))
+        return [in_range(integer=True, multiple_of=step.numerator), decimals]
+    shape = in_range(integer=integer or step == 1, multiple_of=step.numerator)
+    if shape is None or integer or step != 1:
+        return [shape]
     # A whole number may also end in ".0", as far as doubles hold every one.
     small = intersect(shape.language, compile_pattern(r"^-?\d{1,15}$"))
-    return (Number(unite(shape.language, concatenate(small, from_words([".0"])))),)
+    return [Number(unite(shape.language, concatenate(small, from_words([".0"]))))]
 
 
-def _common_multiple(term: Term, integer: bool) -> tuple[int | None, list[Gap]]:
-    """The whole number that every admitted value is a multiple of, if `multipleOf` gives one."""
-    steps = [
-        (part, exact(part.keywords["multipleOf"])) for part in term.parts if "multipleOf" in part.keywords
-    ]
-    if not integer and all(step.denominator > 1 for _, step in steps):
-        return None, [part.gap("multipleOf", "only whole multiples are enforced") for part, _ in steps]
-    multiple, relaxed = 1, []
-    for part, step in steps:
-        combined = math.lcm(multiple, step.numerator)  # p/q divides a whole number just when p does
-        if combined <= MAX_MULTIPLE:
-            multiple = combined
-        else:
-            relaxed.append(part.gap("multipleOf", f"multiples are enforced up to {MAX_MULTIPLE:,}"))
-    return multiple, relaxed
+def _common_step(term: Term) -> tuple[Fraction | None, list[Gap]]:
+    """What every admitted value is a multiple of, if `multipleOf` says."""
+    common, relaxed = None if "number" in term.types else Fraction(1), []
+    for part in term.parts:
+        if "multipleOf" in part.keywords:
+            step = exact(part.keywords["multipleOf"])
+            if common:
+                numerator = math.lcm(common.numerator, step.numerator)
+                step = Fraction(numerator, math.gcd(common.denominator, step.denominator))
+            if step.numerator <= MAX_MULTIPLE:
+                common = step
+            else:
+                relaxed.append(part.gap("multipleOf", f"multiples are enforced up to {MAX_MULTIPLE:,}"))
+    return common, relaxed
 
 
 def _listed_numbers(
-    values: Iterable[Any], lower: Bound | None, upper: Bound | None, steps: list[Fraction], integer: bool
+    values: Iterable[Any], lower: Bound | None, upper: Bound | None, steps: list[Fraction], types: Types
 ) -> list[Number | Literals]:
     spellings = [
         spelling
         for value in values
         if is_number(value)
-        and (lower is None or value > lower.value or (value == lower.value and not lower.exclusive))
-        and (upper is None or value < upper.value or (value == upper.value and not upper.exclusive))
+        and ("integer" if value == int(value) else "number") in types
+        and is_between(value, lower, upper)
         and all(exact(value) % step == 0 for step in steps)
-        for spelling in number_spellings(value, integer)
+        for spelling in number_spellings(value, "number" not in types)
     ]
     return [Literals(frozenset(spellings))] if spellings else []

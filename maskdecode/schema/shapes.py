@@ -57,14 +57,14 @@ class Array:
     rest: Value  # the items after `prefix`
     min_items: int = 0
     max_items: int | None = None
+    unique: bool = False  # then `rest` has one shape for each value, and there is no `prefix`
     depth: int = 1  # levels of nesting in the shallowest instance, this one included
 
 
 @dataclass(eq=False)
 class Object:
     properties: dict[str, Value]  # in declared order; holds every key that the fields below name
-    extra: Value  # the value of any other key
-    extra_keys: Text = Text()  # what those other keys may be
+    extras: dict[Text, Value]  # the other keys, in classes whose languages share no key
     required: frozenset[str] = frozenset()
     # Transitively closed. Never set beside a property count or under key_order="declared".
     dependents: dict[str, frozenset[str]] = field(default_factory=dict)

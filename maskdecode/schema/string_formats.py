@@ -47,29 +47,54 @@ def _ipv6() -> str:
 
 _IPV6 = _ipv6()
 _PLAIN = r"\w.~!$&'()*+,;=\-"  # the characters that delimit no part of a URI
+_ESCAPED = f"%{_HEX}{_HEX}"
+_SCHEME = r"[A-Za-z][A-Za-z0-9+.\-]*"
+
+# RFC 3987
+_INTERNATIONAL = "\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U000e1000-\U000efffd" + "".join(
+    f"{chr(plane << 16)}-{chr(plane << 16 | 0xFFFD)}" for plane in range(1, 14)
+)
+_PRIVATE = "\ue000-\uf8ff\U000f0000-\U000ffffd\U00100000-\U0010fffd"
 
 
-def _uri_character(also: str) -> str:
-    return f"(?:[{_PLAIN}{also}]|%{_HEX}{_HEX})"
+def _identifier(*, international: bool, relative: bool) -> str:
+    """A URI or an IRI. With `relative`, it may leave out its scheme."""
+
+    def character(also: str) -> str:
+        return f"(?:[{_PLAIN}{_INTERNATIONAL if international else ''}{also}]|{_ESCAPED})"
+
+    host = rf"(?:\[(?:{_IPV6}|[Vv]{_HEX}+\.[{_PLAIN}:]+)\]|{character('')}*)"
+    path = f"{character(':@/')}*"
+    from_root = rf"//(?:{character(':')}*@)?{host}(?::\d*)?(?:/{path})?|/(?:{character(':@')}{path})?|"
+    forms = [f"(?:{_SCHEME}:){'?' if relative else ''}(?:{from_root})", f"{_SCHEME}:{character(':@')}{path}"]
+    if relative:  # a colon in the first segment would end a scheme
+        forms.append(f"{character('@')}+(?:/{path})?")
+    query = character(":@/?" + (_PRIVATE if international else ""))
+    return rf"(?:{'|'.join(forms)})(?:\?{query}*)?(?:#{character(':@/?')}*)?"
 
 
-_HOST = rf"(?:\[(?:{_IPV6}|[Vv]{_HEX}+\.[{_PLAIN}:]+)\]|{_uri_character('')}*)"
-_AUTHORITY = rf"(?:{_uri_character(':')}*@)?{_HOST}(?::\d*)?"
-_PATH = f"{_uri_character(':@/')}*"
-_HIERARCHY = f"(?://{_AUTHORITY}(?:/{_PATH})?|/?(?:{_uri_character(':@')}{_PATH})?)"
-_QUERY = f"{_uri_character(':@/?')}*"
-_URI = rf"[A-Za-z][A-Za-z0-9+.\-]*:{_HIERARCHY}(?:\?{_QUERY})?(?:#{_QUERY})?"
+# RFC 6570, with the apostrophe of its erratum 6937
+_VARIABLE = rf"(?:\w|{_ESCAPED})(?:\.?(?:\w|{_ESCAPED}))*(?::[1-9]\d{{0,3}}|\*)?"
+_EXPRESSION = rf"\{{[+#./;?&=,!@|]?{_VARIABLE}(?:,{_VARIABLE})*\}}"
+_URI_TEMPLATE = rf"(?:[!#$&-;=?-\[\]_a-z~{_INTERNATIONAL}{_PRIVATE}]|{_ESCAPED}|{_EXPRESSION})*"
+
+# RFC 6901, and draft-bhutton-relative-json-pointer-00
+_POINTER = "(?:/(?:[^~/]|~[01])*)*"
+_RELATIVE_POINTER = rf"(?:0|[1-9]\d*)(?:[+-][1-9]\d*)?(?:#|{_POINTER})"
 
 # RFC 1123
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9\-]{0,61}[A-Za-z0-9])?"
 _PUNYCODE_LABEL = r"(?:^|\.)[Xx][Nn]--"
 _MAX_HOSTNAME_LENGTH = 253
 
-# RFC 5321
-_ATOM = r"[\w!#$%&'*+/=?^`{|}~\-]+"
-_LOCAL_PART = rf'(?:{_ATOM}(?:\.{_ATOM})*|"(?:[ !#-\[\]-~]|\\[ -~])*")'
-_SUBDOMAIN = "[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*"
-_EMAIL = rf"{_LOCAL_PART}@(?:{_SUBDOMAIN}(?:\.{_SUBDOMAIN})*|\[(?:{_IPV4}|IPv6:{_IPV6})\])"
+
+def _mailbox(also: str) -> str:
+    """RFC 5321. RFC 6531 `also` takes any character beyond ASCII as a letter."""
+    atom = rf"[\w!#$%&'*+/=?^`{{|}}~\-{also}]+"
+    local_part = rf'(?:{atom}(?:\.{atom})*|"(?:[ !#-\[\]-~{also}]|\\[ -~])*")'
+    label = f"[A-Za-z0-9{also}]+(?:-+[A-Za-z0-9{also}]+)*"
+    return rf"{local_part}@(?:{label}(?:\.{label})*|\[(?:{_IPV4}|IPv6:{_IPV6})\])"
+
 
 _PATTERNS = {
     "date": _DATE,
@@ -77,12 +102,26 @@ _PATTERNS = {
     "date-time": f"{_DATE}[Tt]{_TIME}",
     "duration": _DURATION,
     "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-    "email": _EMAIL,
-    "uri": _URI,
+    "email": _mailbox(""),
+    "idn-email": _mailbox("\x80-\U0010ffff"),
+    "uri": _identifier(international=False, relative=False),
+    "uri-reference": _identifier(international=False, relative=True),
+    "iri": _identifier(international=True, relative=False),
+    "iri-reference": _identifier(international=True, relative=True),
+    "uri-template": _URI_TEMPLATE,
+    "json-pointer": _POINTER,
+    "relative-json-pointer": _RELATIVE_POINTER,
     "hostname": rf"{_LABEL}(?:\.{_LABEL})*",
     "ipv4": _IPV4,
     "ipv6": _IPV6,
 }
+
+UNMASKED = frozenset({"idn-hostname", "regex"})
+"""The formats of draft 2020-12 that are listed, and left to `parse`."""
+
+
+def is_known_format(name: str) -> bool:
+    return name in _PATTERNS or name in UNMASKED
 
 
 def format_shape(name: str) -> Text | None:

@@ -7,6 +7,7 @@ from maskdecode.schema.dialects import ALL_TYPES, NUMBERS, Gap, Subschema, Types
 from maskdecode.schema.limits import MAX_CHAIN, MAX_COMBINATIONS, Budget
 
 _COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "nullable", "type"})
+_CONDITIONS = frozenset({"dependentSchemas", "if", "not"})
 _SCALARS = NUMBERS | {"boolean", "null", "string"}
 _STRING = frozenset({"string"})
 
@@ -21,7 +22,10 @@ class Term(NamedTuple):
     @property
     def is_probe(self) -> bool:
         """Whether it was made only to learn if two branches of a `oneOf` overlap."""
-        return any(part.document.passive for part in self.parts)
+        return any(part.document.probing for part in self.parts)
+
+    def sorted_picks(self) -> list[tuple[Subschema, int]]:
+        return sorted(self.picks, key=lambda pick: (pick[0].path, pick[1]))
 
     def values(self, keyword: str) -> list[Any]:
         return [part.keywords[keyword] for part in self.parts if keyword in part.keywords]
@@ -35,6 +39,9 @@ class Expander:
         self._budget = budget
         self._terms: dict[Subschema, list[Term]] = {}
         self._chain: list[Subschema] = []
+        self._acyclic: set[Subschema] = set()
+        self.met_conditions = False
+        self.met_contradictions = False
 
     def conjoin(self, terms: list[Term], subschemas: Iterable[Subschema]) -> list[Term]:
         for subschema in subschemas:
@@ -43,20 +50,30 @@ class Expander:
 
     def expand(self, subschema: Subschema) -> list[Term]:
         if subschema not in self._terms:
-            self._check_chain(subschema)
+            self._check_chain(subschema, self._chain)
             self._chain.append(subschema)
-            self._terms[subschema] = self._expand(subschema)
-            self._chain.pop()
+            try:
+                self._terms[subschema] = self._expand(subschema)
+            finally:
+                self._chain.pop()
         return self._terms[subschema]
 
-    def _check_chain(self, subschema: Subschema) -> None:
-        if subschema in self._chain:
+    def _check_conditions(self, subschema: Subschema, chain: list[Subschema]) -> None:
+        """Conditions are expanded later, if at all, so a cycle through one is looked for apart."""
+        if subschema not in self._acyclic:
+            self._check_chain(subschema, chain)
+            for inner in in_place(subschema):
+                self._check_conditions(inner, [*chain, subschema])
+            self._acyclic.add(subschema)
+
+    def _check_chain(self, subschema: Subschema, chain: list[Subschema]) -> None:
+        if subschema in chain:
             raise self._budget.refusal(
                 subschema.path,
                 "is in a reference cycle that never enters a property or an item, so it describes no "
                 "value; remove one $ref of the cycle",
             )
-        if len(self._chain) >= MAX_CHAIN:
+        if len(chain) > MAX_CHAIN:
             raise self._budget.refusal(
                 subschema.path,
                 f"is past the limit of {MAX_CHAIN} $ref, allOf, anyOf and oneOf in a row; flatten them",
@@ -67,6 +84,9 @@ class Expander:
         types = keywords.get("type", ALL_TYPES)
         constrains = subschema.faults or not _COMBINING.issuperset(keywords)
         terms = [Term(types, (subschema,) if constrains else ())] if types else []
+        if constrains and not _CONDITIONS.isdisjoint(keywords):
+            self.met_conditions = True
+            self._check_conditions(subschema, [])
         if "enum" in keywords and subschema.lists_only_strings:
             terms = [Term(_STRING, (subschema,))] if "string" in types else []
         elif "enum" in keywords and any(isinstance(value, dict | list) for value in keywords["enum"]):
@@ -87,6 +107,7 @@ class Expander:
                 for term in self._branch(branch)
             ]
             terms = self._product(terms, branches, path)
+        self.met_contradictions |= not terms
         if keywords.get("nullable"):
             terms = [*terms, Term(frozenset({"null"}))]
         return terms
@@ -101,7 +122,7 @@ class Expander:
         terms = [Term(_SCALARS)]
         for index, value in enumerate(subschema.keywords["enum"]):
             if isinstance(value, dict | list):
-                terms += self.expand(subschema.child(_schema_of(value), "enum", index))
+                terms += self.expand(subschema.child(schema_of(value), "enum", index))
         return terms
 
     def _product(self, lefts: list[Term], rights: list[Term], path: str) -> list[Term]:
@@ -114,6 +135,8 @@ class Expander:
                     picks = left.picks | right.picks
                     terms.setdefault((types, frozenset(parts), picks), Term(types, parts, picks))
                     self._budget.spend(len(parts) // 16 + len(picks) // 2, path)
+                else:
+                    self.met_contradictions = True
         if len(terms) > max(len(lefts), len(rights)):
             self._check_growth(list(terms.values()), path)
         return list(terms.values())
@@ -130,7 +153,17 @@ class Expander:
         self._budget.spend(sum(20 * count * (count - 1) for count in counts), path)
 
 
-def _schema_of(constant: dict[str, Any] | list[Any]) -> dict[str, Any]:
+def in_place(subschema: Subschema) -> list[Subschema]:
+    """The subschemas that are applied to the same value as `subschema` is."""
+    keywords = subschema.keywords
+    single = ("$ref", "not", "if", "then", "else") if "if" in keywords else ("$ref", "not")
+    found = [keywords[keyword] for keyword in single if keyword in keywords]
+    found += [branch for union in ("allOf", "anyOf", "oneOf") for branch in keywords.get(union, ())]
+    return [*found, *keywords.get("dependentSchemas", {}).values()]
+
+
+def schema_of(constant: dict[str, Any] | list[Any]) -> dict[str, Any]:
+    """The schema that only `constant` meets."""
     if isinstance(constant, list):
         items = [{"const": item} for item in constant]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}

@@ -34,9 +34,9 @@ def simplify(shapes: list[Shape]) -> list[Shape]:
 
 def _structure(shape: Shape) -> Hashable:
     if isinstance(shape, Array):
-        return tuple(shape.prefix), shape.rest, shape.min_items, shape.max_items
+        return tuple(shape.prefix), shape.rest, shape.min_items, shape.max_items, shape.unique
     if isinstance(shape, Object):
-        keys = tuple(shape.properties.items()), shape.extra, shape.extra_keys, shape.required
+        keys = tuple(shape.properties.items()), tuple(shape.extras.items()), shape.required
         return keys, tuple(shape.dependents.items()), shape.min_properties, shape.max_properties
     return shape
 
@@ -45,7 +45,7 @@ def value_at(shape: Object, key: str) -> Value:
     """What `shape` wants under a key that another alternative may have declared."""
     if key in shape.properties:
         return shape.properties[key]
-    return shape.extra if shape.extra.shapes and admits(shape.extra_keys, key) else NOTHING
+    return next((value for keys, value in shape.extras.items() if admits(keys, key)), NOTHING)
 
 
 def cover(shapes: list, anything: Value) -> Shape:
@@ -54,7 +54,7 @@ def cover(shapes: list, anything: Value) -> Shape:
         case Literals() | Strings():
             return simplify(shapes)[0]
         case Object():
-            return Object({}, anything)
+            return Object({}, {_ANY_STRING: anything})
         case Array():
             return Array([], anything)
         case Number():
@@ -88,11 +88,11 @@ class Widener:
     def _merge_objects(self, group: list[Object], path: str) -> Object:
         keys = dict.fromkeys(key for shape in group for key in shape.properties)
         self._budget.spend(len(keys) * len(group) // 10, path)
-        extra_keys = {shape.extra_keys for shape in group if shape.extra.shapes}
+        classes = {keys for shape in group for keys in shape.extras}
+        extra = self._union((value for shape in group for value in shape.extras.values()), path)
         return Object(
             {key: self._union((value_at(shape, key) for shape in group), path) for key in keys},
-            self._union((shape.extra for shape in group), path),
-            extra_keys.pop() if len(extra_keys) == 1 else Text(),
+            {classes.pop() if len(classes) == 1 else _ANY_STRING: extra} if extra.shapes else {},
             frozenset.intersection(*(shape.required for shape in group)),
             min_properties=min(shape.min_properties for shape in group),
             max_properties=_loosest(shape.max_properties for shape in group),

@@ -1,7 +1,7 @@
 """Checks finished arguments against a tool's whole schema, the keywords that the mask relaxes included."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache
@@ -11,13 +11,13 @@ from typing import Any
 import regress
 
 from maskdecode.errors import LimitError
-from maskdecode.schema.automata import accepts
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
 from maskdecode.schema.normal import read_document
 from maskdecode.schema.references import pointer
-from maskdecode.schema.scalars import admits, exact, pattern_language
+from maskdecode.schema.scalars import admits, exact, identity, pattern_text
 from maskdecode.schema.shapes import Array, Object, Value
 from maskdecode.schema.string_formats import format_shape
+from maskdecode.schema.unions import value_at
 from maskdecode_kernels.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
@@ -85,9 +85,9 @@ def _undeclared_keys(instance: Any, values: list[Value], path: str, depth: int) 
     if isinstance(instance, dict) and (objects := [shape for shape in shapes if isinstance(shape, Object)]):
         for key, item in instance.items():
             places = [
-                shape.properties.get(key, shape.extra)
+                value
                 for shape in objects
-                if key in shape.properties or (shape.extra.shapes and admits(shape.extra_keys, key))
+                if (value := value_at(shape, key)).shapes or key in shape.properties
             ]
             if not places:
                 yield path, f"{key!r} is not a declared key"
@@ -138,15 +138,26 @@ def _as_draft_2020(root: Subschema) -> dict[str, Any]:
     return {"type": "object", "allOf": [top], "$defs": definitions}
 
 
-@lru_cache(maxsize=256)
-def _finder(pattern: str) -> Callable[[str], object] | None:
-    """A backtracking search. Outside unicode mode ECMAScript reads `\\Z` as "Z", which no author means."""
-    # Unicode mode refuses most escaped punctuation, which every dialect reads as itself.
-    spelled = _ESCAPED_PUNCTUATION.sub(lambda escape: f"\\x{ord(escape[1]):02x}", pattern)
+def _without_escaped_punctuation(pattern: str) -> str:
+    """Unicode mode refuses most of it, which every dialect reads as itself."""
+    return _ESCAPED_PUNCTUATION.sub(lambda escape: f"\\x{ord(escape[1]):02x}", pattern)
+
+
+def _as_ecmascript(pattern: str) -> regress.Regex | None:
+    """Outside unicode mode ECMAScript reads `\\Z` as "Z", which no author means."""
+    spelled = _without_escaped_punctuation(pattern)
     for flags in ("u",) if _FOREIGN.search(spelled) else ("u", None):
         with suppress(regress.RegressError, UnicodeEncodeError):
-            return regress.Regex(spelled, flags).find
-    if not _UNLIKE_PYTHON.search(spelled):
+            return regress.Regex(spelled, flags)
+    return None
+
+
+@lru_cache(maxsize=256)
+def _finder(pattern: str) -> Callable[[str], object] | None:
+    """A backtracking search."""
+    if regex := _as_ecmascript(pattern):
+        return regex.find
+    if not _UNLIKE_PYTHON.search(spelled := _without_escaped_punctuation(pattern)):
         with suppress(re.error, OverflowError, RecursionError, ValueError):
             return re.compile(spelled.replace("\\z", "\\Z")).search
     return None
@@ -154,13 +165,33 @@ def _finder(pattern: str) -> Callable[[str], object] | None:
 
 def _search(pattern: str, text: str) -> bool | None:
     """Whether `pattern` is found in `text`; None if neither ECMAScript nor Python can read it."""
-    language = pattern_language(pattern)
-    if not isinstance(language, str):
-        return accepts(language, text)  # in linear time, where backtracking may take for ever
+    shape = pattern_text(pattern)
+    if not isinstance(shape, str):
+        return shape is not None and admits(shape, text)  # in linear time; backtracking may take for ever
     find = _finder(pattern)
     if find is None:
         return None
     return find(text.encode(errors="replace").decode()) is not None
+
+
+def _has_format(text: str, name: str) -> bool:
+    if name == "regex":
+        return _as_ecmascript(text) is not None
+    if name == "idn-hostname":
+        import idna
+
+        with suppress(UnicodeError):
+            return bool(idna.encode(text))
+        return False
+    shape = format_shape(name)
+    return shape is None or admits(shape, text)
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal for values that JSON Schema calls equal."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    return (list, *map(_hashable, value)) if isinstance(value, list) else identity(value)
 
 
 @cache
@@ -187,12 +218,16 @@ def _checker_class() -> Any:
             yield ValidationError(f"{instance!r} does not match {source!r}")
 
     def string_format(checker: Any, name: str, instance: Any, schema: Any) -> Iterator[Any]:
-        if isinstance(instance, str) and (shape := format_shape(name)) and not admits(shape, instance):
+        if isinstance(instance, str) and not _has_format(instance, name):
             yield ValidationError(f"{instance!r} is not a valid {name}")
 
     def multiple_of(checker: Any, step: float, instance: Any, schema: Any) -> Iterator[Any]:
         if is_number(instance) and exact(instance) % exact(step):
             yield ValidationError(f"{instance!r} is not a multiple of {step!r}")
+
+    def unique_items(checker: Any, unique: bool, instance: Any, schema: Any) -> Iterator[Any]:
+        if unique and isinstance(instance, list) and len(set(map(_hashable, instance))) < len(instance):
+            yield ValidationError(f"{instance!r} has non-unique elements")
 
     def pattern_properties(checker: Any, patterns: Any, instance: Any, schema: Any) -> Iterator[Any]:
         for key in instance if isinstance(instance, dict) else ():
@@ -220,6 +255,7 @@ def _checker_class() -> Any:
             "multipleOf": multiple_of,
             "pattern": pattern,
             "patternProperties": pattern_properties,
+            "uniqueItems": unique_items,
             "unresolved": unresolved,
         },
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from maskdecode.schema.automata import ANY_TEXT, accepts
 from maskdecode.schema.references import pointer
-from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Value
+from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text
+from maskdecode.schema.unions import value_at
 
 Validate = Callable[[dict[str, Any]], list[str]]
 
@@ -50,7 +51,9 @@ def without_duplicates(pairs: list[tuple[str, Any]], errors: list[str]) -> dict[
 
 
 def is_always_string(alternatives: list[Object], key: str) -> bool:
-    return all(isinstance(shape, Strings | Text) for one in alternatives for shape in _at(one, key).shapes)
+    return all(
+        isinstance(shape, Strings | Text) for one in alternatives for shape in value_at(one, key).shapes
+    )
 
 
 def type_raw_values(raw: dict[str, str], alternatives: list[Object], validate: Validate) -> dict[str, Any]:
@@ -66,7 +69,7 @@ def faults_of_unread_json(arguments: dict[str, Any], alternatives: list[Object])
     faults = []
     for key, value in arguments.items():
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-            shapes = [shape for one in alternatives for shape in _at(one, key).shapes]
+            shapes = [shape for one in alternatives for shape in value_at(one, key).shapes]
             takes_json = any(isinstance(shape, Array | Object) for shape in shapes)
             if takes_json and not any(_admits_string(shape, value) for shape in shapes):
                 faults += [f"{pointer('', key)}: {fault}" for fault in read_json(value)[1]]
@@ -77,7 +80,7 @@ def _read_as(alternative: Object, raw: dict[str, str], validate: Validate) -> di
     preferred: dict[str, Any] = dict(raw)
     ambiguous = []
     for key, written in raw.items():
-        shapes = _at(alternative, key).shapes
+        shapes = value_at(alternative, key).shapes
         if all(isinstance(shape, Strings | Text) for shape in shapes):
             continue
         value, errors = read_json(_PYTHON_LITERALS.get(written.strip(), written))
@@ -99,10 +102,6 @@ def _read_as(alternative: Object, raw: dict[str, str], validate: Validate) -> di
         if not validate(typed := cautious | {key: preferred[key]}):
             cautious = typed
     return cautious
-
-
-def _at(alternative: Object, key: str) -> Value:
-    return alternative.properties.get(key, alternative.extra)
 
 
 def _is_of_kind(value: Any, shape: Shape) -> bool:

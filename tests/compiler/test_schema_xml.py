@@ -142,7 +142,7 @@ def test_a_long_exact_length_loses_only_its_minimum(guide_of):
 
 
 def test_a_pattern_that_the_tag_multiplies_is_relaxed_alone(guide_of):
-    guide = guide_of(as_argument({**STRING, "pattern": "^[^b]{1,2000}$", "minLength": 2}))
+    guide = guide_of(as_argument({**STRING, "pattern": "^[^b]{1,2000}b?$", "minLength": 2}))
     assert gaps(guide) == [("/properties/v", "pattern")]
     assert passes(guide, {"v": "bb"})
     assert errors(guide, {"v": "bb"})

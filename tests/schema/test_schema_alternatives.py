@@ -148,7 +148,7 @@ def test_key_names_beside_declared_keys(names, valid, invalid, guide_of):
     schema = {**record(ab=INTEGER, abc=INTEGER), "propertyNames": names, "additionalProperties": NULL}
     guide = guide_of(schema)
     member = {key: (key, 1 if key in schema["properties"] else None) for key in valid + invalid}
-    assert gaps(guide) == []
+    assert gaps(guide) == [(f"/properties/{key}", "schema") for key in ("ab", "abc") if key in invalid]
     assert [key for key in member if passes(guide, [member[key]])] == valid
     assert passes(guide, [member[key] for key in valid])
     assert not any(passes(guide, [member[key]] * 2) or passes(guide, {key: None}) for key in ("ab", "abc"))

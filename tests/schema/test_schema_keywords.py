@@ -95,12 +95,16 @@ ENFORCED = {
         {**record(a=STRING), "minProperties": 2}, [{"a": "", "b": 1}], [{}]
     ),
     "a full object takes no optional key": Case(
-        {**record("a", a=STRING, b=STRING), "maxProperties": 1}, [{"a": ""}], [{"b": ""}, {"a": "", "b": ""}]
+        {**record("a", a=STRING, b=STRING), "maxProperties": 1},
+        [{"a": ""}],
+        [{"b": ""}, {"a": "", "b": ""}],
+        vanished=["/properties/b"],
     ),
     "propertyNames by pattern": Case(
         {"propertyNames": {"pattern": "^x", "maxLength": 3}, "properties": {"a": True}},
         [{"x1": 1}],
         [{"a": 1}, {"x123": 1}],
+        vanished=["/properties/a"],
     ),
     "propertyNames listed": Case(
         {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": INTEGER, "minProperties": 2},
@@ -123,7 +127,10 @@ ENFORCED = {
         [{"a": 1, "b": 1}, {"b": 1}],
     ),
     "a key that needs an impossible one": Case(
-        {**record(a=True, b=False), "dependentRequired": {"a": ["b"]}}, [{}], [{"a": 1}]
+        {**record(a=True, b=False), "dependentRequired": {"a": ["b"]}},
+        [{}],
+        [{"a": 1}],
+        vanished=["/properties/a"],
     ),
     "dependentRequired beside a count": Case(
         {**record(a=True, b=True, c=True), "dependentRequired": {"a": ["b"]}, "maxProperties": 2},
@@ -144,6 +151,7 @@ ENFORCED = {
         {"allOf": [{**record(a=STRING), "additionalProperties": False}, record(b=True)]},
         [{"a": ""}],
         [{"b": 1}],
+        vanished=["/allOf/1/properties/b"],
     ),
     "keywords beside anyOf": Case(
         {**record(id=STRING, slug=STRING), "anyOf": [{"required": ["id"]}, {"required": ["slug"]}]},
@@ -181,7 +189,11 @@ ENFORCED = {
     ),
     "recursion through the root": Case({"type": "array", "items": {"$ref": "#"}}, [[{"v": []}]], [[{}]]),
     "recursion with no way out is not offered": Case(
-        record(a=ref("loop")), [{}], [{"a": {}}], {"$defs": {"loop": record("a", a=ref("loop"))}}
+        record(a=ref("loop")),
+        [{}],
+        [{"a": {}}],
+        {"$defs": {"loop": record("a", a=ref("loop"))}},
+        vanished=["/properties/a"],
     ),
     "escaped pointers": Case(
         {"prefixItems": [ref("a~1b~0"), ref("c%25%20d"), {"$ref": "#/properties/v/prefixItems/0"}]},
@@ -258,7 +270,7 @@ def test_enforced(name, tiny_tokenizer):
     parameters = as_argument(case.schema, **case.beside)
     original = copy.deepcopy(parameters)
     guide = guide_for(parameters, tiny_tokenizer)
-    assert gaps(guide) == []
+    assert gaps(guide) == [(f"/properties/v{path}", "schema") for path in case.vanished]
     for value in case.valid:
         assert passes(guide, {"v": value}), value
         assert errors(guide, {"v": value}) == []
@@ -273,7 +285,7 @@ def test_enforced(name, tiny_tokenizer):
 def test_enforced_in_xml(name, tiny_tokenizer):
     case = ENFORCED[name]
     guide = guide_for(as_argument(case.schema, **case.beside), tiny_tokenizer, format="qwen-xml")
-    assert gaps(guide) == []
+    assert gaps(guide) == [(f"/properties/v{path}", "schema") for path in case.vanished]
     for value in case.valid:
         assert passes(guide, {"v": value}), value
         assert errors(guide, {"v": value}) == []
@@ -303,16 +315,24 @@ def test_a_root_that_declares_nothing(parameters, takes_keys, tiny_tokenizer):
 def test_oneof_that_only_the_undeclared_keys_rule_keeps_apart(tiny_tokenizer):
     schema = {"oneOf": [record("a", a=STRING), record("b", b=STRING)]}
     assert gaps(guide_for(schema, tiny_tokenizer)) == []
-    assert gaps(guide_for(schema, tiny_tokenizer, undeclared_keys="allow")) == [("", "oneOf")]
+    guide = guide_for(schema, tiny_tokenizer, undeclared_keys="allow")
+    assert gaps(guide) == []
+    assert passes(guide, {"a": "", "b": 1})
+    assert not passes(guide, {"a": "", "b": ""})
     # The second branch takes {"a": ""} as well, as JSON Schema reads it.
     schema = {"oneOf": [record("a", a=STRING), record(b=STRING)]}
-    assert gaps(guide_for(schema, tiny_tokenizer)) == [("", "oneOf")]
+    guide = guide_for(schema, tiny_tokenizer)
+    assert gaps(guide) == [("/oneOf/0", "schema")]
+    assert not passes(guide, {"a": ""})
 
 
 def test_tags_do_not_tell_apart_values_that_are_no_objects(tiny_tokenizer):
     branches = [{key: value for key, value in pet(kind).items() if key != "type"} for kind in ("cat", "dog")]
     assert gaps(guide_for({"oneOf": branches}, tiny_tokenizer)) == []
-    assert gaps(guide_for(as_argument({"oneOf": branches}), tiny_tokenizer)) == [("/properties/v", "oneOf")]
+    guide = guide_for(as_argument({"oneOf": branches}), tiny_tokenizer)
+    assert gaps(guide) == []
+    assert passes(guide, {"v": {"kind": "cat"}})
+    assert not passes(guide, {"v": 1})
 
 
 def test_dependents_in_declared_order(tiny_tokenizer):

@@ -1,7 +1,7 @@
 """What the mask cannot enforce is relaxed alone, listed, and checked by `parse`."""
 
 import pytest
-from schemas import INTEGER, NUMBER, STRING, Case, as_argument, errors, gaps, guide_for, passes, record
+from schemas import INTEGER, STRING, Case, as_argument, errors, gaps, guide_for, passes, record
 
 import maskdecode as md
 
@@ -9,25 +9,21 @@ import maskdecode as md
 RELAXED = {
     "pattern": Case({**STRING, "pattern": "^(?!-)", "maxLength": 2}, ["a-"], ["-a", "abc"]),
     "uniqueItems": Case({"uniqueItems": True, "items": INTEGER}, [[1, 2]], [[1, 1], ["a"]]),
-    "oneOf": Case({"oneOf": [INTEGER, {**NUMBER, "minimum": 0}]}, [-1, 0.5], [1, -0.5]),
+    "oneOf": Case({**INTEGER, "oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, [2, 9], [6, 5]),
     "$ref": Case({"$ref": "https://example.invalid/schema", **STRING}, [], ["a", 1]),
-    "not": Case({**STRING, "not": {"const": "a"}}, ["b"], ["a", 1]),
-    "multipleOf": Case({"multipleOf": 0.1, "maximum": 1}, [0.3, 0.7], [0.35, 1.1]),
+    "not": Case({**STRING, "not": {"pattern": "^(?=a)"}}, ["b"], ["a", 1]),
+    "multipleOf": Case({"multipleOf": 0.123456789, "maximum": 1}, [0.246913578], [0.35, 1.1]),
+    "format": Case({**STRING, "format": "regex"}, ["^(a|b)$"], ["(a", 1]),
     "contains": Case({"contains": STRING, "maxItems": 2}, [[1, "a"]], [[1], ["a", "b", "c"]]),
     "if": Case(
-        {**record(a=INTEGER), "if": {"required": ["a"]}, "then": record("b", b=STRING)},
-        [{}, {"a": 1, "b": ""}],
-        [{"a": 1}, {"c": 1}],
-    ),
-    "dependencies": Case(
-        {**record(a=True), "dependencies": {"a": record("b", b=STRING)}},
-        [{"a": 1, "b": ""}],
-        [{"a": 1}, {"c": 1}],
+        {**record(a=INTEGER), "if": record("a", a={"multipleOf": 2}), "then": record("b", b=STRING)},
+        [{}, {"a": 1}, {"a": 2, "b": ""}],
+        [{"a": 2}, {"c": 1}],
     ),
     "patternProperties": Case(
-        {"patternProperties": {"^s": STRING, "^n": INTEGER}, "additionalProperties": False},
+        {"patternProperties": {"^(?=s)": STRING, "^n": INTEGER}, "additionalProperties": False},
         [{"s1": "", "n1": 1}],
-        [{"s1": 1}, {"x": 1}],
+        [{"s1": 1}, {"n1": ""}],
     ),
     "unevaluatedProperties": Case(
         {"allOf": [record(a=STRING)], "unevaluatedProperties": INTEGER}, [{"b": 1}], [{"b": ""}, {"a": 1}]
@@ -123,9 +119,9 @@ BASE, MORE = record(a=STRING), record("b", b=STRING)
     ],
     ids=["then", "dependentSchemas", "else", "contains"],
 )
-def test_a_relaxed_keyword_declares_keys_at_any_depth(schema, wrap, tiny_tokenizer):
+def test_a_keyword_that_applies_sometimes_declares_keys_at_any_depth(schema, wrap, tiny_tokenizer):
     guide = guide_for(as_argument(schema), tiny_tokenizer)
-    assert [path for path, _ in gaps(guide)] == ["/properties/v"]
+    assert gaps(guide) == ([("/properties/v", "contains")] if "contains" in schema else [])
     assert passes(guide, {"v": wrap({"a": "", "b": ""})})
     assert errors(guide, {"v": wrap({"a": "", "b": ""})}) == []
     assert errors(guide, {"v": wrap({"a": ""})})

@@ -143,19 +143,25 @@ class Moves:
         below = range(tables[node + Node.FIRST_LEAF], tables[node + Node.END_LEAF])
         group = state[state[State.FRAME] + Frame.GROUP]
         undeclared, closer = tables[group + Group.SLOTS], tables[group + Group.CLOSER]
+        width = tables[group + Group.VARIANTS]
+        classes = {  # by slot: the shapes of each class of undeclared keys that are still alive
+            undeclared + index: shapes
+            for index in range(tables[group + Group.KEY_CLASSES])
+            if (shapes := state[State.SHAPES] & ((1 << width) - 1) << index * width)
+        }
         if closer in below and admitting_variants(tables, state, closer):
             slots = [closer]
         elif not (slots := self._missing_keys(state, below)):
             # A key has been begun, or minProperties wants one.
-            depths = {
-                slot: self._depth(state, slot) for slot in [*below, *[undeclared] * bool(state[State.SHAPES])]
-            }
+            depths = {slot: self._depth(state, slot) for slot in [*below, *classes]}
             least = min(depths.values(), default=UNBOUNDED)
             slots = [slot for slot, depth in depths.items() if depth == least < UNBOUNDED][:ALTERNATIVES]
         quote = b'"' * (state[State.PHASE] == Phase.KEY)
-        texts = [_written(way_to_leaf(tables, node, s), state) + quote for s in slots if s != undeclared]
+        texts = [_written(way_to_leaf(tables, node, s), state) + quote for s in slots if s < undeclared]
         moves = list(self._taken(at, texts))
-        return moves + self._undeclared_key(at, state) if undeclared in slots else moves
+        aimed = array("q", at)
+        aimed[State.SHAPES] = sum(classes.get(slot, 0) for slot in slots)
+        return moves + self._undeclared_key(at, words_of(aimed.tobytes())) if aimed[State.SHAPES] else moves
 
     def _missing_keys(self, state: Words, below: range) -> list[int]:
         """The next two that each variant needs. That lets any key come last, at few orders in all."""
@@ -187,7 +193,8 @@ class Moves:
         """A key that the object does not have yet. Of one more ways than it has keys, one leads there."""
         tables, frame = self._tables, state[State.FRAME]
         is_repeat, is_free = is_repeated_key(tables, state), tables[state[State.NODE] + Node.FREE]
-        if state[State.PHASE] == Phase.KEY and not is_repeat and (closed := self._first(at, b'"')):
+        may_close = state[State.PHASE] == Phase.KEY and not is_repeat and matched_shapes(tables, state)
+        if may_close and (closed := self._first(at, b'"')):
             return closed
         hashes = frame + Frame.SIZE + tables[state[frame + Frame.GROUP] + Group.SEEN_WORDS]
         keys = state[State.TOP] - hashes
