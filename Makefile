@@ -50,8 +50,9 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.test: pyproject.toml | $(BIN)/python
+$(VENV)/.test: pyproject.toml tests/without-dependencies.txt | $(BIN)/python
 	$(INSTALL) -e '.[test]'
+	$(INSTALL) --no-deps -r tests/without-dependencies.txt
 	touch $@
 
 $(VENV)/.bench: pyproject.toml | $(BIN)/python

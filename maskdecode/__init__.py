@@ -22,6 +22,7 @@ from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.choice import Choice, as_choice, auto, none, required, specified
 from maskdecode.spec.reply import Call, Reply
+from maskdecode.tokens.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from maskdecode.agent.conversation import Conversation
@@ -45,6 +46,7 @@ __all__ = [
     "SchemaError",
     "TokenizerError",
     "ToolError",
+    "Vocabulary",
     "apply_mask",
     "as_choice",
     "auto",

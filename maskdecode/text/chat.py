@@ -46,8 +46,9 @@ def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, 
     template, vocabulary = codec.template, codec.vocabulary
     if not (options.get("chat_template") or template.source):
         raise TokenizerError(
-            f"{template.owner} has no chat template. Use an instruction-tuned model's tokenizer, "
-            "set `tokenizer.chat_template`, or write the prompt yourself: the processor needs no template."
+            f"{template.owner} has no chat template. Use an instruction-tuned model's tokenizer, compile "
+            "with Vocabulary.from_tokenizer(tokenizer, chat_template=...), or write the prompt yourself: the "
+            "processor needs no template."
         )
     if fixed := [option for option in _FIXED_OPTIONS if option in options]:
         raise MaskdecodeError(f"A prompt is a list of ids with all of the guide's tools: drop {fixed[0]}=.")

@@ -12,6 +12,7 @@ from maskdecode.tokens.vocabulary import Vocabulary
 _KNOWN_HEADERS = (
     "<|im_start|>assistant\n",
     "<|start_header_id|>assistant<|end_header_id|>\n\n",
+    "<|header_start|>assistant<|header_end|>\n\n",
     "<|start_of_role|>assistant<|end_of_role|>",
     "[/INST]",
     "[/TOOL_RESULTS]",

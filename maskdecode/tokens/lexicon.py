@@ -3,7 +3,6 @@
 import re
 import threading
 import warnings
-import weakref
 from bisect import bisect_left, bisect_right
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -142,7 +141,6 @@ class TokenIndex:
             )
 
 
-_indexes: "weakref.WeakKeyDictionary[Vocabulary, dict[int, TokenIndex]]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -150,7 +148,7 @@ def read_lexicon(vocabulary: Vocabulary, reading: Reading) -> tuple[TokenIndex, 
     # A few models have fewer logits than their tokenizer has tokens.
     count = min(reading.width, len(vocabulary.spellings))
     with _lock:
-        by_count = _indexes.setdefault(vocabulary, {})
+        by_count = vocabulary.indexes
         if count not in by_count:
             by_count[count] = TokenIndex(vocabulary.spellings[:count], vocabulary.control)
         return by_count[count], by_count[count].lexicon(reading)
