@@ -29,6 +29,9 @@ FEW_TOKENS, BEST_TOKENS = 512, 64
 
 OPENING_EFFORT, TOKEN_EFFORT = 100_000, 5_000
 
+NEAR_MISS = 512
+"""A refusal names the shortest turn, if that is at most this many tokens over the budget."""
+
 SLACK = 24
 """More than a token of plain text can add to a route, by leaving a character or a tag half written."""
 
@@ -71,12 +74,12 @@ class Pace(NamedTuple):
         state = snapshot_of(matcher.position.state)
         if witness := routes.find(state, budget, OPENING_EFFORT):
             return cls(routes, state, budget, witness)
-        shortest = UNBOUNDED
+        too_long = shortest = budget + NEAR_MISS
         while route := routes.find(state, shortest - 1, OPENING_EFFORT):
             shortest = route.length
             if shortest <= budget:
                 return cls(routes, state, budget, route)
-        need = f": the shortest takes {shortest:,}, with the end token" if shortest < UNBOUNDED else ""
+        need = f": the shortest takes {shortest:,}, with the end token" if shortest < too_long else ""
         raise BudgetError(
             f"No valid turn for {matcher.position.choice!r} fits in {budget:,} tokens{need}. Raise the "
             "budget, or allow a tool with shorter arguments."
