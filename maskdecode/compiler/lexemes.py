@@ -61,16 +61,16 @@ def _lexeme(
 ) -> array:
     if len(tracks) == 1 and sum(map(len, words)) <= 128:
         return _common_lexeme(words, shapes, tracks)
-    return _Writer(words, shapes, tracks, effort).run()
+    return _LexemeWriter(words, shapes, tracks, effort).run()
 
 
 @lru_cache(maxsize=128)
 def _common_lexeme(words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> array:
     """Such as any number, or a number or null."""
-    return _Writer(words, shapes, tracks, None).run()
+    return _LexemeWriter(words, shapes, tracks, None).run()
 
 
-class _Writer:
+class _LexemeWriter:
     """Writes the nodes of the trie, parents first, and then those that only tracks can reach."""
 
     def __init__(
