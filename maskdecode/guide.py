@@ -133,16 +133,19 @@ class Guide:
         ids = encode_rendered(self._codec, render(self._codec, messages, **template_options))
         return ids + prefill_ids(self.engine, choice, ids) if opens_turn else ids
 
-    def processor(self, choice: Any = None, *, finish_within: int | None = None) -> Processor:
+    def processor(
+        self, choice: Any = None, *, finish_within: int | None = None, watch: bool = False
+    ) -> Processor:
         """A logits processor for `generate`, for one choice or a list with one for each prompt.
 
-        With `finish_within`, every row ends validly within that many new tokens.
+        With `finish_within`, every row ends validly within that many new tokens. With `watch`, the
+        processor's `replies` tell where the mask overruled the model.
 
         >>> options = {"logits_processor": [guide.processor(md.required())], "max_new_tokens": 64}
         """
         from maskdecode.generate.processor import Processor
 
-        return Processor(self, choice, finish_within)
+        return Processor(self, choice, finish_within, watch)
 
     def parse(self, ids_or_text: Any) -> Reply:
         """The last assistant turn, with each call checked against its tool's whole schema.

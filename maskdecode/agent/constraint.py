@@ -1,16 +1,16 @@
 """Everything that the mask does in one turn: restrict, force, finish in time, and measure its steering."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from maskdecode.agent.steering import SteeringMeter
 from maskdecode.errors import MaskdecodeWarning, MaskError
+from maskdecode.generate.glances import glance_at
 from maskdecode.runtime.apply import apply_mask
 from maskdecode.runtime.finishing import Finisher
+from maskdecode.runtime.steering import Glance, Review
 from maskdecode.spec.reply import Reply
 
 if TYPE_CHECKING:
@@ -22,13 +22,19 @@ class Constraint:
 
     def __init__(self, guide: "Guide", choice: Any, prompt: Sequence[int], budget: int | None) -> None:
         self.matcher = guide.matcher(choice, after=prompt)
-        self.steering = SteeringMeter(guide)
         self._finisher = None if budget is None else Finisher(self.matcher, budget)
-        self._position = len(prompt)
-        self._first_cut: int | None = None  # the first call that the budget may have changed
-        self._settled = 0  # calls whose arguments are complete
+        self._prompt = prompt
+        self._output: list[int] = []
+        self._glances: list[Glance] = []
+        self._waiting: list[torch.Tensor] = []  # the masks of the tokens that have no glance yet
+        self._first_cut: int | None = None  # the first token that the budget changed
         self._bitmask = torch.zeros((1, (guide.vocab_size + 31) // 32), dtype=torch.int32)
         self.matcher.fill(self._bitmask[0])
+
+    @property
+    def waiting(self) -> int:
+        """How many of the last tokens lack their logits. A forced token is accepted before there are any."""
+        return len(self._waiting)
 
     def mask(self, scores: torch.Tensor) -> torch.Tensor:
         """Mask one row of `scores` in place. If all that is legal was banned, the constraint wins."""
@@ -56,33 +62,26 @@ class Constraint:
         return taken
 
     def accept(self, token: int) -> None:
-        before = self.matcher.part
         if not (self._finisher or self.matcher).accept(token):
             raise MaskError(f"Token {token} was chosen though masked. Check the model's logits for NaN.")
-        self.steering.note(self._position, token, self._bitmask, before, self.matcher.part)
-        self._position += 1
-        self.matcher.fill(self._bitmask[0])
         if self._first_cut is None and self._finisher and self._finisher.cut_short:
-            self._first_cut = self._settled
-        if before == "arguments" and self.matcher.part != "arguments":
-            self._settled = len(self.steering.removed)
+            self._first_cut = len(self._output)
+        self._output.append(token)
+        self._waiting.append(self._bitmask.clone())
+        self.matcher.fill(self._bitmask[0])
 
-    def stopped_in_call(self, reply: Reply) -> bool:
-        """Whether the tokens ran out in a call that `reply` lacks, and not in the markup behind its last."""
-        if self.matcher.part == "markup":
-            return not reply.calls or len(self.steering.removed) > len(reply.calls)
-        return self.matcher.part in ("name", "arguments")
+    def watch(self, logits: torch.Tensor) -> None:
+        """Takes a row of logits for each token that is waiting."""
+        if self._waiting:
+            masked = logits.clone()
+            apply_mask(masked, torch.cat(self._waiting).to(logits.device))
+            self._glances += glance_at(logits, masked)
+            self._waiting.clear()
 
-    def annotate(self, reply: Reply) -> Reply:
-        """`reply` with `steering` and `cut_short` on its calls."""
-        removed = self.steering.removed
-        # Calls whose names stood in the prompt were not measured.
-        unmeasured = 0 if reply.truncated else max(len(reply.calls) - len(removed), 0)
-        shares = [None] * unmeasured + removed + [None] * len(reply.calls)
-        cut = self._first_cut
-        calls = [
-            dataclasses.replace(call, steering=shares[index], cut_short=cut is not None and index >= cut)
-            for index, call in enumerate(reply.calls)
-        ]
-        text_was_cut = cut is not None and not calls
-        return dataclasses.replace(reply, calls=calls, truncated=reply.truncated or text_was_cut)
+    def conclude(self, reply: Reply) -> tuple[Reply, bool]:
+        """`reply` with all that was measured, and whether the tokens ran out in a call that it lacks."""
+        choice, part = self.matcher.position.choice, self.matcher.part
+        review = Review(self.matcher.engine, choice, self._prompt, self._output, self._glances)
+        # The markup behind the last call is no call of its own.
+        in_call = part == "markup" and (not reply.calls or review.course.names > len(reply.calls))
+        return review.annotate(reply, self._first_cut), in_call or part in ("name", "arguments")

@@ -122,12 +122,9 @@ class Decoder:
         if not constraint.matcher.finished and room < max_new_tokens:
             self.require_room(len(prompt) + len(output))
         _send_text(parser.finish(), on_text)
-        return Turn(
-            *map(operator.sub, astuple(self.stats), astuple(before)),
-            ids=output,
-            reply=constraint.annotate(parser.reply),
-            stopped_in_call=constraint.stopped_in_call(parser.reply),
-        )
+        reply, stopped_in_call = constraint.conclude(parser.reply)
+        counts = map(operator.sub, astuple(self.stats), astuple(before))
+        return Turn(*counts, ids=output, reply=reply, stopped_in_call=stopped_in_call)
 
     def require_room(self, length: int) -> None:
         """Raise unless a sequence of `length` tokens leaves the model room for one more."""
@@ -142,7 +139,6 @@ class Decoder:
         self, prompt: list[int], room: int, constraint: Constraint, sampler: Sampler
     ) -> Generator[list[int], None, None]:
         """The last tokens are not fed: they go in with the next turn's prompt, in one pass."""
-        steering = constraint.steering
         self._current_turn = this_turn = object()
         reused = self._cached.rewind(prompt[:-1])
         output: list[int] = []
@@ -151,10 +147,10 @@ class Decoder:
             """Feed all that the model has not seen, and return the logits for the next token."""
             if self._current_turn is not this_turn:
                 raise MaskdecodeError("This decoder has begun another turn. Use one decoder per stream.")
-            seen, length = len(self._cached.ids), len(prompt) + len(output)
+            seen = len(self._cached.ids)
             tokens = prompt[seen:] + output[max(seen - len(prompt), 0) :]
-            logits = self._cached.feed(tokens, last=length - (steering.first_waiting or length) + 1)
-            steering.settle(logits, length)
+            logits = self._cached.feed(tokens, last=constraint.waiting + 1)
+            constraint.watch(logits[:-1])
             if seen < len(prompt):
                 self._count(Stats(reused=reused, prefilled=len(prompt) - reused))
             self._count(Stats(passes=1))
@@ -167,11 +163,11 @@ class Decoder:
                 logits = catch_up()
                 chunk = [sampler.choose(output, logits)]
                 constraint.accept(chunk[0])
-                steering.settle(logits[None], len(prompt) + len(output))
+                constraint.watch(logits[None])
                 self._count(Stats(sampled=1))
             output += chunk
             yield chunk
-        if steering.first_waiting:
+        if constraint.waiting:
             catch_up()
 
     def _count(self, more: Stats) -> None:

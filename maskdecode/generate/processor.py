@@ -10,11 +10,14 @@ import torch
 from transformers import LogitsProcessor
 
 from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
-from maskdecode.generate.budget import PacedRows
 from maskdecode.generate.trail import WINDOW, Trail
+from maskdecode.generate.tree import OTHER_SEQUENCES, Tree
 from maskdecode.runtime.devices import mask_device, new_batch
 from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.steering import Review
 from maskdecode.spec.choice import as_choice
+from maskdecode.spec.reply import Reply
+from maskdecode.text.streaming import Stream
 
 DRAFT_HISTORY = 64
 """How far a single row can step back at once. A longer draft is replayed from the prompt."""
@@ -41,7 +44,9 @@ class Processor(LogitsProcessor):
 
     supports_continuous_batching = False
 
-    def __init__(self, guide: HasEngine, choice: Any, finish_within: int | None = None) -> None:
+    def __init__(
+        self, guide: HasEngine, choice: Any, finish_within: int | None = None, watch: bool = False
+    ) -> None:
         choices = choice if isinstance(choice, list | tuple) else [choice]
         if not choices:
             raise ChoiceError("The list of choices is empty: pass one choice, or one per prompt.")
@@ -49,7 +54,8 @@ class Processor(LogitsProcessor):
         self._choices = [as_choice(each) for each in choices]
         for each in set(self._choices):
             engine.start(each)  # fails now, not in the middle of `generate`
-        self._budget = None if finish_within is None else PacedRows(engine, self._choices, finish_within)
+        needs_tree = watch or finish_within is not None
+        self._tree = Tree(engine, self._choices, finish_within, watch) if needs_tree else None
         self._warned = False
         self.reset()
 
@@ -76,11 +82,42 @@ class Processor(LogitsProcessor):
 
     def cut_short(self, sequences: Any) -> list[bool]:
         """For each sequence that the last `generate` returned, whether `finish_within` changed its turn."""
-        sequences = getattr(sequences, "sequences", sequences)
-        if (ids := torch.as_tensor(sequences)).ndim != 2:
+        rows = self._returned(sequences)
+        return [self._tree is not None and self._tree.first_cut(*row) is not None for row in rows]
+
+    def replies(self, sequences: Any) -> list[Reply]:
+        """The turn of each sequence that the last `generate` returned, with `cut_short` set.
+
+        With `watch=True`, `steering` and `steered` are set too.
+
+        >>> import torch
+        >>> processor, prompt = guide.processor(md.none(), watch=True), tokenizer.encode("Time?")
+        >>> _ = processor(torch.tensor([prompt]), torch.zeros(1, guide.vocab_size))
+        >>> processor.replies([prompt + tokenizer.encode(" Noon")])[0].steered
+        []
+        """
+        return [self._reply(*row) for row in self._returned(sequences)]
+
+    def _returned(self, sequences: Any) -> list[tuple[int, np.ndarray]]:
+        """Each sequence, after the number of its choice."""
+        try:
+            ids = torch.as_tensor(getattr(sequences, "sequences", sequences))
+        except (TypeError, ValueError, RuntimeError):
+            raise MaskError(f"Pass the ids that `generate` returned, not {sequences!r:.60}.") from None
+        if ids.ndim != 2:
             raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
-        rows = zip(self._groups(len(ids)), _on_host(ids), strict=True)
-        return [self._budget is not None and self._budget.cut_short(*row) for row in rows]
+        return list(zip(self._groups(len(ids)), _on_host(ids), strict=True))
+
+    def _reply(self, group: int, sequence: np.ndarray) -> Reply:
+        choice, (prompt, output) = self._choices[group], np.split(sequence, [self._prompts.shape[1]])
+        if not any(np.array_equal(prompt, known) for known in self._prompts):
+            raise MaskError(OTHER_SEQUENCES)
+        glances = self._tree.glances(group, sequence) if self._tree else []
+        review = Review(self._engine, choice, prompt, output.tolist(), glances)
+        stream = Stream(self._engine.codec, after=prompt)
+        stream.feed(review.legal_output)  # without the padding of a row that was stopped
+        stream.finish()
+        return review.annotate(stream.reply, self._tree.first_cut(group, sequence) if self._tree else None)
 
     def _step(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> None:
         if self._trail and scores.device == self._device and (step := self._trail.follow(input_ids)):
@@ -89,15 +126,15 @@ class Processor(LogitsProcessor):
             _check_shapes(input_ids, scores)
             if not self._step_back(input_ids, scores, masked):
                 self._start_over(_on_host(input_ids), scores, masked)
-        if self._budget:
-            self._budget.restrict(masked)
+        if self._tree:
+            self._tree.visit(scores, masked)
 
     def _remember(self, ids: np.ndarray) -> None:
         self._trail = Trail(ids, self._groups(len(ids)))
         self._recent: list[int] = ids[0, -WINDOW - DRAFT_HISTORY :].tolist()  # the end of the first row
 
     def _is_overruled(self) -> bool:
-        return any(self._rows.overruled.tolist()) or bool(self._budget and self._budget.overruled)
+        return any(self._rows.overruled.tolist()) or bool(self._tree and self._tree.overruled)
 
     def _advance(
         self,
@@ -110,8 +147,8 @@ class Processor(LogitsProcessor):
         if parents:
             self._rows.reorder(parents)
         self._rows.step(scores, tokens if scores.is_cpu else input_ids[:, -1], out=masked)
-        if self._budget:
-            self._budget.advance(parents, tokens)
+        if self._tree:
+            self._tree.advance(parents, tokens)
         self._recent.append(tokens[0])
         self._undoable = min(self._undoable + 1, self._history)
 
@@ -128,14 +165,14 @@ class Processor(LogitsProcessor):
             return False
         retraced = token == self._recent[-undone]
         self._rows.rollback(undone)
-        if self._budget:
-            self._budget.rollback(undone)
+        if self._tree:
+            self._tree.rollback(undone)
         self._undoable -= undone
         del self._recent[-undone:]
         self._trail.rewind([*window, token], kept + 1)
         self._advance(None, [token], input_ids, scores, masked)
         # What replaces a rejected draft was chosen under the mask. Anything else is a new prompt.
-        return retraced or (not self._rows.failed[0] and (not self._budget or self._budget.is_kept))
+        return retraced or (not self._rows.failed[0] and (not self._tree or self._tree.is_kept))
 
     def _start_over(self, ids: np.ndarray, scores: torch.Tensor, masked: torch.Tensor) -> None:
         """Builds every row anew: as the last prompts and a turn in progress, or else as new prompts."""
@@ -152,8 +189,8 @@ class Processor(LogitsProcessor):
             self._check_prompts(prompts, groups)
             for row, prompt in enumerate(prompts):
                 self._rows.reset(row, after=prompt)
-            if self._budget:
-                self._budget.start(groups, prompts)
+            if self._tree:
+                self._tree.start(groups, prompts)
         self._rows.step(scores, out=masked)
         self._prompts = prompts
         self._remember(ids)
@@ -167,7 +204,7 @@ class Processor(LogitsProcessor):
             self._rows.reset(row, after=prompt, output=ids[row, length:].tolist())
         if (self._rows.failed | self._rows.finished).any():
             return False
-        return not self._budget or self._budget.resume(groups, ids)
+        return not self._tree or self._tree.resume(groups, ids)
 
     def _groups(self, rows: int) -> list[int]:
         """Which choice each row takes. Beams and `num_return_sequences` repeat prompts as A, A, B, B."""

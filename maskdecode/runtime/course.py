@@ -1,0 +1,116 @@
+"""Where each byte of a turn stands: in which call, and at which key or value.
+
+The machine tells which member of each open array or object a byte belongs to, whatever the format's syntax.
+The parsed value then gives those members their names.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.matcher import Matcher, Part
+from maskdecode.schema.references import pointer
+from maskdecode.spec.choice import Choice
+from maskdecode_kernels.layout import Frame, Phase, State
+
+Word = Literal["name", "key", "string", "bare"]
+
+_FREE_TEXT = ("text", "thinking")
+
+
+class Spot(NamedTuple):
+    """The place before a byte."""
+
+    part: Part
+    call: int = 0  # how many calls have all their arguments
+    members: tuple[int, ...] = ()  # how many are complete in each open array or object
+    word: Word | None = None  # what is being read; a number, true, false and null are bare
+    since: int = 0  # the offset at which that word began
+
+    @property
+    def in_scalar(self) -> bool:
+        return self.word in ("string", "bare")
+
+
+class Course:
+    """A turn from its very start, as far as `choice` allows it, with no limit on thinking."""
+
+    def __init__(self, engine: Engine, choice: Choice, tokens: Sequence[int]) -> None:
+        start = engine.start(choice if choice.max_thinking is None else replace(choice, max_thinking=None))
+        self._by_token, self._by_byte = Matcher(engine, start), Matcher(engine, start)
+        self._engine = engine
+        self.text = bytearray()
+        self.spots = [Spot(self._by_byte.part)]  # one for each byte, and one behind the last
+        self.offsets = [0]  # likewise for the tokens that were legal
+        self.names = int(self.spots[0].part == "name")  # how many have been begun
+        for token in tokens:
+            if self._by_token.finished or not self._take(token):
+                break
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that were legal, with the end token."""
+        return len(self.offsets) - 1
+
+    def spots_of(self, position: int) -> list[Spot]:
+        """Those of one token. An end token spells nothing, and has the spot behind the text."""
+        first, end = self.offsets[position : position + 2]
+        return self.spots[first : max(end, first + 1)]
+
+    def _take(self, token: int) -> bool:
+        if not (0 <= token < self._engine.vocab_size and self._by_token.accept(token)):
+            return False
+        if not self._by_token.finished:
+            spelling = self._engine.codec.vocabulary.spellings[token]
+            pieces = [self._engine.index.byte_tokens.get(byte, -1) for byte in spelling]
+            stays_free = self.spots[-1].part == self._by_token.part in _FREE_TEXT
+            if stays_free or -1 in pieces:
+                self.spots += [self.spots[-1]] * (len(spelling) - 1)
+                pieces = [token]
+            for piece in pieces:
+                self._by_byte.accept(piece)
+                self.spots.append(self._next_spot())
+            self.text += spelling
+        self.offsets.append(len(self.text))
+        return True
+
+    def _next_spot(self) -> Spot:
+        last, part = self.spots[-1], self._by_byte.part
+        if part not in ("name", "arguments"):
+            return Spot(part, max(self.names, 1) if last.part == "arguments" else last.call)
+        state = self._by_byte.position.state
+        word, depth = _word_of(state), state[State.DEPTH]
+        self.names += part == "name" != last.part
+        members = [*last.members[:depth], *[0] * (depth - len(last.members))]
+        ends_scalar = depth == len(last.members) and last.in_scalar and word not in ("string", "bare")
+        if members and (ends_scalar or depth < len(last.members)):
+            members[-1] += 1
+        since = last.since if word == last.word else len(self.spots) - _begins_with_its_byte(word)
+        return Spot(part, max(self.names - 1, 0), tuple(members), word, since)
+
+
+def _word_of(state: Sequence[int]) -> Word | None:
+    if state[State.PHASE] == Phase.NAME:
+        return "name"
+    if not state[State.LEXEME]:
+        return None
+    if not state[state[State.FRAME] + Frame.MEMBER]:
+        return "key"
+    return "bare" if state[State.PHASE] == Phase.BARE else "string"
+
+
+def _begins_with_its_byte(word: Word | None) -> bool:
+    """Other words begin behind a quote or other markup."""
+    return word == "bare"
+
+
+def path_in(value: Any, members: Sequence[int]) -> str:
+    """The JSON pointer to these members of `value`, as far as it has them. Keys count as written."""
+    path = ""
+    for number in members:
+        if not isinstance(value, dict | list) or number >= len(value):
+            break
+        step = list(value)[number] if isinstance(value, dict) else number
+        path, value = pointer(path, step), value[step]
+    return path

@@ -1,0 +1,267 @@
+"""Where the mask overruled the model: on scripted scores, in `generate`, and in `Decoder`."""
+
+import copy
+import json
+
+import pytest
+import torch
+from agent_models import call_text, random_model, scripted_model
+
+import maskdecode as md
+from maskdecode.agent import Decoder
+
+LINE = {
+    "type": "object",
+    "properties": {"sku": {"enum": ["A1", "B2"]}, "count": {"type": "integer", "minimum": 0, "maximum": 9}},
+    "required": ["sku", "count"],
+}
+PROPERTIES = {
+    "amount": {"type": "integer", "minimum": 10, "maximum": 100},
+    "file": {"enum": ["report_final.txt", "notes.txt"]},
+    "code": {"type": "string", "pattern": "^[a-z]+$"},
+    "note": {"type": "string", "maxLength": 8},
+    "urgent": {"type": "boolean"},
+    "sizes": {"type": "array", "items": {"type": "integer", "maximum": 5}, "minItems": 2, "maxItems": 3},
+    "lines": {"type": "array", "items": LINE},
+    "a/b": {"const": 1},
+}
+TOOLS = [
+    {"name": "refund", "parameters": {"type": "object", "properties": PROPERTIES}},
+    {"name": "order", "parameters": LINE},
+]
+MESSAGES = [{"role": "user", "content": "Go."}]
+
+
+@pytest.fixture(scope="module")
+def guide(tiny_tokenizer):
+    return md.compile(TOOLS, tiny_tokenizer)
+
+
+def wishes(guide, start, *turns, gap=10):
+    """A logits processor for a model that wants the first of `turns` that it can still write."""
+
+    def add(ids, scores):
+        scores = scores.clone()
+        for row, sequence in zip(scores, ids, strict=True):
+            written = guide.tokenizer.decode(sequence[start:])
+            for rank, turn in reversed(list(enumerate(turns))):
+                rest = (turn + "<|im_end|>").removeprefix(written)
+                if rest and (turn + "<|im_end|>").startswith(written):
+                    row[guide.tokenizer.encode(rest)[0]] = 60 - gap * rank
+        return scores
+
+    return add
+
+
+def watched(guide, wanted, written, choice=None, gap=10):
+    """The reply of a model that wants one turn, and falls back on another."""
+    ids = guide.prompt(MESSAGES)
+    start, processor = len(ids), guide.processor(choice, watch=True)
+    model = wishes(guide, start, wanted, written, gap=gap)
+    while ids[-1] not in guide.eos_token_ids and len(ids) < start + 300:
+        inputs = torch.tensor([ids])
+        ids.append(int(processor(inputs, model(inputs, torch.zeros(1, guide.vocab_size))).argmax()))
+    assert guide.tokenizer.decode(ids[start:-1]) == written
+    return processor.replies([ids])[0]
+
+
+def places(steered):
+    return [(entry.path, entry.wanted) for entry in steered]
+
+
+def raw_call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def xml_call(name, **arguments):
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+A1 = {"sku": "A1", "count": 1}
+BENT = [
+    ("refund", {"amount": 250}, {"amount": 25}, "/amount", "250"),
+    ("refund", {"amount": -40}, {"amount": 40}, "/amount", "-"),
+    ("refund", {"urgent": True, "amount": 7}, {"urgent": True, "amount": 70}, "/amount", "7"),
+    ("refund", {"file": "report_draft.txt"}, {"file": "report_final.txt"}, "/file", "report_d"),
+    ("refund", {"code": "ab cd"}, {"code": "abcd"}, "/code", "ab "),
+    ("refund", {"note": "black tea"}, {"note": "black te"}, "/note", "black tea"),
+    ("refund", {"sizes": [1, 2, 7]}, {"sizes": [1, 2, 5]}, "/sizes/2", "7"),
+    ("refund", {"sizes": [1, 2, 3, 4]}, {"sizes": [1, 2, 3]}, "/sizes", ","),
+    ("refund", {"sizes": [1]}, {"sizes": [1, 1]}, "/sizes/1", "]"),
+    ("refund", {"lines": [A1, A1 | {"count": 12}]}, {"lines": [A1, A1]}, "/lines/1/count", "12"),
+    ("refund", {"lines": [], "a/b": 2}, {"lines": [], "a/b": 1}, "/a~1b", "2"),
+    ("order", {"sku": "A1"}, A1, "/count", ""),
+    ("order", {"count": 1}, {"count": 1, "sku": "B2"}, "/sku", ""),
+    ("order", {}, A1, "/sku", ""),
+    ("order", {"sku": "A1", "cost": 1}, A1, "/count", ""),
+    ("order", A1 | {"colour": "red"}, A1, "", ""),
+]
+
+
+@pytest.mark.filterwarnings("ignore:The chat template")
+@pytest.mark.parametrize(("wire", "write"), [("hermes", call_text), ("qwen-xml", xml_call)])
+@pytest.mark.parametrize(("name", "wanted", "written", "path", "text"), BENT)
+def test_a_changed_value_is_named(tiny_tokenizer, wire, write, name, wanted, written, path, text):
+    guide = md.compile(TOOLS, tiny_tokenizer, format=wire)
+    reply = watched(guide, write(name, **wanted), write(name, **written))
+    (call,) = reply.calls
+    (entry,) = call.steered
+    assert (entry.path, call.errors, reply.steered, reply.steering) == (path, [], [], None)
+    assert entry.wanted and entry.wanted.startswith(text)
+    assert entry.share > 0.99 > 0.01 > call.steering
+
+
+@pytest.mark.parametrize(
+    ("wanted", "written"),
+    [
+        ('{"amount": 25}', '{"amount": 25}'),
+        ('{"amount":' + " " * 200 + "25}", None),
+        ("{'amount': 25}", '{"amount": 25}'),
+        ('{"note": "a\nb"}', '{"note": "a\\nb"}'),
+        ('"{}"', "{}"),
+    ],
+)
+def test_spelling_is_no_meaning(guide, wanted, written):
+    if written is None:  # as much spacing as the mask takes
+        fitting = (f'{{"amount":{" " * count}25}}' for count in range(200, 0, -1))
+        written = next(each for each in fitting if _passes(guide, raw_call("refund", each)))
+    reply = watched(guide, raw_call("refund", wanted), raw_call("refund", written))
+    assert reply.calls[0].steered == reply.steered == []
+
+
+def _passes(guide, text):
+    return all(map(guide.matcher().accept, guide.tokenizer.encode(text)))
+
+
+def test_key_order_is_no_meaning_unless_a_key_is_lost_by_it(tiny_tokenizer):
+    guide = md.compile(TOOLS, tiny_tokenizer, key_order="declared")
+    reordered = watched(guide, call_text("order", count=1, sku="A1"), call_text("order", **A1))
+    assert reordered.calls[0].steered == []
+    wanted, written = {"urgent": True, "file": "notes.txt"}, {"urgent": True, "a/b": 1}
+    lost = watched(guide, call_text("refund", **wanted), call_text("refund", **written))
+    assert places(lost.calls[0].steered) == [("/a~1b", "f")]
+
+
+def test_the_share_is_the_probability_that_was_removed(guide):
+    wanted, written = call_text("refund", amount=250), call_text("refund", amount=25)
+    (entry,) = watched(guide, wanted, written, gap=1).calls[0].steered
+    assert entry.share == pytest.approx(torch.tensor(1.0).sigmoid().item())
+    assert str(entry) == "the model wanted '250' at /amount, and the mask removed 73%"
+    assert watched(guide, wanted, written, gap=-1).calls[0].steered == []
+
+
+def test_each_call_has_its_own_places(guide):
+    first = call_text("order", **A1) + "\n"
+    reply = watched(guide, first + call_text("refund", amount=250), first + call_text("refund", amount=25))
+    assert [places(call.steered) for call in reply.calls] == [[], [("/amount", "250")]]
+
+
+def test_a_text_reply_says_when_the_model_wanted_a_call(guide):
+    call = call_text("order", **A1)
+    for before in ("", "<think>\nhm\n</think>\n\n", "One moment.\n"):
+        reply = watched(guide, before + call, before + "No.", md.none())
+        assert places(reply.steered) == [("", "<tool_call>")]
+        assert reply.steering == pytest.approx(reply.steered[0].share) == pytest.approx(1, abs=1e-3)
+    content = watched(guide, "No.", "No.", md.none())
+    assert (content.steered, content.steering) == ([], 0)
+    thoughtless = watched(guide, "<think>\nhm", "No.", md.none(max_thinking=0))
+    assert (thoughtless.steered, thoughtless.steering) == ([], 0)
+
+
+def test_a_reply_says_when_the_model_wanted_text_or_another_tool(guide):
+    call = call_text("order", **A1)
+    assert places(watched(guide, "No.", call, md.required()).steered) == [("", "N")]
+    reply = watched(guide, call_text("refund"), call, md.specified("order"))
+    assert (places(reply.steered), reply.calls[0].steered) == ([("", "r")], [])
+    assert reply.calls[0].steering > 0.99
+
+
+def generate(model, guide, prompts, processors, **options):
+    width = max(map(len, prompts))
+    pad = guide.tokenizer.pad_token_id
+    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts])
+    options = {"max_new_tokens": 120, "pad_token_id": pad} | options
+    return model.generate(ids, attention_mask=ids != pad, logits_processor=processors, **options)
+
+
+def assert_same_steering(reply, expected):
+    def summary(turn):
+        entries = [*turn.steered, *(entry for call in turn.calls for entry in call.steered)]
+        return places(entries), [*(entry.share for entry in entries), *(call.steering for call in turn.calls)]
+
+    found, shares = summary(expected)
+    assert found
+    assert summary(reply) == (found, pytest.approx(shares, abs=1e-3))
+
+
+@pytest.mark.parametrize("search", ["beams", "samples", "assistant", "lookup"])
+def test_any_search_reports_what_a_replay_of_its_sequence_does(tiny_tokenizer, guide, search):
+    model, prompt = random_model(tiny_tokenizer), guide.prompt(MESSAGES)
+    options = {
+        "beams": {"num_beams": 3, "num_return_sequences": 3},
+        "samples": {"do_sample": True, "num_return_sequences": 3},
+        "assistant": {"assistant_model": random_model(tiny_tokenizer, num_hidden_layers=1)},
+        "lookup": {"prompt_lookup_num_tokens": 4},
+    }[search]
+    choice = md.specified("order", max_calls=1, max_thinking=0)
+    processor, replay = guide.processor(choice, watch=True), guide.processor(choice, watch=True)
+    sequences = generate(model, guide, [prompt], [processor], **options)
+    for sequence, reply in zip(sequences, copy.deepcopy(processor).replies(sequences), strict=True):
+        logits = model(sequence[None]).logits
+        for end in range(len(prompt), len(sequence)):
+            replay(sequence[None, :end], logits[:, end - 1])
+        assert_same_steering(reply, replay.replies(sequence[None])[0])
+
+
+def test_rows_of_a_batch_have_their_own_choices_prompts_and_budgets(tiny_tokenizer, guide):
+    prompts = [guide.prompt([{"role": "user", "content": text}]) for text in ("Go.", "Go on, then.", "Hm.")]
+    long = call_text("refund", amount=250), call_text("refund", amount=25, code="z" * 60)
+    wishing = wishes(guide, max(map(len, prompts)), *long, "No.")
+    processor = guide.processor([md.auto(), md.none(), md.auto()], finish_within=60, watch=True)
+    options = {"return_dict_in_generate": True}
+    output = generate(random_model(tiny_tokenizer), guide, prompts, [wishing, processor], **options)
+    calling, answering, _ = processor.replies(output)
+    assert places(calling.calls[0].steered)[0] == ("/amount", "250")
+    assert calling.calls[0].cut_short
+    assert (answering.text, answering.truncated, answering.steering > 0.99) == ("No.", False, True)
+
+
+def test_watching_changes_no_token_and_without_it_nothing_is_measured(tiny_tokenizer, guide):
+    model, choice = random_model(tiny_tokenizer), md.specified("order", max_calls=1, max_thinking=0)
+    plain, watching = guide.processor(choice), guide.processor(choice, watch=True)
+    prompts = [guide.prompt(MESSAGES, choice)]
+    sequences = generate(model, guide, prompts, [plain])
+    assert torch.equal(sequences, generate(model, guide, prompts, [watching]))
+    (reply,) = plain.replies(sequences)
+    assert reply == guide.parse(sequences[0])
+    assert (reply.calls[0].steering, reply.calls[0].steered) == (None, [])
+    assert watching.replies(sequences)[0].calls[0].steered
+
+
+@pytest.mark.parametrize("watch", [False, True])
+@pytest.mark.parametrize("given", [[[1, 2, 3]], [1, 2, 3], "text", [[1], [1, 2]]])
+def test_sequences_of_another_generate_are_refused(guide, watch, given):
+    processor = guide.processor(watch=watch)
+    processor(torch.tensor([[7, 8]]), torch.zeros(1, guide.vocab_size))
+    with pytest.raises(md.MaskError, match="`generate` returned"):
+        processor.replies(given)
+
+
+@pytest.mark.parametrize("jump_forward", [True, False])
+def test_the_decoder_sees_what_forced_tokens_overruled(tiny_tokenizer, guide, jump_forward):
+    model = scripted_model(tiny_tokenizer, call_text("refund", file="report_draft.txt"))
+    decoder = Decoder(model, guide, jump_forward=jump_forward)
+    turn = decoder.generate(guide.prompt(MESSAGES), md.auto(max_calls=1), max_new_tokens=90, finish=True)
+    (call,) = turn.reply.calls
+    assert call.arguments["file"] == "report_final.txt"
+    assert places(call.steered)[0] == ("/file", "report_d")
+
+
+def test_the_decoder_and_generate_agree(tiny_tokenizer, guide):
+    model, choice = random_model(tiny_tokenizer), md.specified("order", max_calls=1, max_thinking=0)
+    prompt, processor = guide.prompt(MESSAGES), guide.processor(choice, watch=True)
+    (expected,) = processor.replies(generate(model, guide, [prompt], [processor]))
+    reply = Decoder(model, guide, jump_forward=False).generate(prompt, choice).reply
+    assert_same_steering(reply, expected)
