@@ -1,200 +1,172 @@
-"""Valid calls, right tool and right arguments on BFCL by five methods, and whether a note of the tools helps.
+"""Accuracy on BFCL by method, what each mask changes, and how often a bent call is flagged.
 
-Each prompt's outcome is saved as it ends. If the run is stopped, the same command resumes it. Replies quote
-BFCL, so they are printed, and only their digests are saved.
+Each prompt's outcome is logged as it ends. If the run is stopped, the same command resumes it.
 """
 
+import argparse
 import json
-import statistics
 import warnings
-import zlib
-from collections.abc import Callable
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-import jsonschema
-import torch
 from matplotlib.figure import Figure
 
 import maskdecode as md
 from bench.agent import common
-from bench.agent.bfcl import Question, has_right_arguments, read_questions, xgrammar_processors
+from bench.agent.bfcl import SETS, Question, read_questions, xgrammar_processors
 from bench.agent.memo import MemoModel, store_weights_by_column
-from maskdecode.agent.conversation import tool_note
+from bench.agent.trials import UNMASKED, Trial
 
-MAX_NEW_TOKENS = 80
-MAX_PROSE_TOKENS = 40  # an unmasked reply that has opened no call by then is scored as having none
-JUMP_FORWARD = "maskdecode, jump-forward"
-METHODS = ("unmasked", "prefill only", "xgrammar", "maskdecode", JUMP_FORWARD)
-DECLARED = "maskdecode, declared key order"  # xgrammar's grammar, to tell why the two differ
-NOTE_METHODS = ("subset", "subset, note")
-ANSWER_METHODS = ("answer", "answer, note")
-ANSWER_TOKENS = 3  # enough to tell prose from the start of a call
-SCORES = ("finished", "valid", "right tool", "right arguments")
+SCORES = ("valid", "right tools", "right arguments")
+
+Row = dict[str, Any]
 
 
-def greedy(model: MemoModel, guide: md.Guide, prompt: list[int], processor: Any = None) -> list[int]:
-    """Calls `processor` as `generate` does. With none, stops after the first call."""
-    ids = list(prompt)
-    model.rewind(ids[:-1])
-    while len(ids) - len(prompt) < MAX_NEW_TOKENS and ids[-1] not in guide.eos_token_ids:
-        scores = model.feed(ids[-1:])
-        ids.append(int((processor(torch.tensor([ids]), scores) if processor else scores).argmax()))
-        if not processor:
-            turn = guide.tokenizer.decode(ids[len(prompt) - 8 :])  # with the prefill, if there is one
-            in_prose = "<tool_call>" not in turn and len(ids) - len(prompt) >= MAX_PROSE_TOKENS
-            if "</tool_call>" in turn or in_prose:
-                break
-    return ids[len(prompt) :]
-
-
-def score(question: Question, guide: md.Guide, prompt: list[int], output: list[int]) -> dict[str, Any]:
-    """Validity is judged by jsonschema against the schema as given, not by the library's own errors."""
-    calls = guide.parse(prompt + output).calls
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in question.tools}
-    call = calls[0] if calls else None
-    valid = bool(
-        call
-        and call.name in schemas
-        and not any(error.startswith("malformed") for error in call.errors)
-        and jsonschema.Draft202012Validator(schemas[call.name]).is_valid(call.arguments)
-    )
-    right_tool = valid and calls[0].name == question.tool
-    return {
-        "finished": bool(calls),
-        "valid": valid,
-        "right tool": right_tool,
-        "right arguments": right_tool and has_right_arguments(calls[0].arguments, question.arguments),
-        "digest": zlib.crc32(guide.tokenizer.decode(output).encode()),
-    }
-
-
-def answer(
-    question: Question, model: MemoModel, tokenizer: Any, xgrammar: Callable[..., Any]
-) -> dict[str, Any]:
-    guide = md.compile(question.tools, tokenizer)
-    choice = md.required(max_calls=1)
-    plain, prefilled = (guide.prompt(question.messages, each) for each in (md.auto(), choice))
-    outcome: dict[str, Any] = {"id": question.id}
-    model.learn(plain)
-
-    def record(method: str, prompt: list[int], output: list[int], **counts: Any) -> None:
-        model.learn(prompt[-8:] + output)
-        outcome[method] = score(question, guide, prompt, output) | counts
-        print(f"{question.id}, {method}: {guide.tokenizer.decode(output)!r}")
-
-    def jump_forward(method: str, prompt: list[int], choice: md.Choice) -> md.Reply:
-        turn = model.decoder(guide).generate(prompt, choice, max_new_tokens=MAX_NEW_TOKENS)
-        steering = next((call.steering for call in turn.reply.calls), None)
-        record(method, prompt, turn.ids, tokens=len(turn.ids), passes=turn.passes, steering=steering)
-        return turn.reply
-
-    reply = jump_forward(JUMP_FORWARD, plain, choice)
-    record("maskdecode", plain, greedy(model, guide, plain, guide.processor(choice)))
-    record("xgrammar", plain, greedy(model, guide, plain, xgrammar(question.tools)))
-    declared = md.compile(question.tools, tokenizer, key_order="declared")
-    record(DECLARED, plain, greedy(model, declared, plain, declared.processor(choice)))
-    record("prefill only", prefilled, greedy(model, guide, prefilled))
-    record("unmasked", plain, greedy(model, guide, plain))
-
-    others = [tool.name for tool in guide.tools if tool.name != question.tool]
-    if len(others) > 1:  # the policy leaves the right tool and one other
-        allowed = tuple(sorted([question.tool, others[0]]))
-        note = {"role": "user", "content": tool_note(allowed, len(guide.tools))}
-        subset = md.specified(*allowed, max_calls=1)
-        jump_forward("subset", plain, subset)
-        jump_forward("subset, note", guide.prompt([*question.messages, note], md.auto()), subset)
-    return outcome | (answers_after(reply, question, model, guide) if reply.calls else {})
-
-
-def answers_after(reply: md.Reply, question: Question, model: MemoModel, guide: md.Guide) -> dict[str, Any]:
-    """With every tool masked after a call, does the model turn to prose, or imitate another call?"""
-    result = {"role": "tool", "tool_call_id": reply.calls[0].id, "content": "42"}
-    history = [*question.messages, reply.to_message(), result]
-    note = {"role": "user", "content": tool_note((), len(guide.tools))}
-    outcome = {}
-    for method, messages in zip(ANSWER_METHODS, (history, [*history, note]), strict=True):
-        prompt = guide.prompt(messages, md.none())
-        text = model.decoder(guide).generate(prompt, md.none(), max_new_tokens=ANSWER_TOKENS).reply.text
-        outcome[method] = {"prose": text.lstrip()[:1].isalnum()}
-        print(f"{question.id}, {method}: {text!r}")
-    return outcome
-
-
-def summarise(outcomes: list[dict[str, Any]]) -> dict[str, Any]:
-    def rows(method: str) -> list[dict[str, Any]]:
-        return [outcome[method] for outcome in outcomes if method in outcome]
-
-    def counts(method: str, scores: tuple[str, ...] = SCORES) -> dict[str, int]:
-        return {"prompts": len(rows(method))} | {
-            name: sum(row[name] for row in rows(method)) for name in scores
-        }
-
-    def against_xgrammar(method: str) -> dict[str, int]:
-        pairs = [(outcome[method], outcome["xgrammar"]) for outcome in outcomes]
-        gains = [ours["right arguments"] - theirs["right arguments"] for ours, theirs in pairs]
-        return {
-            "same text as xgrammar": sum(ours["digest"] == theirs["digest"] for ours, theirs in pairs),
-            "right where xgrammar is not": gains.count(1),
-            "wrong where xgrammar is not": gains.count(-1),
-        }
-
-    def steering(method: str) -> dict[str, float]:
-        shares = [row["steering"] for row in rows(method) if row["finished"]]
-        return {"mean steering": statistics.mean(shares)} if shares else {}
-
-    calls = [row for row in rows(JUMP_FORWARD) if row["finished"]]
-    tokens, passes = (sum(row[count] for row in calls) for count in ("tokens", "passes"))
-    work = {
-        "calls": len(calls),
-        "tokens": tokens,
-        "passes": passes,
-        "passes per token": passes / max(tokens, 1),
+def summarise(outcomes: list[Row]) -> dict[str, dict[str, Row]]:
+    calling = [outcome for outcome in outcomes if _set_of(outcome) != "irrelevance"]
+    methods, subsets = _by_name(outcomes, "methods"), _by_name(outcomes, "subsets")
+    flags = [flag for outcome in outcomes for flag in outcome["flags"]]
+    by_kind = {
+        kind: [flag for flag in flags if flag["kind"] == kind] for kind in sorted({f["kind"] for f in flags})
     }
     return {
-        "method": {method: counts(method) for method in (*METHODS, DECLARED)},
-        "ours": {method: against_xgrammar(method) for method in ("maskdecode", JUMP_FORWARD, DECLARED)},
-        "decoder": {JUMP_FORWARD: work},
-        "choice": {method: counts(method) | steering(method) for method in NOTE_METHODS},
-        "turn": {method: counts(method, ("prose",)) for method in ANSWER_METHODS},
+        "auto": {
+            _short(name): _accuracy(rows) for name, rows in methods.items() if not name.startswith("required")
+        },
+        "required": {
+            _short(name): _accuracy(rows)
+            for name, rows in _by_name(calling, "methods").items()
+            if not name.startswith("auto")
+        },
+        "set": {name: _right_by_method([o for o in outcomes if _set_of(o) == name]) for name in SETS},
+        "decoder": {
+            name: _work(rows) for name, rows in methods.items() if "jump" in name and "prefill" not in name
+        },
+        "narrowing": {kind: _flagging(rows) for kind, rows in (by_kind | {"all": flags}).items()},
+        "tools": {
+            name: _counts(rows, SCORES) for name, rows in subsets.items() if not name.startswith("right")
+        },
+        "forbidden": {name: _forbidden(rows) for name, rows in subsets.items() if name.startswith("right")},
+        "turn": {name: _counts(rows, ["prose"]) for name, rows in _by_name(outcomes, "answers").items()},
     }
 
 
-def plot(summary: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
-    colours = [common.OURS if method.startswith("maskdecode") else common.OTHER for method in METHODS]
+def _set_of(outcome: Row) -> str:
+    return str(outcome["id"]).rpartition("_")[0]
+
+
+def _short(method: str) -> str:
+    return method.rpartition(": ")[2]
+
+
+def _by_name(outcomes: list[Row], part: str) -> dict[str, list[Row]]:
+    rows: dict[str, list[Row]] = {}
+    for outcome in outcomes:
+        for name, row in outcome.get(part, {}).items():
+            rows.setdefault(name, []).append(row)
+    return rows
+
+
+def _counts(rows: list[Row], names: Iterable[str]) -> Row:
+    return {"prompts": len(rows)} | {name: sum(row[name] for row in rows) for name in names}
+
+
+def _accuracy(rows: list[Row]) -> Row:
+    counts = _counts(rows, []) | {"valid calls": sum(row["valid"] and row["calls"] for row in rows)}
+    counts |= {"invalid turns": sum(not row["valid"] for row in rows)} | _counts(rows, SCORES[1:])
+    if changes := [row["changed"] for row in rows if "changed" in row]:
+        counts |= {"valid unmasked turns": len(changes), "of those, changed": sum(changes)}
+    return counts
+
+
+def _right_by_method(outcomes: list[Row]) -> Row:
+    names = (UNMASKED, "auto: xgrammar", "auto: maskdecode")
+    right = {_short(name): sum(o["methods"][name]["right arguments"] for o in outcomes) for name in names}
+    return {"prompts": len(outcomes)} | {f"right with {name}": count for name, count in right.items()}
+
+
+def _work(rows: list[Row]) -> Row:
+    work = _counts([row for row in rows if "passes" in row], ["tokens", "passes"])
+    return work | {"passes per token": work["passes"] / max(work["tokens"], 1)}
+
+
+def _flagging(flags: list[Row]) -> Row:
+    row: Row = {}
+    for name, is_bent in (("bent", True), ("untouched", False)):
+        flagged = [flag["flagged"] for flag in flags if flag.get("bent") is is_bent]
+        row |= {name: len(flagged), f"{name}, flagged": _with_share(flagged)}
+    placed = [flag["placed"] for flag in flags if "placed" in flag]
+    return row | {
+        "at the right path": _with_share(placed),
+        "no call": sum("unfinished" in flag for flag in flags),
+    }
+
+
+def _with_share(verdicts: list[bool]) -> str:
+    return f"{sum(verdicts)} ({sum(verdicts) / len(verdicts):.1%})" if verdicts else ""
+
+
+def _forbidden(rows: list[Row]) -> Row:
+    calls = [row for row in rows if row["calls"]]
+    return {
+        "prompts": len(rows),
+        "calls another tool": len(calls),
+        "flagged": sum(row["flagged"] for row in calls),
+    }
+
+
+def plot(methods: dict[str, Row]) -> Figure:
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    colours = [common.OURS if method.startswith("maskdecode") else common.OTHER for method in methods]
     panels = figure.subplots(1, 3, sharey=True)
-    for axes, name in zip(panels, SCORES[1:], strict=True):
-        axes.bar_label(
-            axes.barh(METHODS, [summary[method][name] for method in METHODS], color=colours), padding=3
-        )
-        axes.set(title=name, xlim=(0, summary["unmasked"]["prompts"] * 1.12), xlabel="prompts")
+    for axes, name in zip(panels, ("valid calls", *SCORES[1:]), strict=True):
+        bars = axes.barh(list(methods), [row[name] for row in methods.values()], color=colours)
+        axes.bar_label(bars, padding=3)
+        axes.set(title=name, xlim=(0, methods[UNMASKED]["prompts"] * 1.2), xlabel="prompts")
     panels[0].invert_yaxis()
     return figure
 
 
-def main() -> None:
-    parser = common.options(__doc__, bfcl=True)
-    parser.add_argument("--prompts", type=int, default=100)
-    args = parser.parse_args()
-    questions = read_questions(args.bfcl, args.prompts)
-    warnings.simplefilter("ignore", md.MaskdecodeWarning)  # unenforced keywords would show as invalid calls
+def answer_all(questions: list[Question], args: argparse.Namespace, log: Path) -> None:
     model, tokenizer = common.load(args)
     store_weights_by_column(model)
-    xgrammar = xgrammar_processors(tokenizer, model.config.vocab_size)
+    memo, xgrammar = MemoModel(model), xgrammar_processors(tokenizer, model.config.vocab_size)
+    for number, question in enumerate(questions, 1):
+        with warnings.catch_warnings(action="ignore", category=md.MaskdecodeWarning):
+            outcome = Trial(question, memo, tokenizer, xgrammar).outcome()
+        with log.open("a") as file:
+            print(json.dumps(outcome), file=file)
+        print(f"{number} of {len(questions)}", flush=True)
+
+
+def read_log(log: Path) -> dict[str, Row]:
+    return {outcome["id"]: outcome for outcome in map(json.loads, log.read_bytes().splitlines())}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = common.options(__doc__, bfcl=True, model=common.GRANITE)
+    parser.add_argument("--prompts", type=int, default=200)
+    parser.add_argument("--skip", type=int, default=0, help="how many prompts to pass over first")
+    parser.add_argument("--log", type=Path, help="the file of outcomes, to resume or to report")
+    parser.add_argument("--report", action="store_true", help="decode nothing, and report what is logged")
+    args = parser.parse_args(arguments)
+    questions = read_questions(args.bfcl, args.prompts, SETS, args.skip)
 
     args.out.mkdir(parents=True, exist_ok=True)
-    log = args.out / f"agent-accuracy-{args.model.rstrip('/').rpartition('/')[2]}.partial"
+    log = args.log or args.out / f"agent-accuracy-{args.model.rstrip('/').rpartition('/')[2]}.partial"
     log.touch()
-    done = {outcome["id"]: outcome for outcome in map(json.loads, log.read_bytes().splitlines())}
-    for number, question in enumerate(questions, 1):
-        if question.id not in done:
-            done[question.id] = answer(question, MemoModel(model), tokenizer, xgrammar)
-            with log.open("a") as file:
-                print(json.dumps(done[question.id]), file=file)
-            print(f"{number} of {len(questions)}", flush=True)
-    summary = summarise([done[question.id] for question in questions])
-    common.save(args, "agent-accuracy", {"summary": summary}, plot(summary["method"]))
-    log.replace(args.out / "agent-accuracy.jsonl")
+    done = read_log(log)
+    if not args.report and (left := [question for question in questions if question.id not in done]):
+        answer_all(left, args, log)
+        done = read_log(log)
+    if not (outcomes := [done[question.id] for question in questions if question.id in done]):
+        raise SystemExit(f"{log} holds none of these prompts. Run without --report first.")
+    summary = summarise(outcomes)
+    common.save(args, "agent-accuracy", {"summary": summary}, plot(summary["required"] or summary["auto"]))
+    (args.out / "agent-accuracy.jsonl").write_text("".join(json.dumps(each) + "\n" for each in outcomes))
+    if not args.log and not args.report:
+        log.unlink()
 
 
 if __name__ == "__main__":

@@ -1,35 +1,60 @@
-"""The Berkeley Function Calling Leaderboard's `multiple` set: two to four tools, and one right call."""
+"""Questions of the Berkeley Function Calling Leaderboard, its way to judge answers, and xgrammar's masks."""
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xgrammar
 from xgrammar.contrib.hf import LogitsProcessor
 
+SETS = ("simple_python", "multiple", "parallel", "parallel_multiple", "irrelevance")
+
 _STANDARD_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+
+
+class RightCall(NamedTuple):
+    name: str
+    arguments: dict[str, list[Any]]  # the accepted values of each; "" means that it may be left out
 
 
 class Question(NamedTuple):
     id: str
     messages: list[dict[str, str]]
     tools: list[dict[str, Any]]
-    tool: str
-    arguments: dict[str, list[Any]]  # the accepted values of each; "" means that it may be left out
+    calls: list[RightCall]  # in any order; none if no tool is relevant
 
 
-def read_questions(folder: Path, count: int) -> list[Question]:
-    paths = folder / "multiple.jsonl", folder / "possible_answer" / "multiple.jsonl"
-    for path in paths:
-        if not path.is_file():
-            raise SystemExit(f"{path} is missing. Pass the folder of BFCL's questions and answers.")
-    rows, answers = ([json.loads(line) for line in path.read_bytes().splitlines()] for path in paths)
-    truth = {answer["id"]: next(iter(answer["ground_truth"][0].items())) for answer in answers}
-    return [
-        Question(row["id"], row["question"][0], list(map(_openai_tool, row["function"])), *truth[row["id"]])
-        for row in rows[:count]
-    ]
+def read_questions(
+    folder: Path, count: int, sets: Sequence[str] = ("multiple",), skip: int = 0
+) -> list[Question]:
+    """The first question of each set, then the second of each, and so on."""
+    mixed = chain.from_iterable(zip_longest(*(_read_set(folder, name) for name in sets)))
+    return list(filter(None, mixed))[skip : skip + count]
+
+
+def has_right_calls(given: Sequence[Any], accepted: Sequence[RightCall]) -> bool:
+    """Whether the calls pair off with the accepted ones."""
+    if not given or len(given) != len(accepted):
+        return len(given) == len(accepted)
+    return any(
+        given[0].name == right.name
+        and has_right_arguments(given[0].arguments, right.arguments)
+        and has_right_calls(given[1:], [*accepted[:index], *accepted[index + 1 :]])
+        for index, right in enumerate(accepted)
+    )
+
+
+def example_of(accepted: Any) -> Any:
+    """One of the accepted values, with no key that may be left out."""
+    if isinstance(accepted, list):
+        return list(map(example_of, accepted))
+    if isinstance(accepted, dict):
+        options = {key: each if isinstance(each, list) else [each] for key, each in accepted.items()}
+        return {key: example_of(each[0]) for key, each in options.items() if each and "" not in each}
+    return accepted
 
 
 def has_right_arguments(given: Any, accepted: dict[str, list[Any]]) -> bool:
@@ -45,18 +70,39 @@ def has_right_arguments(given: Any, accepted: dict[str, list[Any]]) -> bool:
 
 
 def xgrammar_processors(tokenizer: Any, width: int) -> Any:
-    """A function from tools to a fresh xgrammar processor that demands exactly one call."""
+    """A function from tools to a fresh xgrammar processor, which by default demands exactly one call."""
     compiler = xgrammar.GrammarCompiler(
         xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=width), max_threads=1
     )
 
-    def processor(tools: list[dict[str, Any]]) -> LogitsProcessor:
+    def processor(
+        tools: list[dict[str, Any]], mode: Any = "required", parallel: bool = False
+    ) -> LogitsProcessor:
         tag = xgrammar.get_model_structural_tag(
-            "qwen_3", tools, tool_choice="required", reasoning=False, parallel_tool_calls=False
+            "qwen_3", tools, tool_choice=mode, reasoning=False, parallel_tool_calls=parallel
         )
         return LogitsProcessor(compiler.compile_structural_tag(tag))
 
     return processor
+
+
+def _read_set(folder: Path, name: str) -> list[Question]:
+    answers = [] if name == "irrelevance" else _read_rows(folder / "possible_answer" / f"{name}.jsonl")
+    truth = {
+        row["id"]: [RightCall(*next(iter(call.items()))) for call in row["ground_truth"]] for row in answers
+    }
+    return [
+        Question(
+            row["id"], row["question"][0], list(map(_openai_tool, row["function"])), truth.get(row["id"], [])
+        )
+        for row in _read_rows(folder / f"{name}.jsonl")
+    ]
+
+
+def _read_rows(path: Path) -> list[Any]:
+    if not path.is_file():
+        raise SystemExit(f"{path} is missing. Pass the folder of BFCL's questions and answers.")
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def _equal(given: Any, accepted: Any) -> bool:

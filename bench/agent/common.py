@@ -13,14 +13,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.agent.report import PAGE, RESULTS, filled
 
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 OURS, OTHER = "#1f6fb2", "#c8682b"
 
 
-def options(description: str | None, *, bfcl: bool = False) -> argparse.ArgumentParser:
+def options(description: str | None, *, bfcl: bool = False, model: str = SMOL) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     if bfcl:
-        parser.add_argument("bfcl", type=Path, help="a folder with multiple.jsonl and possible_answer/")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+        parser.add_argument(
+            "bfcl", type=Path, help="a folder with BFCL's sets as .jsonl, and possible_answer/"
+        )
+    parser.add_argument("--model", default=model)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
     return parser

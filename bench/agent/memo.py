@@ -12,26 +12,35 @@ import torch
 from maskdecode.agent import Decoder
 from maskdecode.agent.cache import CachedModel
 
-_CONTEXT, _GUESS = 3, 12
+_CONTEXTS = (40, 16, 6, 3, 2)  # how many tokens a guess may go by, the most telling first
+_GUESS = 15
 
 
-class MemoModel(CachedModel):
+class MemoModel:
+    """Stands in for a decoder's `CachedModel`."""
+
     def __init__(self, model: Any) -> None:
-        super().__init__(model)
+        self.model, self.ids = model, list[int]()
         self._real = CachedModel(model)
         self._known: dict[tuple[int, ...], torch.Tensor] = {}
         self._followers: dict[tuple[int, ...], list[int]] = {}
 
     def decoder(self, guide: Any) -> Decoder:
         """The library's decoder, running on these logits."""
-        decoder = Decoder(self.model, guide, do_sample=False)
+        decoder: Any = Decoder(self.model, guide, do_sample=False)
         decoder._cached = self
         return decoder
 
+    def forget(self) -> None:
+        """Frees the logits. The KV cache stays, since the next prompt begins alike."""
+        self._known.clear()
+        self._followers.clear()
+
     def learn(self, ids: list[int]) -> None:
         """Let later guesses continue as `ids` did."""
-        for end in range(_CONTEXT, len(ids)):
-            self._followers[tuple(ids[end - _CONTEXT : end])] = ids[end : end + _GUESS]
+        for size in _CONTEXTS:
+            for end in range(size, len(ids)):
+                self._followers[tuple(ids[end - size : end])] = ids[end : end + _GUESS]
 
     def rewind(self, ids: Sequence[int]) -> int:
         self.ids = list(ids)
@@ -39,10 +48,11 @@ class MemoModel(CachedModel):
 
     def feed(self, tokens: Sequence[int], last: int = 1) -> torch.Tensor:
         self.ids += tokens
-        ids, first = self.ids, len(self.ids) - last + 1
-        keys = [tuple(ids[:end]) for end in range(first, len(ids) + 1)]
-        if not all(key in self._known for key in keys):
-            guessed = ids + self._followers.get(tuple(ids[-_CONTEXT:]), [])
+        ids = self.ids
+        keys = [tuple(ids[:end]) for end in range(len(ids) - last + 1, len(ids) + 1)]
+        if first := next((len(key) for key in keys if key not in self._known), None):
+            guesses = (self._followers.get(tuple(ids[-size:])) for size in _CONTEXTS)
+            guessed = ids + next(filter(None, guesses), [])
             seen = self._real.rewind(ids[: first - 1])
             for end, row in enumerate(self._real.feed(guessed[seen:], len(guessed) - first + 1), first):
                 self._known.setdefault(tuple(guessed[:end]), row)

@@ -1,0 +1,262 @@
+"""One BFCL question under every method of the accuracy benchmark."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jsonschema
+import torch
+
+import maskdecode as md
+from bench.agent import narrowing
+from bench.agent.bfcl import Question, example_of, has_right_calls
+from bench.agent.memo import MemoModel
+from maskdecode.agent.conversation import tool_note
+
+MAX_NEW_TOKENS = 384
+MAX_PROSE_TOKENS = 16  # a reply that has opened no call by then is scored as having none
+FIRST_CALL_TOKENS = 120
+ANSWER_TOKENS = 3  # enough to tell prose from the start of a call
+NARROWINGS = 2  # of the schema, for each question
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
+
+UNMASKED = "no mask"
+
+
+class Written(NamedTuple):
+    ids: list[int]  # the whole turn, with any prefill
+    reply: md.Reply
+    passes: int | None = None
+
+
+def is_flagged(call: md.Call) -> bool:
+    return bool(call.steered) or (call.steering or 0) > 0.5
+
+
+class Trial:
+    """Every method sees the same prompt, so one prefill serves them all. Those that change it come last."""
+
+    def __init__(
+        self, question: Question, model: MemoModel, tokenizer: Any, xgrammar: Callable[..., Any]
+    ) -> None:
+        self._question, self._model, self._tokenizer, self._xgrammar = question, model, tokenizer, xgrammar
+        self._guide = md.compile(question.tools, tokenizer)
+        self._prompt = self._guide.prompt(question.messages, md.auto())
+        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in question.tools}
+
+    def outcome(self) -> dict[str, Any]:
+        """Verdicts only: replies quote BFCL, so they are printed and not kept."""
+        self._expect_the_right_calls()
+        turns = dict(self._methods())
+        unmasked, ours = turns[UNMASKED], turns["auto: maskdecode"].reply
+        methods = {
+            name: self._score(name, turn) | self._change(name, turn, unmasked) for name, turn in turns.items()
+        }
+        outcome = {"id": self._question.id, "methods": methods, "flags": list(self._flags_of(turns))}
+        if ours.calls and not ours.calls[0].errors and self._question.calls:
+            outcome["flags"] += self._flags_when_narrowed(ours.calls[0])
+        if self._question.calls and set(self._schemas) - {call.name for call in self._question.calls}:
+            outcome["answers"] = dict(self._answers_after(ours)) if ours.calls else {}
+            outcome["subsets"] = {name: self._score(name, turn) for name, turn in self._subsets()}
+        return outcome
+
+    # Decoding
+
+    def _expect_the_right_calls(self) -> None:
+        """Only to save passes."""
+        calls = [
+            {"name": call.name, "arguments": example_of(call.arguments)} for call in self._question.calls
+        ]
+        text = "\n".join(f"{OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSING}" for call in calls)
+        self._model.forget()
+        self._model.learn(self._prompt + self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _greedy(
+        self, processor: Any, prefill: list[int] | None = None, *, first_call: bool = False
+    ) -> Written:
+        """Calls `processor` as `generate` does."""
+        ids, start = self._prompt + (prefill or []), len(self._prompt)
+        self._model.rewind(ids[:-1])
+        while ids[-1] not in self._guide.eos_token_ids and not self._is_enough(ids[start:], first_call):
+            scores = self._model.feed(ids[-1:])
+            ids.append(int((processor(torch.tensor([ids]), scores) if processor else scores).argmax()))
+        self._model.learn(ids[start - 40 :])
+        is_ours = hasattr(processor, "replies")
+        return Written(ids[start:], processor.replies([ids])[0] if is_ours else self._guide.parse(ids))
+
+    def _jumping(
+        self, guide: md.Guide, prompt: list[int], choice: md.Choice, prefill: list[int] | None = None
+    ) -> Written:
+        ids = list(prefill or [])
+        chunks = self._model.decoder(guide).stream(
+            prompt + ids, choice, max_new_tokens=MAX_NEW_TOKENS - len(ids)
+        )
+        try:
+            while not self._is_long_prose(ids):
+                ids += next(chunks)
+        except StopIteration as stop:
+            self._model.learn(prompt[-40:] + ids)
+            return Written(ids, stop.value.reply, stop.value.passes)
+        return Written(ids, guide.parse(prompt + ids))
+
+    def _is_enough(self, turn: list[int], first_call: bool) -> bool:
+        if first_call and (len(turn) >= FIRST_CALL_TOKENS or CLOSING in self._tokenizer.decode(turn)):
+            return True
+        return len(turn) >= MAX_NEW_TOKENS or self._is_long_prose(turn)
+
+    def _is_long_prose(self, turn: list[int]) -> bool:
+        return len(turn) >= MAX_PROSE_TOKENS and OPENING not in self._tokenizer.decode(turn)
+
+    def _methods(self) -> Iterator[tuple[str, Written]]:
+        guide, prompt, tools = self._guide, self._prompt, self._question.tools
+        declared = md.compile(tools, self._tokenizer, key_order="declared")
+        yield UNMASKED, self._greedy(None)
+        yield "auto: maskdecode", self._greedy(guide.processor(md.auto(), watch=True))
+        yield "auto: maskdecode, jump-forward", self._jumping(guide, prompt, md.auto())
+        yield "auto: maskdecode, declared key order", self._greedy(declared.processor(md.auto(), watch=True))
+        yield "auto: xgrammar", self._greedy(self._xgrammar(tools, "auto", parallel=True))
+        if not self._question.calls:
+            return
+        required = md.required()
+        prefill = guide.prompt(self._question.messages, required)[len(prompt) :]
+        yield "required: prefill, no mask", self._greedy(None, prefill)
+        yield "required: maskdecode", self._greedy(guide.processor(required, watch=True))
+        yield "required: maskdecode, prefill", self._greedy(guide.processor(required, watch=True), prefill)
+        yield "required: maskdecode, jump-forward", self._jumping(guide, prompt, required)
+        yield "required: maskdecode, prefill, jump-forward", self._jumping(guide, prompt, required, prefill)
+        yield "required: xgrammar", self._greedy(self._xgrammar(tools, "required", parallel=True))
+
+    def _subsets(self) -> Iterator[tuple[str, Written]]:
+        """Without half of the wrong tools, and then without the right ones."""
+        right = {call.name for call in self._question.calls}
+        wrong = [name for name in self._schemas if name not in right]
+        fewer = [name for name in self._schemas if name not in wrong[::2]]
+        note = {"role": "user", "content": tool_note(tuple(fewer), len(self._schemas))}
+        noted = self._guide.prompt([*self._question.messages, note], md.auto())
+        yield "all tools", self._jumping(self._guide, self._prompt, md.auto())
+        yield "wrong tools masked", self._jumping(self._guide, self._prompt, md.auto(*fewer))
+        yield "right tools masked", self._jumping(self._guide, self._prompt, md.auto(*wrong, max_calls=1))
+        yield "wrong tools masked, with a note", self._jumping(self._guide, noted, md.auto(*fewer))
+        yield "wrong tools removed", self._with_only(fewer, md.auto())
+        yield "right tools removed", self._with_only(wrong, md.auto(max_calls=1))
+
+    def _with_only(self, names: list[str], choice: md.Choice) -> Written:
+        guide = md.compile(
+            [tool for tool in self._question.tools if tool["function"]["name"] in names], self._tokenizer
+        )
+        return self._jumping(guide, guide.prompt(self._question.messages, choice), choice)
+
+    def _answers_after(self, reply: md.Reply) -> Iterator[tuple[str, dict[str, bool]]]:
+        """With every tool masked after its calls, does the model turn to prose, or imitate another call?"""
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "42"} for call in reply.calls]
+        history = [*self._question.messages, reply.to_message(), *results]
+        note = {"role": "user", "content": tool_note((), len(self._schemas))}
+        for name, messages in (("answer", history), ("answer, with a note", [*history, note])):
+            prompt, decoder = self._guide.prompt(messages, md.none()), self._model.decoder(self._guide)
+            text = decoder.generate(prompt, md.none(), max_new_tokens=ANSWER_TOKENS).reply.text
+            yield name, {"prose": text.lstrip()[:1].isalnum()}
+
+    # Judging
+
+    def _is_valid(self, turn: Written) -> bool:
+        """By jsonschema, and not by the library's own errors. Text with no call is valid."""
+        calls = turn.reply.calls
+        if OPENING in self._tokenizer.decode(turn.ids) and (turn.reply.truncated or not calls):
+            return False
+        return all(
+            call.name in self._schemas
+            and not any(
+                error.startswith(("malformed", "the arguments are not", "the key")) for error in call.errors
+            )
+            and jsonschema.Draft202012Validator(_closed(self._schemas[call.name])).is_valid(call.arguments)
+            for call in calls
+        )
+
+    def _score(self, name: str, turn: Written) -> dict[str, Any]:
+        print(f"{self._question.id}, {name}: {self._tokenizer.decode(turn.ids)!r}")
+        calls, right = turn.reply.calls, self._question.calls
+        valid = self._is_valid(turn)
+        right_tools = valid and sorted(call.name for call in calls) == sorted(call.name for call in right)
+        return {
+            "calls": bool(calls),
+            "valid": valid,
+            "right tools": right_tools,
+            "right arguments": right_tools and has_right_calls(calls, right),
+            "flagged": any(map(is_flagged, calls)),
+            "digest": zlib.crc32(self._tokenizer.decode(turn.ids).encode()),
+        } | ({"tokens": len(turn.ids), "passes": turn.passes} if turn.passes and calls else {})
+
+    def _change(self, name: str, turn: Written, unmasked: Written) -> dict[str, bool]:
+        """Of the unmasked turns that are valid under this choice, a mask should change none."""
+        is_allowed = not name.startswith("required") or bool(unmasked.reply.calls and not unmasked.reply.text)
+        if name == UNMASKED or not (is_allowed and self._is_valid(unmasked)):
+            return {}
+        return {"changed": self._tokenizer.decode(turn.ids) != self._tokenizer.decode(unmasked.ids)}
+
+    def _flags_of(self, turns: dict[str, Written]) -> Iterator[dict[str, Any]]:
+        """Under the schemas as given: each call, up to the first that is not the unmasked model's."""
+        if not self._is_valid(turns[UNMASKED]):
+            return
+        for name, kind in (("jump-forward", "schema as given"), ("declared key order", "declared key order")):
+            calls = turns[f"auto: maskdecode, {name}"].reply.calls
+            for call, meant in zip(calls, turns[UNMASKED].reply.calls, strict=False):
+                yield self._flag(kind, call, meant)
+                if _differs(call, meant):
+                    break
+
+    def _flags_when_narrowed(self, meant: md.Call) -> Iterator[dict[str, Any]]:
+        """The prompt stays as it was, so the model still wants `meant`. Only its first call is decoded."""
+        parameters = self._schemas[meant.name]
+        for call in self._first_call_under(meant.name, narrowing.allowing(meant, parameters)):
+            yield self._flag("tight but allowed", call, meant)
+
+        seed = zlib.crc32(self._question.id.encode())
+        options = list(narrowing.forbidding(meant, parameters))
+        by_kind = [
+            found for kind in narrowing.KINDS if (found := [each for each in options if each.kind == kind])
+        ]
+        for turn in range(min(NARROWINGS, len(by_kind))):
+            candidates = by_kind[(seed + turn) % len(by_kind)]
+            kind, key, narrower = candidates[seed // 7 % len(candidates)]
+            calls = self._first_call_under(meant.name, narrower)
+            yield self._flag(kind, calls[0], meant, key) if calls else {"kind": kind, "unfinished": True}
+
+        if others := [name for name in self._schemas if name != meant.name]:
+            reply = self._greedy(self._guide.processor(md.auto(*others), watch=True), first_call=True).reply
+            yield (
+                self._flag("tool", reply.calls[0], meant)
+                if reply.calls
+                else {"kind": "tool", "unfinished": True}
+            )
+        processor, ids = self._guide.processor(md.none(), watch=True), list(self._prompt)
+        self._model.rewind(ids[:-1])
+        ids.append(int(processor(torch.tensor([ids]), self._model.feed(ids[-1:])).argmax()))
+        yield {"kind": "no tool", "bent": True, "flagged": bool(processor.replies([ids])[0].steered)}
+
+    def _first_call_under(self, name: str, parameters: dict[str, Any]) -> list[md.Call]:
+        tools = [
+            {"name": each, "parameters": schema}
+            for each, schema in (self._schemas | {name: parameters}).items()
+        ]
+        processor = md.compile(tools, self._tokenizer).processor(md.auto(), watch=True)
+        return self._greedy(processor, first_call=True).reply.calls[:1]
+
+    def _flag(self, kind: str, call: md.Call, meant: md.Call, key: str | None = None) -> dict[str, Any]:
+        flag = {"kind": kind, "bent": _differs(call, meant), "flagged": is_flagged(call)}
+        print(f"{self._question.id}, {flag}, {key}: {call.name}({call.arguments}) {call.steered}")
+        if key is not None and key in call.arguments:
+            flag["placed"] = any(entry.path.split("/")[1:2] == [key] for entry in call.steered)
+        return flag
+
+
+def _differs(call: md.Call, other: md.Call) -> bool:
+    return (call.name, call.arguments) != (other.name, other.arguments)
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """As in BFCL's own check, a key that an object does not declare is wrong."""
+    if properties := schema.get("properties"):
+        closed = {key: _closed(each) for key, each in properties.items()}
+        schema = {"additionalProperties": False} | schema | {"properties": closed}
+    return schema | {"items": _closed(schema["items"])} if isinstance(schema.get("items"), dict) else schema
