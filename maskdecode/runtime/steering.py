@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from maskdecode.runtime.course import Course, Spot, path_in
+from maskdecode.runtime.course import Course, Spot, Word, path_in
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.choice import Choice, auto
@@ -27,6 +27,7 @@ FAINT = 0.05
 _SPACING = b" \t\r\n"
 _BEFORE_KEY = _SPACING + b"\"'"
 _IN_BARE_WORD = re.compile(rb"[\w.+-]")
+_BEHIND_BARE_WORD, _BEHIND_QUOTED_WORD = re.compile(rb"(?s)[\s,\]}].*"), re.compile(rb'(?s)(?<!\\)".*')
 _STARTS_VALUE = re.compile(rb'[-\d"\[{]|true|false|null')
 _LAST_WORD = re.compile(rb"\S*\Z")
 _RESPELLED = [(b"True", b"true"), (b"False", b"false"), (b"None", b"null"), (b"'", b'"')]
@@ -160,7 +161,7 @@ class Review:
         if spot.part == "arguments":
             return self._clash_in_value(offset, rest)
         if spot.part == "name":
-            return _Clash(spot, bytes(self.course.text[spot.since : offset]) + rest.partition(b'"')[0])
+            return _Clash(spot, _up_to_its_end(bytes(self.course.text[spot.since : offset]), rest, spot.word))
         if spot.part == "thinking" or not unchosen:
             return None
         trial = Matcher(self._engine, unchosen.position)
@@ -183,14 +184,15 @@ class Review:
             spot = spot._replace(members=members, word=None)
         if not spot.members and not spot.word and (self.course.names or not _STARTS_VALUE.match(rest)):
             return None  # such as a code fence before the root
-        wanted = bytes(self.course.text[spot.since : offset]) + rest if spot.word else rest
+        begun = bytes(self.course.text[spot.since : offset]) if spot.word else b""
         if spot.word == "key":
-            begun = wanted.lstrip(_BEFORE_KEY)
+            key = (begun + rest).lstrip(_BEFORE_KEY)
             later = (first for first in self._keys.get((spot.call, spot.members[:-1]), []) if first > offset)
-            if any(self._parting(first, begun) is None for first in later):
+            if any(self._parting(first, key) is None for first in later):
                 return None
-            wanted = begun.partition(b'"')[0] or wanted
-        return _Clash(spot, wanted if spot.word == "string" else wanted.strip(_SPACING))
+            begun = begun.lstrip(_BEFORE_KEY)
+            rest = key[len(begun) :]
+        return _Clash(spot, _up_to_its_end(begun, rest, spot.word))
 
     @cached_property
     def _keys(self) -> dict[tuple[int, tuple[int, ...]], list[int]]:
@@ -219,6 +221,12 @@ class Review:
             else:
                 return offset, wanted
         return None
+
+
+def _up_to_its_end(begun: bytes, rest: bytes, word: Word | None) -> bytes:
+    """The word that `rest` goes on with, but none of the markup that the same token holds behind it."""
+    ending = _BEHIND_BARE_WORD if word in ("bare", None) else _BEHIND_QUOTED_WORD
+    return begun + ending.sub(b"", rest) or rest[:1]
 
 
 def _combined(shares: Sequence[float]) -> float:
