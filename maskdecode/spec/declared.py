@@ -1,15 +1,19 @@
 """What a value was declared to be: a JSON Schema, or a Python type, which is then its own judge."""
 
-import inspect
 import json
+import pickle
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_type_hints
+from functools import cached_property
+from typing import Any
 
-from maskdecode.errors import ToolError
+from maskdecode.errors import MaskdecodeWarning, ToolError
 from maskdecode.spec.json_copy import json_copy
+from maskdecode.spec.signatures import is_function, stand_in_for, unbound
 
 _MAX_ERRORS = 20
+_MAX_MESSAGE = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,31 +22,57 @@ class Declared:
 
     shown: Any
     enforced: Any = field(repr=False)
-    source: Any = None  # the type or function; None for a JSON Schema
-    validate: Callable[[Any], Any] | None = field(default=None, repr=False)
+    judge: Callable[[Any], Any] | None = None  # converts a JSON value, or raises; a JSON Schema has none
 
     def __reduce__(self) -> Any:
-        if self.validate is None:
-            return Declared, (self.shown, self.enforced)
-        return read_declared, (self.source, "the pickled value")
+        loss = "check values against its JSON Schema alone, without its validators, and leave them plain JSON"
+        return Declared, (self.shown, self.enforced, if_it_pickles(self.judge, repr(self.judge), loss))
+
+    def __deepcopy__(self, memo: Any) -> "Declared":
+        return self
 
     def convert(self, value: Any) -> Any:
-        """A JSON value as an instance of the type. Raises what the type raises, if `errors` finds any."""
-        return self.validate(value) if self.validate else value
+        """A JSON value as an instance of the type. It raises if `errors` finds any."""
+        return self.judge(value) if self.judge else value
 
     def errors(self, value: Any) -> list[str]:
         """Why the Python type refuses a JSON value. What `enforced` says of it is not checked here."""
-        if self.validate is None:
+        if self.judge is None:
             return []
         from pydantic import ValidationError
 
         try:
-            self.validate(value)
+            self.judge(value)
         except ValidationError as refusal:
-            return [f"{each['loc']}: {each['msg']}" for each in refusal.errors()[:_MAX_ERRORS]]
+            return list(dict.fromkeys(_located(error, value) for error in refusal.errors()))[:_MAX_ERRORS]
         except Exception as error:  # a validator is the user's code, and may refuse in any way
-            return [f"{type(error).__name__}: {error}"]
+            return [f"{type(error).__name__}: {error}"[:_MAX_MESSAGE]]
         return []
+
+
+class TypeJudge:
+    """Has pydantic read a JSON value as a type, or as the keywords of a function, which is not called."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __repr__(self) -> str:
+        return str(getattr(unbound(self.source), "__qualname__", self.source))
+
+    def __reduce__(self) -> Any:
+        return TypeJudge, (self.source,)
+
+    def __call__(self, value: Any) -> Any:
+        return validate_as_json(self._validator, value)
+
+    @cached_property
+    def _validator(self) -> Any:
+        return _adapter(self.source, shares_defaults=True)
+
+
+def validate_as_json(validator: Any, value: Any) -> Any:
+    """A strict type takes a date or a tuple from JSON text, but not from Python's strings and lists."""
+    return validator.validate_json(json.dumps(value))
 
 
 def read_declared(given: Any, where: str) -> Declared:
@@ -50,23 +80,18 @@ def read_declared(given: Any, where: str) -> Declared:
     if isinstance(given, Mapping | bool):
         schema = json_copy(given, where)
         return Declared(schema, schema)
-    import pydantic  # slow to import, and only Python types need it
-    from pydantic.json_schema import GenerateJsonSchema
-
-    class WithoutTitles(GenerateJsonSchema):
-        def field_title_should_be_set(self, schema: Any) -> bool:
-            return False
+    from maskdecode.spec.type_schemas import EnforcedSchema, ShownSchema  # imports pydantic
 
     try:
-        adapter = pydantic.TypeAdapter(_stand_in(given) if inspect.isroutine(given) else given)
-        schema = adapter.json_schema(schema_generator=WithoutTitles)
+        adapter = _adapter(given)
+        shown = adapter.json_schema(schema_generator=ShownSchema)
+        enforced = adapter.json_schema(schema_generator=EnforcedSchema)
     except Exception as error:  # a quoted annotation is evaluated, and so can raise anything
         cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise ToolError(
             f"{where} has no JSON Schema: {cause}. Annotate it with JSON types or pydantic models."
         ) from error
-    schema = json_copy(schema, where)
-    return Declared(schema, schema, given, lambda value: adapter.validate_json(json.dumps(value)))
+    return Declared(json_copy(shown, where), json_copy(enforced, where), TypeJudge(given))
 
 
 def read_arguments(given: Any, where: str) -> Declared:
@@ -80,16 +105,37 @@ def read_arguments(given: Any, where: str) -> Declared:
     return declared
 
 
-def _stand_in(function: Any) -> Any:
-    """Takes the same parameters, and returns them. pydantic would look quoted types up in this module."""
+def if_it_pickles(value: Any, name: str, loss: str) -> Any:
+    """`value`, or else None and a warning, so that a tool from a local function can still be sent."""
+    try:
+        pickle.dumps(value)
+    except Exception as error:
+        warnings.warn(
+            f"{name} cannot be pickled ({error}), so the copy will {loss}. Define it at the top of a module.",
+            MaskdecodeWarning,
+            stacklevel=3,
+        )
+        return None
+    return value
 
-    def stand_in(**keywords: Any) -> dict[str, Any]:
-        return keywords
 
-    signature = inspect.signature(function)
-    vars(stand_in)["__signature__"] = signature
-    typed = (each for each in signature.parameters.values() if each.annotation is not each.empty)
-    stand_in.__annotations__ = {each.name: each.annotation for each in typed}
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    stand_in.__annotations__ = get_type_hints(stand_in, scope, include_extras=True)
-    return stand_in
+def _adapter(source: Any, *, shares_defaults: bool = False) -> Any:
+    import pydantic  # slow to import, and only Python types need it
+
+    if is_function(source):
+        source = stand_in_for(source, shares_defaults=shares_defaults)
+    return pydantic.TypeAdapter(source)
+
+
+def _located(error: Mapping[str, Any], value: Any) -> str:
+    """One of pydantic's errors, behind a JSON pointer. Its `loc` also names branches of unions."""
+    path = ""
+    for step in error["loc"]:
+        is_key = isinstance(value, dict) and step in value
+        is_index = isinstance(value, list) and step in range(len(value))
+        if is_key or is_index:
+            path += "/" + str(step).replace("~", "~0").replace("/", "~1")
+            value = value[step]
+    is_missing = error["type"].startswith("missing")
+    message = f"{error['loc'][-1]!r} is required" if is_missing and error["loc"] else error["msg"]
+    return (f"{path}: {message}" if path else message)[:_MAX_MESSAGE]

@@ -155,7 +155,7 @@ def described(a: "the city's name"): ...  # noqa: F722
         ([described], "the city's name"),
         ([Robot.move], "method of an instance"),
         ([lambda a: a], "lambda"),
-        ([functools.partial(by_position, 1)], "not a tool"),
+        ([functools.partial(by_position)], "does not take named arguments"),
     ],
 )
 def test_a_malformed_tool_is_named(tools, message):
