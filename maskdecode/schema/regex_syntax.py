@@ -2,6 +2,7 @@
 
 Slips that every dialect reads alike are let through: escaped punctuation, a lone brace or bracket, a hyphen
 beside a class escape. What dialects read differently, such as `\\Z`, `a{,3}` or `[[:alpha:]]`, is refused.
+Behind a leading `(?u)` a pattern is Rust's or Python's, where `\\w`, `\\d` and `\\s` cover all of Unicode.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import re
 import sys
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 
 from maskdecode.schema.automata import Effort
 from maskdecode.schema.character_sets import (
@@ -77,6 +79,14 @@ _SURROGATE_PAIR = re.compile(r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9
 _CODE_POINT = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|u\{([0-9a-fA-F]+)\}|(0)(?![0-9])")
 _CONTROL_LETTER = re.compile(r"c([A-Za-z])")
 
+# Behind (?u)
+_UNICODE_CLASSES = {"d": ["Nd"], "s": ["White_Space"], "w": ["Alphabetic", "M", "Nd", "Pc", "Join_Control"]}
+_UNICODE_ANCHORS = {"\\A": Anchor.START, "\\z": Anchor.END, "\\Z": Anchor.END}
+_UNICODE_ANCHOR = re.compile(r"\\[AzZbB<>]")
+_NAMED_GROUP = re.compile(r"\(\?P<\w+>")
+_SET_OPERATION = re.compile(r"\[|&&|--|~~")
+_BUT_NEWLINE = all_but(((10, 10),))
+
 
 def parse_pattern(pattern: str, effort: Effort) -> Node:
     if len(pattern) > MAX_PATTERN_LENGTH:
@@ -94,6 +104,7 @@ class _Parser:
         self.position = 0
         self.effort = effort
         self.properties: set[str] = set()
+        self.is_unicode = self.skip("(?u)")
 
     def malformed(self, problem: str) -> UnsupportedPattern:
         return UnsupportedPattern(f"it is not an ECMAScript pattern: {problem} near offset {self.position}")
@@ -122,6 +133,10 @@ class _Parser:
         while self.position < len(self.pattern) and self.pattern[self.position] != ")":
             if self.skip("|"):
                 sequences.append([])
+            elif self.is_unicode and (anchor := self.read(_UNICODE_ANCHOR)):
+                if anchor[0] not in _UNICODE_ANCHORS:
+                    raise UnsupportedPattern("it uses a word boundary over all of Unicode")
+                sequences[-1].append(_UNICODE_ANCHORS[anchor[0]])
             elif anchor := self.read(_ANCHOR):
                 sequences[-1].append(Anchor(anchor[0]))
             else:
@@ -142,7 +157,7 @@ class _Parser:
         return Repeat(body, int(fewest), None if comma and not most else int(most or fewest))
 
     def atom(self, depth: int) -> Node:
-        if self.read(_GROUP):
+        if self.read(_GROUP) or (self.is_unicode and self.read(_NAMED_GROUP)):
             body = self.alternatives(depth + 1)
             if not self.skip(")"):
                 raise self.malformed("an unclosed '('")
@@ -158,7 +173,7 @@ class _Parser:
         if self.read(_OPEN_QUANTIFIER):
             raise self.malformed("a quantifier with no lower count")
         if self.skip("."):
-            return OneOf(DOT)
+            return OneOf(_BUT_NEWLINE if self.is_unicode else DOT)
         if self.skip("["):
             return OneOf(self.character_class())
         return OneOf(_as_set(self.character()))
@@ -166,7 +181,11 @@ class _Parser:
     def character_class(self) -> Characters:
         negated = self.skip("^")
         ranges: list[tuple[int, int]] = []
+        if self.is_unicode and self.skip("]"):
+            ranges.append((ord("]"), ord("]")))
         while not self.skip("]"):
+            if self.is_unicode and self.read(_SET_OPERATION):
+                raise UnsupportedPattern("it nests or combines character classes")
             if self.read(_POSIX_CLASS):
                 raise self.malformed("a POSIX class")
             first = self.character()
@@ -198,6 +217,10 @@ class _Parser:
         if match := self.read(_CONTROL_LETTER):
             return ord(match[1]) % 32
         escaped = self.next_character()
+        if escaped in _CLASS_ESCAPES and self.is_unicode:
+            characters = _unicode_class(escaped)
+            self.effort.spend(len(characters))
+            return characters
         if escaped in _CLASS_ESCAPES:
             return _CLASS_ESCAPES[escaped]
         if escaped in _CONTROL_ESCAPES:
@@ -215,6 +238,13 @@ class _Parser:
             raise self.malformed(f"the unknown property {name}")
         self.effort.spend(8 * len(characters))
         return all_but(characters) if negated else characters
+
+
+@cache
+def _unicode_class(letter: str) -> Characters:
+    names = _UNICODE_CLASSES[letter.lower()]
+    characters = from_ranges(span for name in names for span in with_property(name) or ())
+    return all_but(characters) if letter.isupper() else characters
 
 
 def _as_set(character: int | Characters) -> Characters:

@@ -25,6 +25,27 @@ _DAYS = r"(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)"
 _HOURS = r"T(?:\d+H(?:\d+M(?:\d+S)?)?|\d+M(?:\d+S)?|\d+S)"
 _DURATION = rf"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|\d+W)"
 
+# ISO 8601, as pydantic and zod read it. The names are those of ajv-formats and of OpenAPI's registry.
+_CLOCK = rf"{_HOUR_MINUTE}(?::[0-5]\d(?:\.\d+)?)?"
+_ANY_OFFSET = r"(?:[Zz]|[+-](?:[01]\d|2[0-3]):?[0-5]\d)?"
+_AMOUNT = r"\d+(?:[.,]\d+)?"
+
+
+def _some_of(units: str) -> str:
+    """At least one of the units, in their order."""
+    amounts = [_AMOUNT + unit for unit in units]
+    rests = ["".join(f"(?:{later})?" for later in amounts[first + 1 :]) for first in range(len(units))]
+    return f"(?:{'|'.join(amount + rest for amount, rest in zip(amounts, rests, strict=True))})"
+
+
+_ISO_PATTERNS = {
+    "date-time-local": f"{_DATE}[Tt ]{_CLOCK}",
+    "time-local": _CLOCK,
+    "iso-date-time": f"{_DATE}[Tt ]{_CLOCK}{_ANY_OFFSET}",
+    "iso-time": f"{_CLOCK}{_ANY_OFFSET}",
+    "iso-duration": f"[+-]?P(?:{_some_of('YMWD')}(?:T{_some_of('HMS')})?|T{_some_of('HMS')})",
+}
+
 # RFC 3986
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
@@ -98,6 +119,7 @@ def _mailbox(also: str) -> str:
 
 _PATTERNS = {
     "date": _DATE,
+    **_ISO_PATTERNS,
     "time": _TIME,
     "date-time": f"{_DATE}[Tt]{_TIME}",
     "duration": _DURATION,
