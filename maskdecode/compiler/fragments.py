@@ -75,7 +75,7 @@ def prelude_of(settings: Settings) -> Prelude:
 
 def fragment_of(tool: Tool, prelude: Prelude) -> Fragment:
     # Version 2 writes equal data alike, whatever objects it shares. Unlike ==, it tells 1 from true.
-    schema = marshal.dumps(tool.parameters, 2)
+    schema = marshal.dumps(tool.enforced, 2)
     key = prelude, tool.name, schema
     if (fragment := FRAGMENTS.get(key)) is None:
         fragment = _compile(tool, schema, prelude)
@@ -86,7 +86,7 @@ def fragment_of(tool: Tool, prelude: Prelude) -> Fragment:
 def _compile(tool: Tool, schema: bytes, prelude: Prelude) -> Fragment:
     settings = prelude.settings
     root, unenforced = normalise(
-        tool.name, tool.parameters, undeclared_keys=settings.undeclared_keys, key_order=settings.key_order
+        tool.name, tool.enforced, undeclared_keys=settings.undeclared_keys, key_order=settings.key_order
     )
     written, raw = root, raw_syntax(settings.wire.xml) if settings.wire.xml else None
     if raw:

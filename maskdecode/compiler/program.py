@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,12 @@ class Program:
                 "it allows. See `guide.unenforced`."
             )
         return offered
+
+    def errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
+        """What the tool's whole schema finds wrong with a call, or else what its Python types do."""
+        found = self.fragments[name].validator.errors(arguments)
+        declared = self.tools[self._indices[name]].declared
+        return declared.errors(arguments) if declared and not found else found
 
     @cached_property
     def _indices(self) -> dict[str, int]:

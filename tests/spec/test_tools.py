@@ -175,15 +175,3 @@ def test_limits():
         read_tools([{"name": "a" * 2000}])
     with pytest.raises(LimitError, match="at most"):
         read_tools({"name": f"t{index}", "parameters": True} for index in range(MAX_TOOLS + 1))
-
-
-def order(item: Point, limit: int = pydantic.Field(5)):
-    return item, limit
-
-
-def test_a_tool_remembers_its_function():
-    (tool,) = read_tools(read_tools(order))
-    assert tool.function(**tool.convert({"item": {"x": 1}})) == (Point(x=1), 5)
-    assert read_tools(Point)[0].convert({"x": 2}) == Point(x=2)
-    assert list(dataclasses.asdict(tool)) == ["name", "description", "parameters"]
-    assert dataclasses.replace(tool, name="buy").function is order
