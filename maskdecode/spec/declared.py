@@ -87,7 +87,8 @@ def read_declared(given: Any, where: str) -> Declared:
         shown = adapter.json_schema(schema_generator=ShownSchema)
         enforced = adapter.json_schema(schema_generator=EnforcedSchema)
     except Exception as error:  # a quoted annotation is evaluated, and so can raise anything
-        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        lines = str(error).strip().split("\n")
+        cause = lines[-1 if lines[0].endswith(":") else 0].strip().partition(". ")[0].rstrip(".")
         raise ToolError(
             f"{where} has no JSON Schema: {cause}. Annotate it with JSON types or pydantic models."
         ) from error

@@ -45,8 +45,11 @@ class ShownSchema(GenerateJsonSchema):
         return self._at_aliases(super().typed_dict_schema(schema), schema["fields"].items())
 
     def dataclass_args_schema(self, schema: Any) -> Schema:
-        fields = [(field["name"], field) for field in schema["fields"]]
-        return self._at_aliases(super().dataclass_args_schema(schema), fields)
+        fields = [
+            field for field in schema["fields"] if field.get("init") is not False
+        ]  # others are not read
+        written = super().dataclass_args_schema(schema | {"fields": fields})
+        return self._at_aliases(written, [(field["name"], field) for field in fields])
 
     def arguments_schema(self, schema: Any) -> Schema:
         written = super().arguments_schema(schema)
@@ -83,12 +86,17 @@ class EnforcedSchema(ShownSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
 
     def generate_inner(self, schema: Any) -> Schema:
+        """Replaces the formats that a type writes over its core schema."""
         written = super().generate_inner(schema)
-        validator = schema.get("function", {}).get("function") if schema["type"] == "function-after" else None
-        if getattr(validator, "__self__", None) is EmailStr:  # any script, and a dot in the domain
-            return _without(written, "format") | {"pattern": _EMAIL}
-        if isinstance(name := written.get("format"), str) and name in _OWN_FORMATS:
-            return _OWN_FORMATS[name] | _without(written, "format")
+        target = self._resolved(written)
+        validator = schema["function"]["function"] if schema["type"] == "function-after" else None
+        name = target.get("format")
+        if name == "email" and getattr(validator, "__self__", None) is EmailStr:
+            del target["format"]
+            target["pattern"] = _EMAIL  # any script, and a dot in the domain
+        elif isinstance(name, str) and name in _OWN_FORMATS:
+            del target["format"]
+            target |= _OWN_FORMATS[name] | target
         return written
 
     def str_schema(self, schema: Any) -> Schema:
@@ -144,9 +152,15 @@ class EnforcedSchema(ShownSchema):
 
     counter_schema = frozendict_schema = ordered_dict_schema = dict_schema
 
+    def _resolved(self, written: Schema) -> Schema:
+        """What a reference points to. One to a type that is still being written says nothing yet."""
+        if written.get("$ref") not in self.json_to_defs_refs:
+            return written
+        return self.definitions.get(self.json_to_defs_refs[written["$ref"]], {})
+
     def _as_key(self, written: Schema) -> Schema:
         """The strings that stand for these values as keys of a JSON object."""
-        written = self.resolve_ref_schema(written)
+        written = self._resolved(written)
         if "anyOf" in written and "type" not in written:
             return {"anyOf": [self._as_key(branch) for branch in written["anyOf"]]}
         if "enum" in written or "const" in written:
