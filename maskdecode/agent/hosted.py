@@ -25,8 +25,12 @@ _TIMESTAMP = re.compile(
 )
 _RANDOM_ID = re.compile(r"\b[0-9a-f]{8}(?:-?[0-9a-f]{4}){2,6}\b", re.IGNORECASE)
 _EXCERPT = 30
+# Fields of a request that the cache depends on, with the values that mean the same as leaving one out.
+_SETTINGS = {"model": (), "tool_choice": ("auto", {"type": "auto"}), "thinking": ({"type": "disabled"},)}
 
-Cause = Literal["timestamp", "random id", "key order", "tool order", "tool list", "whitespace", "edit"]
+Cause = Literal[
+    "timestamp", "random id", "key order", "tool order", "tool list", "whitespace", "setting", "edit"
+]
 _FIXES: dict[Cause, str] = {
     "timestamp": "Move the time to the latest message, or offer it as a tool.",
     "random id": "Keep per-request ids out of the prompt, or put them last.",
@@ -34,6 +38,7 @@ _FIXES: dict[Cause, str] = {
     "tool order": "Sort the tools by name.",
     "tool list": "Send every tool each time, and restrict the choice instead.",
     "whitespace": "Send earlier text back exactly as it was.",
+    "setting": "Keep this field the same from one request to the next.",
     "edit": "Append a new message instead of changing or dropping an earlier one.",
 }
 
@@ -57,26 +62,37 @@ class Difference:
 def with_breakpoints(prompt: Any) -> Any:
     """A copy with `cache_control` at the end of the system prompt and of the last two user or tool turns.
 
-    The earlier of those two is where the previous request ended. Breakpoints already in the messages are
-    dropped, so they never pile up past the provider's limit.
+    The earlier of those two is where the previous request ended. Of the breakpoints already there, only
+    one on the tools or on the request itself stays, so there are never more than the provider's four.
+    Whatever was cached for an hour still is.
     """
     marked = copy.deepcopy(prompt)
     request = _as_request(marked)
     messages = request["messages"]
-    for holder, key in [(request, "system"), *((message, "content") for message in messages)]:
-        for block in _blocks(holder.get(key)):
-            block.pop("cache_control", None)
+    system = _system_messages(messages)
+    marked_tools = [tool for tool in _blocks(request.get("tools")) if tool.get("cache_control")]
+    # A mark for an hour may not follow a shorter one, so each part lasts at least as long as the next.
+    automatic = request.get("cache_control")
+    in_messages = _longest([automatic, *_take_marks(messages[len(system) :])])
+    in_system = _longest([in_messages, *_take_marks(request.get("system")), *_take_marks(system)])
+    in_tools = _longest([in_system, *_take_marks(marked_tools)])
+    if automatic:
+        request["cache_control"] = in_messages
+    if marked_tools and not (automatic and (system or request.get("system"))):
+        marked_tools[-1]["cache_control"] = in_tools
+    elif automatic:
+        in_system = in_tools
     if request.get("system"):
-        _mark(request, "system")
-    elif system := _system_messages(messages):
-        _mark(system[-1], "content")
+        _mark(request, "system", in_system)
+    elif system:
+        _mark(system[-1], "content", in_system)
     ends_of_requests = [
         message
         for message, following in zip(messages, [*messages[1:], None], strict=False)
         if following is None or following.get("role") == "assistant"
     ]
     for message in ends_of_requests[-2:]:
-        _mark(message, "content")
+        _mark(message, "content", in_system if message in system else in_messages)
     return marked
 
 
@@ -102,13 +118,18 @@ def first_difference(before: Any, after: Any) -> Difference | None:
     if isinstance(before, str) and isinstance(after, str):
         return None if after.startswith(before) else _in_text("the text", before, after)
     old, new = _as_request(before), _as_request(after)
-    if difference := _in_tools(old.get("tools") or (), new.get("tools") or ()):
+    tools = (request.get("tools") or () for request in (old, new))
+    if difference := _in_setting("model", old, new) or _in_tools(*tools):
         return difference
     new_parts = _parts(new)
     for where, old_text in _parts(old):
         _, new_text = next(new_parts, (where, ""))
         if old_text != new_text:
             return _in_text(where, old_text, new_text)
+        if where == "system" and (
+            difference := _in_setting("tool_choice", old, new) or _in_setting("thinking", old, new)
+        ):
+            return difference
     return None
 
 
@@ -139,11 +160,25 @@ def _blocks(content: Any) -> list[dict[str, Any]]:
     return [block for block in content or () if isinstance(block, dict)]
 
 
-def _mark(holder: dict[str, Any], key: str) -> None:
+def _take_marks(content: Any) -> list[Any]:
+    """Removes the marks of these messages, tools or blocks, and of the blocks inside them."""
+    marks = []
+    for block in _blocks(content) if isinstance(content, list | tuple) else ():
+        marks += [block.pop("cache_control", None), *_take_marks(block.get("content"))]
+        marks += _take_marks([block.get("source")])  # a document that is made of blocks
+    return marks
+
+
+def _longest(marks: Sequence[Any]) -> dict[str, str]:
+    hour = any(isinstance(mark, Mapping) and mark.get("ttl") == "1h" for mark in marks)
+    return {"type": "ephemeral", "ttl": "1h"} if hour else {"type": "ephemeral"}
+
+
+def _mark(holder: dict[str, Any], key: str, mark: Mapping[str, str]) -> None:
     blocks = _blocks(holder.get(key))
     for block in reversed(blocks):
         if block.get("type") not in _UNCACHEABLE_BLOCKS and block.get("text") != "":
-            block["cache_control"] = {"type": "ephemeral"}
+            block["cache_control"] = dict(mark)
             if isinstance(holder[key], str):
                 holder[key] = blocks
             return
@@ -189,6 +224,12 @@ def _parts(request: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             if key not in ("role", "content") and value is not None
         }
         yield f"messages[{index}]", _dump(rest)
+
+
+def _in_setting(field: str, *requests: Mapping[str, Any]) -> Difference | None:
+    values = (request.get(field) for request in requests)
+    before, after = (_dump(None if each in _SETTINGS[field] else each, sort_keys=True) for each in values)
+    return None if before == after else Difference(field, before, after, "setting")
 
 
 def _in_tools(before: Sequence[Any], after: Sequence[Any]) -> Difference | None:

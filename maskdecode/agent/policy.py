@@ -12,16 +12,43 @@ from maskdecode.spec.choice import Choice, as_choice, auto, specified
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
 
+Kind = Literal["user", "text", "call", "success", "failure"]
+
 ANY_STATE = "*"
 _TURN_EVENTS = ("user", "text")
 _TOOL_EVENTS = ("call", "success", "failure")
 
 
-class Event(NamedTuple):
-    """The user spoke, the model answered in text or called `tool`, or that call succeeded or failed."""
-
-    kind: Literal["user", "text", "call", "success", "failure"]
+class _EventPair(NamedTuple):
+    kind: Kind
     tool: str | None = None
+
+
+class Event(_EventPair):
+    """The user spoke, the model answered in text or called `tool`, or that call succeeded or failed.
+
+    It compares and unpacks as the pair `(kind, tool)`. An event of a call also has its `arguments`, and a
+    success or failure its `result`. Both are plain JSON, so they are the same in a loaded conversation.
+
+    >>> kind, tool = event = Event("success", "read", arguments={"path": "a.txt"}, result="Hello.")
+    >>> event == Event("success", "read"), event.arguments["path"]
+    (True, 'a.txt')
+    """
+
+    arguments: dict[str, Any] | None = None
+    result: Any = None
+
+    def __new__(
+        cls,
+        kind: Kind,
+        tool: str | None = None,
+        *,
+        arguments: dict[str, Any] | None = None,
+        result: Any = None,
+    ) -> Self:
+        event = super().__new__(cls, kind, tool)
+        event.arguments, event.result = arguments, result
+        return event
 
 
 Chooser = Callable[[Sequence[Event]], Any]

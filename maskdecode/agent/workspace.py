@@ -1,13 +1,19 @@
 """Files as memory: long results and the plan live in a folder, not in the context."""
 
+import codecs
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from maskdecode.agent.observations import as_text
 from maskdecode.errors import MaskdecodeError
 from maskdecode.spec.checks import whole_number
+
+_STRIDE = 1 << 14
+"""The model counts in characters and a file in bytes, so the offset of every this many is remembered."""
 
 
 class Workspace:
@@ -20,6 +26,8 @@ class Workspace:
         self.limit = whole_number("limit", limit)
         self.preview = min(whole_number("preview", preview, least=0), limit)
         self.folder = _make_folder(folder)
+        self._numbers = itertools.count(1)
+        self._offsets: dict[tuple[int, ...], list[int]] = {}  # by `_version`
 
     @property
     def tools(self) -> list[Callable[..., str]]:
@@ -46,34 +54,46 @@ class Workspace:
         start = whole_number("start", start, least=0)
         length = self.limit if length is None else whole_number("length", length)
         try:
-            text = self._find(path).read_bytes().decode()  # not read_text, which would change line endings
+            with self._find(path).open("rb") as file:
+                offsets = self._offsets.get(_version(file)) or [0]
+                offsets = self._offsets[_version(file)] = _reaching(start, file, offsets)
+                stride = min(start // _STRIDE, len(offsets) - 1)
+                skipped = start - stride * _STRIDE
+                text = _characters(file, offsets[stride], min(skipped, _STRIDE) + min(length, self.limit))
         except UnicodeDecodeError:
             raise MaskdecodeError(f"{path!r} is not UTF-8 text. Use the path given with a result.") from None
-        if start > len(text):
-            raise MaskdecodeError(f"{path!r} has only {len(text)} characters: pass a smaller start.")
-        return text[start : start + min(length, self.limit)]
+        if skipped > len(text):
+            total = stride * _STRIDE + len(text)
+            raise MaskdecodeError(f"{path!r} has only {total} characters: pass a smaller start.")
+        return text[skipped:]
 
     def _find(self, path: str) -> Path:
         try:
-            file = Path(os.path.realpath(self.folder / path))  # links are followed before the check
+            # Unless strict, this gives up at a loop of links and leaves those behind it unresolved.
+            file = Path(os.path.realpath(self.folder / path, strict=True))
         except (TypeError, ValueError):
             raise MaskdecodeError(f"{path!r} is not a path. Use the path given with a result.") from None
+        except OSError:
+            file = self.folder
         if not file.is_relative_to(self.folder):
             raise MaskdecodeError(f"{path!r} is outside the workspace. Use the path given with a result.")
-        if not os.path.isfile(file):  # Path.is_file raises for a name that is too long
+        if not file.is_file():
             raise MaskdecodeError(f"The workspace has no file {path!r}. Use the path given with a result.")
         return file
 
     def _save(self, text: str) -> str:
-        names = (f"result-{number}.txt" for number in itertools.count(1))
-        while True:
-            name = next(names)
-            try:
-                with open(self.folder / name, "xb") as file:  # never over an earlier run's file
-                    file.write(text.encode())
-            except FileExistsError:
-                continue
-            return name
+        pieces = [text[start : start + _STRIDE].encode() for start in range(0, len(text), _STRIDE)]
+        with _writing_in(self.folder):
+            while True:
+                name = f"result-{next(self._numbers)}.txt"
+                try:
+                    with open(self.folder / name, "xb") as file:  # never over an earlier run's file
+                        file.writelines(pieces)
+                        file.flush()
+                        self._offsets[_version(file)] = [0, *itertools.accumulate(map(len, pieces[:-1]))]
+                except FileExistsError:
+                    continue
+                return name
 
 
 class Plan:
@@ -96,7 +116,8 @@ class Plan:
         Args:
             plan: The whole list, in Markdown.
         """
-        self.path.write_bytes(as_text(plan).encode())
+        with _writing_in(self.path.parent):
+            self._file().write_bytes(as_text(plan).encode())
         return "Saved to todo.md."
 
     def recite(self) -> str:
@@ -104,18 +125,53 @@ class Plan:
         if not self.path.exists():
             return ""
         try:
-            plan = self.path.read_text(encoding="utf-8-sig").strip()
+            plan = self._file().read_text(encoding="utf-8-sig").strip()
         except UnicodeDecodeError:
             raise MaskdecodeError(f"{self.path} is not UTF-8. Save it as UTF-8.") from None
         return plan and f"Your current plan (todo.md):\n{plan}"
+
+    def _file(self) -> Path:
+        file = Path(os.path.realpath(self.path))
+        if self.path.is_symlink() and not (self.path.exists() and file.is_relative_to(self.path.parent)):
+            raise MaskdecodeError(f"{self.path} is a link that leads to no file in its folder. Remove it.")
+        return file
 
 
 def _make_folder(folder: str | os.PathLike[str]) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise MaskdecodeError(f"Pass a folder's path, not {folder!r:.60}.")
     path = Path(folder).expanduser().resolve()
+    with _writing_in(path):
+        return path
+
+
+@contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    """Makes the folder, also if it was deleted in the middle of a run."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
-        raise MaskdecodeError(f"Cannot use {path} as a folder ({error.strerror}). Pass another.") from None
-    return path
+        raise MaskdecodeError(f"Cannot use {folder} as a folder ({error.strerror}). Pass another.") from None
+
+
+def _version(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _reaching(start: int, file: BinaryIO, offsets: list[int]) -> list[int]:
+    """`offsets`, continued to the stride that holds character `start`, or else to the file's last."""
+    more, offset = [], offsets[-1]
+    for _ in range(len(offsets), start // _STRIDE + 1):
+        if len(piece := _characters(file, offset, _STRIDE)) < _STRIDE:
+            break
+        more.append(offset := offset + len(piece.encode()))
+    return offsets + more if more else offsets
+
+
+def _characters(file: BinaryIO, offset: int, count: int) -> str:
+    """Read as bytes, since text mode would change line endings."""
+    file.seek(offset)
+    data = file.read(4 * count)
+    return codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < 4 * count)[:count]

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import pytest
 
@@ -118,3 +119,28 @@ def test_null_fields_of_an_sdk_are_compared_like_any_other():
     request = {"tools": [{"name": "a", "function": None}], "messages": [], "system": [{"text": None}]}
     assert first_difference(request, request) is None
     assert first_difference(request, {"messages": []}).before == "a"
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("model", "large"), ("tool_choice", {"type": "any"}), ("thinking", {"type": "enabled"})],
+)
+def test_a_changed_setting_is_named(field, value):
+    difference = first_difference(request(), request() | {field: value})
+    assert (difference.where, difference.cause) == (field, "setting")
+    assert first_difference(request() | {field: value}, request() | {field: value}) is None
+    assert first_difference(request(), request() | {"tool_choice": {"type": "auto"}}) is None
+
+
+@pytest.mark.parametrize("automatic", [{}, {"cache_control": MARK}])
+@pytest.mark.parametrize(("hours", "kept"), [(0, 0), (2, 1), (3, 2), (4, 4)])
+def test_there_are_at_most_four_marks_and_an_hour_is_kept(hours, kept, automatic):
+    def block(place, **fields):
+        return fields | {"cache_control": MARK | ({"ttl": "1h"} if place < hours else {})}
+
+    result = [{"type": "tool_result", "content": [block(3, type="text", text="ok")]}]
+    tools, system = [block(0, **READ), block(1, **WRITE)], [block(2, type="text", text="Be brief.")]
+    written = json.dumps(with_breakpoints(request(system, tools, ["a", "b", result]) | automatic))
+    lasts_an_hour = ["1h" in mark for mark in re.findall(r'"cache_control": ({.*?})', written)]
+    kept -= bool(automatic) and hours == 3  # the tools share the system prompt's mark
+    assert lasts_an_hour == [True] * kept + [False] * (4 - kept)

@@ -1,10 +1,12 @@
 import dataclasses
 import json
 import re
+import shutil
 
 import pytest
 
 from maskdecode.agent import Plan, Variation, Workspace
+from maskdecode.agent import workspace as workspace_module
 from maskdecode.agent.observations import as_text
 from maskdecode.errors import MaskdecodeError
 
@@ -111,3 +113,53 @@ def test_any_result_becomes_text():
     assert as_text({(1, 2): 3}) == "{(1, 2): 3}"
     assert as_text(bytearray(b"a")) == "a"
     assert "cannot be written out" in as_text(10**5000)
+
+
+def test_a_loop_of_links_hides_no_way_out(tmp_path):
+    workspace, plan = Workspace(tmp_path / "work"), Plan(tmp_path / "work")
+    outside = tmp_path / "note.txt"
+    outside.write_text("private")
+    for name, target in [("out", "../note.txt"), ("loop", "loop"), ("todo.md", "../note.txt")]:
+        (workspace.folder / name).symlink_to(target)
+    with pytest.raises(MaskdecodeError, match="no file"):
+        workspace.read_saved("loop/../out")
+    for use in (plan.recite, lambda: plan.update_plan("mine")):
+        with pytest.raises(MaskdecodeError, match="is a link"):
+            use()
+    assert outside.read_text() == "private"
+
+
+def test_a_read_decodes_only_the_part_around_it(tmp_path, monkeypatch):
+    text, asked = AWKWARD * 1000, []
+    saver, reader = Workspace(tmp_path, limit=50), Workspace(tmp_path, limit=50)
+    path, read = saved_path(saver.shorten(text)), workspace_module._characters
+    for start in (len(text), 0, 16_383, 16_384, 16_385, 300_000, len(text) - 7):
+        assert reader.read_saved(path, start) == text[start : start + 50]
+    with pytest.raises(MaskdecodeError, match=f"only {len(text)} characters"):
+        reader.read_saved(path, 10**30)
+    monkeypatch.setattr(
+        workspace_module, "_characters", lambda *given: asked.append(given[2]) or read(*given)
+    )
+    assert saver.read_saved(path, 500_000) == reader.read_saved(path, 500_000) == text[500_000:500_050]
+    assert len(asked) == 2 and max(asked) < 17_000
+    (tmp_path / path).write_text("é" * 600_000, encoding="utf-8")
+    assert saver.read_saved(path, 500_000) == "é" * 50
+
+
+def test_saving_tries_each_name_once(tmp_path, monkeypatch):
+    workspace, tried = Workspace(tmp_path, limit=1), []
+    monkeypatch.setattr(workspace_module, "open", lambda *given: tried.append(given) or open(*given), False)  # noqa: SIM115
+    for _ in range(30):
+        workspace.shorten("long")
+    assert len(tried) == 30
+
+
+def test_a_deleted_folder_is_made_again(tmp_path):
+    workspace, plan = Workspace(tmp_path / "a", limit=4), Plan(tmp_path / "b")
+    first = saved_path(workspace.shorten("first"))
+    shutil.rmtree(tmp_path)
+    assert workspace.read_saved(saved_path(workspace.shorten("second"))) == "seco"
+    with pytest.raises(MaskdecodeError, match="no file"):
+        workspace.read_saved(first)
+    plan.update_plan("again")
+    assert plan.recite().endswith("again")
