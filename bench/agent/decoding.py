@@ -38,7 +38,7 @@ def race(
     prompt = guide.prompt(question.messages, md.auto())
     decoder = Decoder(model, guide, do_sample=False)
     decoder._cached.feed(prompt[:-1])
-    cache, processor = copy.deepcopy(decoder._cached._cache), xgrammar(question.tools)
+    cache, processor = copy.deepcopy(decoder._cached.cache), xgrammar(question.tools)
     ids = torch.tensor([prompt])
     ours, theirs = Counter[str](), Counter[str]()
     with timed(model, ours):
@@ -50,7 +50,7 @@ def race(
             logits_processor=[processor],
             max_new_tokens=limit,
             do_sample=False,
-            **{decoder._cached._cache_keyword: cache},
+            **{decoder._cached.cache_keyword: cache},
         )
     theirs["tokens"] = output.shape[1] - len(prompt)
     return {OURS: ours, THEIRS: theirs}

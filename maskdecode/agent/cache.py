@@ -1,53 +1,196 @@
-"""A model together with its KV cache and the ids that the cache holds."""
+"""A transformers model with its KV caches. With `sampling`, this is all that the agent knows of a model."""
 
+import copy
 import inspect
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import DynamicCache, DynamicLayer
 
+from maskdecode.agent.architectures import Feeding, feeding, is_attention_only, rope_switch
+from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
+
+_MOST_SINGLES = 64
+"""For more new tokens than this, one pass over the whole sequence is quicker than a pass for each."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a model says of itself."""
+
+    name: str
+    window: int | None
+    known_ids: int  # how many ids it can read
+    vocab_size: int  # the width of its logits
+    end_ids: tuple[int, ...]
+
+    def compile_options(self, end_ids: Sequence[int]) -> dict[str, Any]:
+        """The options for `compile` that a tokenizer, whose own ends are `end_ids`, does not tell."""
+        ends = [end for end in (*end_ids, *self.end_ids) if 0 <= end < self.vocab_size]
+        return {"vocab_size": self.vocab_size, "eos_token_ids": ends}
+
+
+def read_facts(model: Any) -> ModelFacts:
+    if not hasattr(model, "generate") or model.config.is_encoder_decoder:
+        raise MaskdecodeError(
+            f"A {type(model).__name__} is not a causal language model. Pass one loaded with "
+            "AutoModelForCausalLM.from_pretrained."
+        )
+    config, ends = model.config.get_text_config(), model.generation_config.eos_token_id
+    window = getattr(config, "max_position_embeddings", None)
+    return ModelFacts(
+        name=model.name_or_path,
+        window=window if window and window > 0 else None,
+        known_ids=model.get_input_embeddings().num_embeddings,
+        vocab_size=config.vocab_size,
+        end_ids=(ends,) if isinstance(ends, int) else tuple(ends or ()),
+    )
+
+
+@dataclass(eq=False)
+class _Track:
+    """A cache, and the ids that it holds."""
+
+    cache: DynamicCache
+    ids: list[int]
+    prompt_length: int = 0  # of its latest turn
+    torn: bool = False  # after an interrupt, some layers may hold more than `ids`
+    size: int = 0  # in bytes, as of when it was put aside
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Sliding-window and recurrent layers have forgotten what it takes to go back."""
+        return all(type(layer) is DynamicLayer for layer in self.cache.layers)
+
+    def cut(self, length: int) -> "_Track":
+        """Its start, on views of the same tensors. A layer grows by copying, so neither changes the other."""
+        cache: Any = copy.copy(self.cache)
+        cache.layers = list(map(copy.copy, cache.layers))
+        for layer in cache.layers:
+            if layer.get_seq_length():  # not `crop`: an interrupt can leave more keys than values
+                layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
+        return _Track(cache, self.ids[:length])
+
 
 class CachedModel:
-    """Feeds one sequence to a causal language model, each token once."""
+    """Feeds one sequence at a time to a causal language model, each token once where its cache allows.
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.ids: list[int] = []
-        self._cache = DynamicCache(config=model.config)
-        self._torn = False  # after an interrupt, some layers may hold more than `ids`
+    The caches of earlier sequences are put aside, up to `spare_bytes` in all, the least recently used
+    going first.
+    """
+
+    def __init__(self, model: Any, spare_bytes: int = 0) -> None:
+        self.model, self._spare_bytes = model, spare_bytes
         parameters = inspect.signature(model.forward).parameters
-        self._cache_keyword = "cache" if "cache" in parameters else "past_key_values"
+        self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
         self._trims_logits = "logits_to_keep" in parameters
+        self._rope_switch = rope_switch(model.config)
+        self._feeding = feeding(model.config, names_its_cache=self.cache_keyword in parameters)
+        if self._feeding is Feeding.NOTHING:
+            self._do_without_cache()
+        self._track = self._empty()
+        self._aside: list[_Track] = []  # the least recently used first
+        self._attention_only = is_attention_only(self.cache)
+        # Attention reads positions off its cache, some of it with an offset. A recurrent layer has no length.
+        self._needs_positions = "position_ids" in parameters and not self._attention_only
+
+    @property
+    def ids(self) -> list[int]:
+        """The current sequence, as far as it has been fed."""
+        return self._track.ids
+
+    @property
+    def cache(self) -> DynamicCache:
+        return self._track.cache
 
     def rewind(self, ids: Sequence[int]) -> int:
-        """Keep what the cache shares with the start of `ids`, and return how many tokens that is."""
-        shared = min(len(ids), len(self.ids))
-        if list(ids[:shared]) != self.ids[:shared]:
-            shared = next(index for index in range(shared) if ids[index] != self.ids[index])
-        if shared == len(self.ids) and not self._torn:
-            return shared
-        # Sliding-window and recurrent layers have forgotten what it takes to go back.
-        layers: list[Any] = self._cache.layers
-        self._torn = True
-        del self.ids[shared if all(type(layer) is DynamicLayer for layer in layers) else 0 :]
-        if self.ids:
-            for layer in layers:
-                if layer.get_seq_length():  # not `crop`: an interrupt can leave more keys than values
-                    layer.keys, layer.values = layer.keys[..., :shared, :], layer.values[..., :shared, :]
+        """Make the longest cached start of `ids` the current sequence, and return how many tokens that is."""
+        tracks, ids = [*self._aside, self._track], list(ids)
+        shared = {track: _shared_length(track.ids, ids) for track in tracks}
+        best = max(reversed(tracks), key=lambda track: self._usable(track, shared[track], len(ids)))
+        length = self._usable(best, shared[best], len(ids))
+        if length == len(best.ids) and not best.torn:
+            current = best
         else:
-            self._cache = DynamicCache(config=self.model.config)
-        self._torn = False
-        return len(self.ids)
+            current = best.cut(length) if length else self._empty()
+        self._track.size = _bytes_in(list(map(vars, self.cache.layers)))
+        # A track whose whole prompt is repeated here is an earlier state of this same conversation.
+        others = [each for each in tracks if each is not current and shared[each] < each.prompt_length]
+        others = [each for each in others if each.size <= self._spare_bytes and each.ids]
+        while sum(each.size for each in others) > self._spare_bytes:
+            del others[0]
+        current.prompt_length = len(ids)
+        self._track, self._aside = current, others
+        return length
 
     @torch.no_grad()
     def feed(self, tokens: Sequence[int], last: int = 1) -> torch.Tensor:
-        """One forward pass. Returns the float32 logits that follow each of the `last` tokens."""
-        options: dict[str, Any] = {self._cache_keyword: self._cache, "use_cache": True}
+        """Returns the float32 logits that follow each of the `last` tokens."""
+        tokens, held = list(tokens), len(self.ids)
+        if held and (self._feeding is Feeding.NOTHING or self._switches_rope(held, held + len(tokens))):
+            tokens, self._track = self.ids + tokens, self._empty(self._track.prompt_length)
+        if self.ids and self._feeding is Feeding.SINGLES:
+            return torch.cat([self._forward([token], 1) for token in tokens])[-last:]
+        return self._forward(tokens, last)
+
+    def _forward(self, tokens: list[int], last: int) -> torch.Tensor:
+        track, device = self._track, self.model.device
+        options: dict[str, Any] = {"use_cache": self._feeding is not Feeding.NOTHING}
+        if options["use_cache"]:
+            options[self.cache_keyword] = track.cache
+            if self._needs_positions:
+                options["position_ids"] = torch.arange(len(tokens), device=device)[None] + len(track.ids)
         if self._trims_logits:
             options["logits_to_keep"] = last
-        self._torn = True
-        logits = self.model(input_ids=torch.tensor([tokens], device=self.model.device), **options).logits
-        self.ids += tokens
-        self._torn = False
+        track.torn = True
+        logits = self.model(input_ids=torch.tensor([tokens], device=device), **options).logits
+        track.ids += tokens
+        if options["use_cache"] and self._attention_only and track.cache.get_seq_length() != len(track.ids):
+            self._do_without_cache()  # it ignored this one. That shows at the first pass, which needs none
+        track.torn = False
         return logits[0, -last:].float()
+
+    def _usable(self, track: _Track, shared: int, length: int) -> int:
+        """How much of `track`, which has `shared` ids in common with it, a sequence of `length` can keep."""
+        is_whole = shared == len(track.ids) and not track.torn
+        if self._feeding is Feeding.NOTHING or not (is_whole or track.can_be_cut):
+            return 0
+        if self._feeding is Feeding.SINGLES and length - shared > _MOST_SINGLES:
+            return 0
+        return 0 if self._switches_rope(len(track.ids), length + 1) else shared
+
+    def _switches_rope(self, before: int, after: int) -> bool:
+        return self._rope_switch is not None and (before > self._rope_switch) != (after > self._rope_switch)
+
+    def _empty(self, prompt_length: int = 0) -> _Track:
+        config = None if self._feeding is Feeding.NOTHING else self.model.config
+        return _Track(DynamicCache(config=config), [], prompt_length)
+
+    def _do_without_cache(self) -> None:
+        self._feeding = Feeding.NOTHING
+        warnings.warn(
+            f"The cache of {type(self.model).__name__} is not known to give the right logits here, so the "
+            "whole sequence is read again for each token. That is right, but slow: for speed, use "
+            "model.generate with guide.processor.",
+            MaskdecodeWarning,
+            stacklevel=1,
+        )
+
+
+def _shared_length(a: list[int], b: list[int]) -> int:
+    shortest = min(len(a), len(b))
+    if a[:shortest] == b[:shortest]:
+        return shortest
+    return next(index for index in range(shortest) if a[index] != b[index])
+
+
+def _bytes_in(value: Any) -> int:
+    """Of whole storages, since a view keeps all of its own alive."""
+    if isinstance(value, torch.Tensor):
+        return value.untyped_storage().nbytes()
+    if isinstance(value, dict):
+        value = list(value.values())
+    return sum(map(_bytes_in, value)) if isinstance(value, list | tuple) else 0

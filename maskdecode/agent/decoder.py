@@ -1,19 +1,22 @@
 """The decoding loop: a KV cache kept between turns, and no forward pass for a token that is forced."""
 
 import operator
+import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
 
-from maskdecode.agent.cache import CachedModel
+from maskdecode.agent.cache import CachedModel, read_facts
 from maskdecode.agent.constraint import Constraint
-from maskdecode.agent.sampling import Sampler, sampling_config
+from maskdecode.agent.sampling import Sampler, Sampling
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
 from maskdecode.guide import Guide
 from maskdecode.spec.checks import require_callback, token_ids, whole_number
 from maskdecode.spec.reply import Reply
+from maskdecode.text.chat import encode_rendered
+from maskdecode.text.parsing import Delta
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class Turn(Stats):
 class Decoder:
     """Decodes one turn at a time under a choice. It reuses whatever a prompt shares with the last sequence.
 
-    `sampling` holds fields of transformers' `GenerationConfig`, laid over the model's own.
+    `sampling` holds fields of transformers' `GenerationConfig`, laid over the model's own. Up to
+    `cache_bytes` of earlier sequences' caches are kept as well, so that conversations can take turns.
     """
 
     def __init__(
@@ -53,27 +57,20 @@ class Decoder:
         *,
         jump_forward: bool = True,
         seed: int | None = None,
+        cache_bytes: int = 0,
         **sampling: Any,
     ) -> None:
-        if not hasattr(model, "generate") or model.config.is_encoder_decoder:
-            raise MaskdecodeError(
-                f"A {type(model).__name__} is not a causal language model. Pass one loaded with "
-                "AutoModelForCausalLM.from_pretrained."
-            )
+        self.facts = read_facts(model)
         if not isinstance(guide, Guide):
             raise MaskdecodeError(
                 f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
             )
-        sampling_config(model, sampling)
         self.model, self.guide, self.jump_forward = model, guide, jump_forward
         self.stats = Stats()
-        self.window: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._sampling = sampling
-        self._cached = CachedModel(model)
-        self._generator = None
-        if seed is not None:
-            seed = whole_number("seed", seed, least=0) % 2**64
-            self._generator = torch.Generator(model.device).manual_seed(seed)
+        self.window = self.facts.window
+        self._sampling = Sampling(model, sampling, seed)
+        self._cached = CachedModel(model, whole_number("cache_bytes", cache_bytes, least=0))
+        self.lock = threading.RLock()  # for threads that take turns at this decoder
         self._current_turn = object()
 
     def generate(self, prompt: Sequence[int], choice: Any, **options: Any) -> Turn:
@@ -94,34 +91,37 @@ class Decoder:
         max_new_tokens: int = 256,
         finish: bool = False,
         on_text: Callable[[str], object] | None = None,
+        on_delta: Callable[[Delta], object] | None = None,
         guide: Guide | None = None,
+        seed: int | None = None,
         **sampling: Any,
     ) -> Generator[list[int], None, Turn]:
         """Yield new ids as they come, and return the `Turn`.
 
         `finish` ends the turn validly within `max_new_tokens`. `on_text` gets each new piece of the reply's
-        text. `guide` replaces the decoder's own for this turn, and must have the same tokenizer.
+        text, and `on_delta` each delta of `guide.stream`. `guide` and `seed` replace the decoder's own for
+        this turn; the guide must have the same tokenizer.
         """
         guide = guide or self.guide
         prompt = self._checked(prompt)
         max_new_tokens = whole_number("max_new_tokens", max_new_tokens)
         require_callback("on_text", on_text)
+        require_callback("on_delta", on_delta)
         self.require_room(len(prompt))
         room = min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
         constraint = Constraint(guide, choice, prompt, max_new_tokens if finish else None)
-        config = sampling_config(self.model, self._sampling | sampling)
-        sampler = Sampler(self.model, config, prompt, room, constraint.mask, self._generator)
+        sampler = self._sampling.turn(prompt, room, constraint.mask, sampling, seed)
         parser = guide.stream(after=prompt)
         before = self.stats
 
         output: list[int] = []
         for chunk in self._decode(prompt, room, constraint, sampler):
             output += chunk
-            _send_text(parser.feed(chunk), on_text)
+            _send(parser.feed(chunk), on_text, on_delta)
             yield chunk
         if not constraint.matcher.finished and room < max_new_tokens:
             self.require_room(len(prompt) + len(output))
-        _send_text(parser.finish(), on_text)
+        _send(parser.finish(), on_text, on_delta)
         reply, stopped_in_call = constraint.conclude(parser.reply)
         counts = map(operator.sub, astuple(self.stats), astuple(before))
         return Turn(*counts, ids=output, reply=reply, stopped_in_call=stopped_in_call)
@@ -134,6 +134,13 @@ class Decoder:
                 f"{self.window:,}. Start a new conversation, move long results to a Workspace, or use a "
                 "model with a longer window."
             )
+
+    def require_room_for(self, text: str) -> None:
+        """Raise for a text that is far past the window, having tokenized little more than would fit."""
+        size = 8 * (self.window or len(text))
+        while size < len(text):
+            self.require_room(len(encode_rendered(self.guide.engine.codec, text[:size], first=False)))
+            size *= 2
 
     def _decode(
         self, prompt: list[int], room: int, constraint: Constraint, sampler: Sampler
@@ -175,7 +182,7 @@ class Decoder:
 
     def _checked(self, prompt: Any) -> list[int]:
         ids = token_ids("A prompt", prompt)
-        known = self.model.get_input_embeddings().num_embeddings
+        known = self.facts.known_ids
         if not ids or not 0 <= min(ids) <= max(ids) < known:
             raise MaskError(
                 f"A prompt needs at least one id, and this model's run from 0 to {known - 1}. "
@@ -184,7 +191,13 @@ class Decoder:
         return ids
 
 
-def _send_text(deltas: Iterable[dict[str, Any]], on_text: Callable[[str], object] | None) -> None:
+def _send(
+    deltas: Iterable[Delta],
+    on_text: Callable[[str], object] | None,
+    on_delta: Callable[[Delta], object] | None,
+) -> None:
     for delta in deltas:
+        if on_delta:
+            on_delta(delta)
         if on_text and delta.get("content"):
             on_text(delta["content"])

@@ -1,4 +1,7 @@
-"""Choosing a token as `generate` would, by the model's generation config."""
+"""Choosing a token as `generate` would, by the model's generation config.
+
+transformers has no public way to build `generate`'s processors, so this file calls three private methods.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +11,9 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
 from maskdecode.errors import MaskdecodeError
+from maskdecode.spec.checks import whole_number
+
+Mask = Callable[[torch.Tensor], torch.Tensor]
 
 # Each with its neutral value: these need several sequences, or a pass for every token, or stop mid-call.
 _UNSUPPORTED = {"num_beams": 1, "num_return_sequences": 1, "guidance_scale": 1, "stop_strings": None}
@@ -21,7 +27,29 @@ _SET_ELSEWHERE = {
 }
 
 
-def sampling_config(model: Any, settings: Mapping[str, Any]) -> GenerationConfig:
+class Sampling:
+    """A decoder's settings and its random numbers. Without a seed, those are torch's own."""
+
+    def __init__(self, model: Any, settings: Mapping[str, Any], seed: int | None) -> None:
+        _config(model, settings)
+        self._model, self._settings, self._generator = model, dict(settings), _generator(model, seed)
+
+    def turn(
+        self, prompt: Sequence[int], room: int, mask: Mask, settings: Mapping[str, Any], seed: int | None
+    ) -> "Sampler":
+        """`settings` and `seed` hold for this turn alone."""
+        config = _config(self._model, {**self._settings, **settings})
+        generator = _generator(self._model, seed) or self._generator
+        return Sampler(self._model, config, prompt, room, mask, generator)
+
+
+def _generator(model: Any, seed: int | None) -> torch.Generator | None:
+    if seed is None:
+        return None
+    return torch.Generator(model.device).manual_seed(whole_number("seed", seed, least=0) % 2**64)
+
+
+def _config(model: Any, settings: Mapping[str, Any]) -> GenerationConfig:
     """The model's generation config with `settings` laid over it."""
     for name, advice in _SET_ELSEWHERE.items():
         if name in settings:
@@ -51,7 +79,7 @@ class Sampler:
         config: GenerationConfig,
         prompt: Sequence[int],
         room: int,
-        mask: Callable[[torch.Tensor], torch.Tensor],
+        mask: Mask,
         generator: torch.Generator | None,
     ) -> None:
         config.max_length = len(prompt) + room
