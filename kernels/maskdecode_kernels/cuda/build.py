@@ -8,6 +8,7 @@ It needs no GPU. It runs in the environment of kernels/cuda-toolchain.txt, which
 
 import re
 import sys
+import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -79,9 +80,13 @@ def compile_kernel(kernel: GpuKernel, target: Target) -> GpuCode:
 def _intermediate_code(kernel: GpuKernel, capability: tuple[int, int]) -> bytes:
     """It is not the same for all chips: `overlap` is settled here."""
     _keep_large_functions_out_of_line()
-    # numba asks the current device which chip a device function is for, even when it has been told.
     card = SimpleNamespace(compute_capability=capability)
-    with patch("numba.cuda.dispatcher.get_current_device", return_value=card):
+    with (
+        # numba asks the current device which chip a device function is for, even when it has been told.
+        patch("numba.cuda.dispatcher.get_current_device", return_value=card),
+        # It links functions in the order of a set, which would follow their addresses in this process.
+        patch("numba.cuda.codegen.CUDACodeLibrary.__hash__", lambda code: zlib.crc32(code.name.encode())),
+    ):
         code, _ = cuda.compile(
             FUNCTIONS[kernel],
             tuple(map(_numba_type, argument_classes(kernel))),
@@ -108,17 +113,11 @@ def _link(intermediate: bytes, target: Target) -> tuple[bytes, str]:
         nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, intermediate, len(intermediate), "kernel")
         nvjitlink.complete(linker)
         if not target.is_cubin:
-            return _renumbered(fetch(nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx)), ""
+            return fetch(nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx), ""
         log = fetch(nvjitlink.get_info_log_size, nvjitlink.get_info_log)
         return fetch(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), log.decode()
     finally:
         nvjitlink.destroy(linker)
-
-
-def _renumbered(ptx: bytes) -> bytes:
-    """numba tags each function's name with a serial number, which differs from run to run."""
-    serials: dict[bytes, int] = {}
-    return re.sub(rb"B\dv\d+(?=B)", lambda tag: b"B5v%04d" % serials.setdefault(tag[0], len(serials)), ptx)
 
 
 def _imported_sources() -> set[Path]:
