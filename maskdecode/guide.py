@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from maskdecode.compiler.fragments import Settings
 from maskdecode.compiler.program import compile_program
-from maskdecode.errors import MaskdecodeWarning, SchemaError
+from maskdecode.compiler.reports import report_unenforced
 from maskdecode.formats import format_named
 from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.devices import new_batch
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.prefills import prefill_ids
-from maskdecode.schema.shapes import Unenforced
 from maskdecode.spec.checks import require_option
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
@@ -27,12 +25,15 @@ from maskdecode.text.parsing import parse
 from maskdecode.text.prompting import Prefill, prefill, warn_of_other_format
 from maskdecode.text.streaming import Stream
 from maskdecode.text.turns import open_turn
+from maskdecode.text.verdicts import judge
 from maskdecode.tokens.logits import end_ids_of, width_of
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import read_vocabulary
 
 if TYPE_CHECKING:
     from maskdecode.generate.processor import Processor
+
+_SEE_UNENFORCED = "See `guide.unenforced`; `parse` checks calls in full."
 
 
 def compile(
@@ -61,7 +62,7 @@ def compile(
     ends = end_ids_of(vocabulary, eos_token_ids, width, template.owner)
     settings = Settings(wire, vocabulary.thinks, vocabulary.adds_space, undeclared_keys, key_order)
     program = compile_program(catalog, settings)
-    _report(program.unenforced, strict)
+    report_unenforced(program.unenforced, strict, _SEE_UNENFORCED)
     warn_of_other_format(template, wire)
     return Guide(Codec(program, vocabulary, template, width, ends), tokenizer, strict)
 
@@ -74,10 +75,10 @@ class Guide:
     """
 
     def __init__(self, codec: Codec, tokenizer: Any, strict: bool) -> None:
-        self.engine, self.tokenizer = Engine(codec), tokenizer
+        self.engine, self.tokenizer = Engine(codec, strict), tokenizer
         self.tools, self.unenforced = codec.program.tools, codec.program.unenforced
         self.format, self.vocab_size, self.eos_token_ids = codec.wire.name, codec.vocab_size, codec.end_ids
-        self._codec, self._strict = codec, strict
+        self._codec = codec
 
     def __repr__(self) -> str:
         return f"<Guide of {len(self.tools)} tools, {self.format}, for {self._codec.template.owner}>"
@@ -90,7 +91,7 @@ class Guide:
 
     def __reduce__(self) -> Any:
         settings = self._codec.program.settings
-        inputs = self.tools, self.tokenizer, settings, self.vocab_size, self.eos_token_ids, self._strict
+        inputs = self.tools, self.tokenizer, settings, self.vocab_size, self.eos_token_ids, self.engine.strict
         return _compile_again, inputs
 
     def extend(self, tools: Any) -> Guide:
@@ -101,8 +102,8 @@ class Guide:
         """
         program = self._codec.program
         extended = compile_program(read_tools(tools, behind=self.tools), program.settings, program.fragments)
-        _report(extended.unenforced[len(self.unenforced) :], self._strict)
-        return Guide(replace(self._codec, program=extended), self.tokenizer, self._strict)
+        report_unenforced(extended.unenforced[len(self.unenforced) :], self.engine.strict, _SEE_UNENFORCED)
+        return Guide(replace(self._codec, program=extended), self.tokenizer, self.engine.strict)
 
     def allowed(self, choice: Any) -> tuple[str, ...]:
         """The names of the tools that `choice` lets the model call, in the catalog's order.
@@ -110,7 +111,8 @@ class Guide:
         >>> guide.allowed(md.specified("get_*"))
         ('get_time',)
         """
-        return self._codec.program.allowed(as_choice(choice))
+        choice = as_choice(choice)
+        return self.engine.program_for(choice).allowed(choice)
 
     def prefill(self, choice: Any) -> Prefill:
         """The text that steers a reply with no processor, and whether it alone pins the subset.
@@ -118,7 +120,8 @@ class Guide:
         >>> guide.prefill(md.required())
         Prefill(text='<tool_call>\\n', pins=True)
         """
-        return prefill(self._codec.program, as_choice(choice))
+        choice = as_choice(choice)
+        return prefill(self.engine.program_for(choice), choice)
 
     def prompt(self, messages: Any, choice: Any = None, **template_options: Any) -> list[int]:
         """The chat template with all tools, and then the prefill of `choice`.
@@ -147,21 +150,32 @@ class Guide:
 
         return Processor(self, choice, finish_within, watch)
 
-    def parse(self, ids_or_text: Any) -> Reply:
+    def parse(self, ids_or_text: Any, choice: Any = None) -> Reply:
         """The last assistant turn, with each call checked against its tool's whole schema.
+
+        Given the turn's `choice`, it is checked against that too, and an answer becomes `reply.value`.
 
         >>> guide.parse('<tool_call>{"name": "get_time", "arguments": {}}</tool_call>').calls[0].name
         'get_time'
         """
-        return parse(self._codec, ids_or_text)
+        if choice is None:
+            return parse(self._codec, ids_or_text)
+        choice = as_choice(choice)
+        program = self.engine.program_for(choice)
+        reply = parse(self._codec.under(program), ids_or_text)
+        judge(reply, program, choice)
+        return reply
 
-    def stream(self, *, after: Any = None) -> Stream:
-        """Parses one turn while it is being written. `after` is the prompt.
+    def stream(self, *, after: Any = None, choice: Any = None) -> Stream:
+        """Parses one turn while it is being written. `after` is the prompt; `choice` is as in `parse`.
 
         >>> guide.stream().feed(tokenizer.encode("Noon."))
         [{'content': 'Noon.'}]
         """
-        return Stream(self._codec, after=after)
+        if choice is None:
+            return Stream(self._codec, after=after)
+        choice = as_choice(choice)
+        return Stream(self._codec.under(self.engine.program_for(choice)), after=after, choice=choice)
 
     def matcher(self, choice: Any = None, *, after: Any = None) -> Matcher:
         """One sequence at the start of an assistant turn, or behind what the prompt `after` holds of one.
@@ -192,15 +206,3 @@ def _compile_again(
     """Unpickles a guide. Its warnings were given when it was first compiled."""
     program, vocabulary = compile_program(tools, settings), read_vocabulary(tokenizer)
     return Guide(Codec(program, vocabulary, ChatTemplate(tokenizer), width, ends), tokenizer, strict)
-
-
-def _report(unenforced: Sequence[Unenforced], strict: bool) -> None:
-    if not unenforced:
-        return
-    first, others = unenforced[0], len(unenforced) - 1
-    more = f", nor {others} more" if others else ""
-    place = f"{'#' + first.path!r} of tool {first.tool!r}"
-    summary = f"The mask cannot enforce {first.keyword!r} at {place} ({first.reason}){more}."
-    if strict:
-        raise SchemaError(f"{summary} Change the schema, or leave out strict=True to have `parse` check it.")
-    warnings.warn(f"{summary} See `guide.unenforced`; `parse` checks calls in full.", MaskdecodeWarning, 3)

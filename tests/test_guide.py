@@ -87,7 +87,8 @@ def test_masks_stay_right_when_the_cache_has_gone_round(smol_tokenizer):
         for tool in tools
     ]
     first = [masks_along(guide, md.required(), turn) for turn in turns]
-    assert guide.engine.context._arrays[Section.SIZES][Size.CACHE_HEAD] > CACHE_WORDS
+    contexts = guide.engine.lexicon.contexts(guide.engine.program.state_words)
+    assert contexts.shared._arrays[Section.SIZES][Size.CACHE_HEAD] > CACHE_WORDS
     assert [masks_along(guide, md.required(), turn) for turn in reversed(turns)] == first[::-1]
     assert all(masks[-44:] == first[0][-44:] for masks in first)
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from maskdecode_kernels.context import CACHE_WORDS, INDEX_SLOTS, Section, Size, int64s, length_of
 from maskdecode_kernels.jit import Words, constants, shared, word
-from maskdecode_kernels.layout import Phase, State
+from maskdecode_kernels.layout import Allowed, Phase, State
 from maskdecode_kernels.memory import copy, tail
 
 WAYS = 4  # index slots in which an entry may be
-ANY_CHOICE = 0
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -21,15 +20,15 @@ class Entry:
     """The state follows it, and then the patches: a word's index above 32 bits to set in that word."""
 
     HASH = 0
-    SERIAL = 1  # of the allowed set that the mask depends on, or ANY_CHOICE
+    SERIAL = 1  # Allowed.SERIAL or Allowed.TABLES_SERIAL
     PATCHES = 2
     SIZE = 3
 
 
 @shared
-def hash_state(state: Words, serial: int) -> int:
+def hash_state(state: Words, allowed: Words) -> int:
     # Only names set choices apart here; in other states a mask seldom depends on the choice.
-    mixed = np.uint64(serial if state[State.PHASE] == Phase.NAME else 0)
+    mixed = np.uint64(allowed[Allowed.SERIAL if state[State.PHASE] == Phase.NAME else Allowed.TABLES_SERIAL])
     for index in range(state[State.TOP]):
         mixed = np.add(np.multiply(mixed, np.uint64(33)), mixed >> np.uint64(47) ^ np.uint64(state[index]))
     return np.int64(np.multiply(mixed, GOLDEN_RATIO) >> np.uint64(24))  # type: ignore[return-value]
@@ -46,7 +45,7 @@ def _bucket(context: Words, state_hash: int) -> Words:
 
 
 @shared
-def find(context: Words, state: Words, serial: int, state_hash: int) -> int:
+def find(context: Words, state: Words, allowed: Words, state_hash: int) -> int:
     """The position of this state's entry, or 0."""
     # The entry being written overwrites the oldest before the head moves, so those count as gone.
     largest_entry = length_of(context, Section.CACHE) - CACHE_WORDS
@@ -57,7 +56,7 @@ def find(context: Words, state: Words, serial: int, state_hash: int) -> int:
         if (
             bucket[way] >= oldest
             and entry[Entry.HASH] == state_hash
-            and entry[Entry.SERIAL] in (ANY_CHOICE, serial)
+            and entry[Entry.SERIAL] in (allowed[Allowed.TABLES_SERIAL], allowed[Allowed.SERIAL])
         ):
             difference = 0
             for index in range(state[State.TOP]):

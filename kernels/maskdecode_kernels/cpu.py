@@ -7,9 +7,29 @@ from a user, such as a token id or a row's length, is checked here or by the cal
 import numpy as np
 
 from maskdecode_kernels.characters import Byte
-from maskdecode_kernels.context import Section, Size, int32s, int64s, length_of, open_context, uint8s
+from maskdecode_kernels.context import (
+    Section,
+    int32s,
+    int64s,
+    length_of,
+    open_context,
+    tables_of,
+    uint8s,
+)
 from maskdecode_kernels.jit import Words, constants, kernel, shared, word
-from maskdecode_kernels.layout import NO_TOKEN, Header, Markup, Phase, Row, State, Token
+from maskdecode_kernels.layout import (
+    NO_TOKEN,
+    SET_SHIFT,
+    Allowed,
+    Header,
+    Lexeme,
+    Markup,
+    Node,
+    Phase,
+    Row,
+    State,
+    Token,
+)
 from maskdecode_kernels.logits import mask_row
 from maskdecode_kernels.lookahead import byte_class, expected_classes
 from maskdecode_kernels.machine import advance, end_turn, step
@@ -26,18 +46,16 @@ class Verdict:
 
 @shared
 def _open(context_address: int, allowed_address: int, state_address: int) -> tuple[Words, Words, Words]:
-    context = open_context(context_address)
-    allowed = view(allowed_address, int64s(context, Section.SIZES)[Size.ALLOWED_WORDS], np.int64)
-    return (
-        context,
-        allowed,
-        view(state_address, int64s(context, Section.TABLES)[Header.STATE_WORDS], np.int64),
-    )
+    tables = tables_of(view(allowed_address, Allowed.SIZE, np.int64))
+    names = tables[Header.NAMES]
+    leaves = tables[names + tables[names + Lexeme.START] + Node.END_LEAF]
+    allowed = view(allowed_address, Allowed.SIZE + ((leaves + 31) >> SET_SHIFT), np.int64)
+    return open_context(context_address), allowed, view(state_address, tables[Header.STATE_WORDS], np.int64)
 
 
 @shared
 def _take(context: Words, allowed: Words, state: Words, token: int) -> bool:
-    tables, offsets = int64s(context, Section.TABLES), int32s(context, Section.OFFSETS)
+    tables, offsets = tables_of(allowed), int32s(context, Section.OFFSETS)
     kind = (
         uint8s(context, Section.KINDS)[token]
         if 0 <= token < length_of(context, Section.KINDS)
@@ -104,7 +122,7 @@ def _step_if_forced(tables: Words, state: Words, allowed: Words, trial: Words) -
 def forced_bytes(context_address: int, allowed_address: int, state_address: int, out: Words) -> int:
     """Write the bytes that must come next, with the template's spacing, and return how many."""
     context, allowed, state = _open(context_address, allowed_address, state_address)
-    tables, ahead = int64s(context, Section.TABLES), int64s(context, Section.STATES)
+    tables, ahead = tables_of(allowed), int64s(context, Section.STATES)
     copy(ahead, state, state[State.TOP])
     for count in range(len(out)):
         byte = _step_if_forced(tables, ahead, allowed, tail(ahead, tables[Header.STATE_WORDS]))
@@ -139,15 +157,23 @@ def _is_empty(mask: Words, words: int) -> bool:
     return index == words
 
 
-@kernel("void(int64, int64[:, ::1], int64[::1], int64[::1], int64[::1], int64, int64)", nogil=True)
+@kernel(
+    "void(int64, int64[:, ::1], int64, int64, int64[::1], int64[::1], int64[::1], int64, int64)", nogil=True
+)
 def step_rows(
-    context_address: int, records: Words, rows: Words, tokens: Words, scores: Words, first: int, end: int
+    context_address: int,
+    records: Words,
+    ring_start: int,
+    state_words: int,
+    rows: Words,
+    tokens: Words,
+    scores: Words,
+    first: int,
+    end: int,
 ) -> None:
     """For score rows `first` to `end`: advance the batch row by its token, and mask the scores."""
     context, described = open_context(context_address), view(word(scores.ctypes.data), len(scores), np.int64)
     mask, words = int32s(context, Section.ROW), length_of(context, Section.ROW)
-    ring_start = Row.SIZE + int64s(context, Section.SIZES)[Size.ALLOWED_WORDS]
-    state_words = int64s(context, Section.TABLES)[Header.STATE_WORDS]
     for index in range(first, end):
         if rows[index] < 0:
             continue

@@ -23,6 +23,11 @@ def set_words(members: int) -> int:
     return (members + 31) >> SET_SHIFT
 
 
+def state_words(frame_words: int) -> int:
+    """The most that a state can need, if no frame is wider than this."""
+    return State.SIZE + Frame.SIZE + MAX_DEPTH * frame_words + REMEMBERED_KEYS
+
+
 @constants
 class Header:
     """At address 0."""
@@ -36,7 +41,8 @@ class Header:
     AFTER_LAST_CALL = 6
     AFTER_XML_VALUE = 7
     FRAME_WORDS = 8  # the most that one byte can add to a state
-    SIZE = 9
+    ANSWER = 9  # a Member with one Need, in the tables of a choice that has an answer
+    SIZE = 10
 
 
 @constants
@@ -252,10 +258,17 @@ class Phase:
 
 @constants
 class Allowed:
-    """The run-time half of a choice. The set of allowed leaves of Header.NAMES follows it."""
+    """The run-time half of a choice. The set of allowed leaves of Header.NAMES follows it.
 
-    SERIAL = 0  # positive, and never shared by different sets
-    SIZE = 1
+    Serials are positive and never used twice, so a cache can tell for whom a mask holds: for the choice
+    alone, if the allowed tools had a say in it, and else for every choice with the same tables.
+    """
+
+    SERIAL = 0
+    TABLES_SERIAL = 1
+    TABLES = 2  # their address in the memory of the device that reads this record
+    TABLE_WORDS = 3
+    SIZE = 4
 
 
 @constants

@@ -8,7 +8,7 @@ the tokens that stay inside a string or prose; and a cache keeps what the walk a
 import numpy as np
 
 from maskdecode_kernels import cache
-from maskdecode_kernels.context import Section, Size, int32s, int64s, length_of
+from maskdecode_kernels.context import Section, Size, int32s, int64s, length_of, tables_of
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Phase, Slice, State
 from maskdecode_kernels.lookahead import (
@@ -50,7 +50,7 @@ def _walk(
     Appends to `touched` each word that comes to differ from `base`. Returns the new count of those, and
     whether the allowed tools had a say.
     """
-    tables, twins = int64s(context, Section.TABLES), int32s(context, Section.TWINS)
+    tables, twins = tables_of(allowed), int32s(context, Section.TWINS)
     states, stack = int64s(context, Section.STATES), int64s(context, Section.STACK)
     state_words, met_names = tables[Header.STATE_WORDS], False
     height = _push_children(trie, 0, expected_classes(tables, states), 0, stack, 0)
@@ -89,7 +89,7 @@ def _set_ends(context: Words, row: Words, is_legal: bool) -> None:
 
 @shared
 def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
-    tables, sizes = int64s(context, Section.TABLES), int64s(context, Section.SIZES)
+    tables, sizes = tables_of(allowed), int64s(context, Section.SIZES)
     part, budget = slice_of(tables, state)
     stored = sizes[Size.STORED_WORDS]
     base = tail(int32s(context, Section.MASKS + part), min(budget, sizes[Size.LAST_ROWS + part]) * stored)
@@ -102,12 +102,13 @@ def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
     forget_distant_limits(tables, key, sizes[Size.HORIZONS + part])
     if sizes[Size.QUOTES_END_NO_WORD]:
         forget_distant_keys(tables, key)
-    state_hash = cache.hash_state(key, allowed[Allowed.SERIAL])
-    position = cache.find(context, key, allowed[Allowed.SERIAL], state_hash)
+    state_hash = cache.hash_state(key, allowed)
+    position = cache.find(context, key, allowed, state_hash)
     if position:
         cache.patch(context, position, row)
     else:
-        touched, count, serial = cache.begin_entry(context, key, state_hash), 0, cache.ANY_CHOICE
+        touched, count = cache.begin_entry(context, key, state_hash), 0
+        serial = allowed[Allowed.TABLES_SERIAL]
         for trie in (Section.TRIES + part, Section.TAGS):
             count, met_names = _walk(context, allowed, int32s(context, trie), base, row, touched, count)
             if met_names:

@@ -4,7 +4,7 @@ import marshal
 from array import array
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maskdecode.compiler.markup import CompiledMarkup, compile_markup
 from maskdecode.compiler.tables import Tables
@@ -15,6 +15,8 @@ from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.validation import Validator
 from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
+
+ANSWER = ""  # in the place of a tool's name, which cannot be empty
 
 KEPT_BYTES = 64 << 20
 _SHAPE_BYTES = 16  # about what the normal form takes for each byte of its schema
@@ -39,6 +41,19 @@ class Prelude:
     tables: Tables
 
 
+class Source(NamedTuple):
+    """What a fragment is compiled from. Schemas are marshalled, so that nobody can change them."""
+
+    name: str  # the tool's, or ANSWER
+    schema: bytes
+    narrowing: bytes | None = None  # what one turn's values ask as well
+
+    def read(self) -> tuple[Any, Any, bool]:
+        """The schema, the narrowing, and whether it is an answer."""
+        narrowing = marshal.loads(self.narrowing) if self.narrowing else None
+        return marshal.loads(self.schema), narrowing, self.name == ANSWER
+
+
 @dataclass(frozen=True, eq=False)
 class Fragment:
     """A tool's records, with the addresses that they would have right behind the prelude.
@@ -47,7 +62,7 @@ class Fragment:
     the prelude.
     """
 
-    schema: bytes  # marshalled, so that nobody who holds the tool can change it
+    source: Source
     closes_objects: bool  # against undeclared keys
     root: Value  # the arguments, in normal form
     words: array  # empty if no arguments satisfy the tool; else they end in its Member
@@ -57,10 +72,11 @@ class Fragment:
 
     @cached_property
     def validator(self) -> Validator:
-        return Validator(marshal.loads(self.schema), self.root if self.closes_objects else None)
+        schema, narrowing, is_answer = self.source.read()
+        return Validator(schema, self.root if self.closes_objects else None, narrowing, is_answer)
 
 
-FRAGMENTS: Recent[tuple[Prelude, str, bytes], Fragment] = Recent(KEPT_BYTES)
+FRAGMENTS: Recent[tuple[Prelude, Source], Fragment] = Recent(KEPT_BYTES)
 
 
 @lru_cache(maxsize=32)
@@ -75,25 +91,43 @@ def prelude_of(settings: Settings) -> Prelude:
 
 def fragment_of(tool: Tool, prelude: Prelude) -> Fragment:
     # Version 2 writes equal data alike, whatever objects it shares. Unlike ==, it tells 1 from true.
-    schema = marshal.dumps(tool.enforced, 2)
-    key = prelude, tool.name, schema
-    if (fragment := FRAGMENTS.get(key)) is None:
-        fragment = _compile(tool, schema, prelude)
-        FRAGMENTS.put(key, fragment, 8 * len(fragment.words) + _SHAPE_BYTES * len(schema))
+    return _cached(Source(tool.name, marshal.dumps(tool.enforced, 2)), prelude)
+
+
+def answer_fragment(schema: bytes, prelude: Prelude) -> Fragment:
+    return _cached(Source(ANSWER, schema), prelude)
+
+
+def narrowed_fragment(tool: Fragment, narrowings: list[Any], prelude: Prelude) -> Fragment:
+    """It is not cached: values change with each turn, and would push the tools out."""
+    return _compile(tool.source._replace(narrowing=marshal.dumps({"allOf": narrowings})), prelude)
+
+
+def _cached(source: Source, prelude: Prelude) -> Fragment:
+    if (fragment := FRAGMENTS.get((prelude, source))) is None:
+        fragment = _compile(source, prelude)
+        FRAGMENTS.put(
+            (prelude, source), fragment, 8 * len(fragment.words) + _SHAPE_BYTES * len(source.schema)
+        )
     return fragment
 
 
-def _compile(tool: Tool, schema: bytes, prelude: Prelude) -> Fragment:
-    settings = prelude.settings
+def _compile(source: Source, prelude: Prelude) -> Fragment:
+    settings, (schema, narrowing, is_answer) = prelude.settings, source.read()
     root, unenforced = normalise(
-        tool.name, tool.enforced, undeclared_keys=settings.undeclared_keys, key_order=settings.key_order
+        source.name,
+        schema,
+        undeclared_keys=settings.undeclared_keys,
+        key_order=settings.key_order,
+        narrowing=narrowing,
+        is_answer=is_answer,
     )
-    written, raw = root, raw_syntax(settings.wire.xml) if settings.wire.xml else None
+    written, raw = root, raw_syntax(settings.wire.xml) if settings.wire.xml and not is_answer else None
     if raw:
-        written, relaxed = raw.rewrite(tool.name, root)
+        written, relaxed = raw.rewrite(source.name, root)
         unenforced += relaxed
-    tables = prelude.tables.behind(tool.name)
+    tables = prelude.tables.behind(source.name)
     if written.shapes:
         unenforced += tables.add_value(written, raw)
     closes = settings.undeclared_keys == "forbid"
-    return Fragment(schema, closes, root, tables.words, tables.links, tables.widest_frame, tuple(unenforced))
+    return Fragment(source, closes, root, tables.words, tables.links, tables.widest_frame, tuple(unenforced))

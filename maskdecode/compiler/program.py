@@ -1,14 +1,14 @@
 """Links tools' fragments into the tables that the kernels read. Nothing here depends on token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from maskdecode.compiler.fragments import Fragment, Prelude, Settings, fragment_of, prelude_of
+from maskdecode.compiler.fragments import Fragment, Settings, fragment_of, prelude_of
 from maskdecode.compiler.lexemes import leaf_lexeme, with_optional_space
 from maskdecode.compiler.markup import CompiledMarkup
 from maskdecode.errors import ChoiceError, ToolError
@@ -16,7 +16,13 @@ from maskdecode.formats import Format, written_name
 from maskdecode.schema.shapes import Unenforced
 from maskdecode.spec.choice import Choice, select
 from maskdecode.spec.tools import Tool
-from maskdecode_kernels.layout import MAX_DEPTH, REMEMBERED_KEYS, Frame, Header, Member, Need, Phase, State
+from maskdecode_kernels.layout import (
+    Header,
+    Member,
+    Need,
+    Phase,
+    state_words,
+)
 
 _TOOL_WORDS = Member.SIZE + Need.SIZE
 
@@ -31,6 +37,7 @@ class Program:
     tables: np.ndarray = field(repr=False)  # read-only int64: prelude, fragments, names, and a Member each
     fragments: Mapping[str, Fragment] = field(repr=False)  # by name, in the catalog's order
     leaves: Mapping[str, int]  # by name: the tools that can be satisfied, and their places in Header.NAMES
+    answer: Fragment | None = field(default=None, repr=False)
 
     @property
     def wire(self) -> Format:
@@ -40,14 +47,18 @@ class Program:
     def state_words(self) -> int:
         return int(self.tables[Header.STATE_WORDS])
 
+    @property
+    def frame_words(self) -> int:
+        return int(self.tables[Header.FRAME_WORDS])
+
     @cached_property
     def unenforced(self) -> tuple[Unenforced, ...]:
         return tuple(gap for fragment in self.fragments.values() for gap in fragment.unenforced)
 
     def allowed(self, choice: Choice) -> tuple[str, ...]:
         """The tools that `choice` lets the model call, in the catalog's order."""
-        chosen = [self.tools[index].name for index in select(choice, self._indices)]
-        offered = tuple([name for name in chosen if name in self.leaves])
+        chosen = [self.tools[index].name for index in select(choice, self.indices)]
+        offered = tuple([name for name in chosen if self.fragments[name].words])
         if chosen and not offered and choice.mode != "auto":
             raise ChoiceError(
                 f"{choice!r} demands a call, but no arguments satisfy {chosen[0]!r}, nor any other tool that "
@@ -62,7 +73,7 @@ class Program:
         return declared.errors(arguments) if declared and not found else found
 
     @cached_property
-    def _indices(self) -> dict[str, int]:
+    def indices(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.fragments)}
 
 
@@ -83,7 +94,13 @@ def compile_program(
     if markup.space_before_name and not any(name.startswith(" ") for _, name in spelled):
         names = with_optional_space(names)
 
-    tables = _link(prelude, [fragments[name] for _, name in spelled], names)
+    placed = [fragments[name] for _, name in spelled]
+    origin = len(prelude.tables.words)
+    tables, members = _link(prelude.tables.words, origin, placed, names, bytes(8 * _TOOL_WORDS * len(placed)))
+    tables[Header.TOOLS] = first_member = len(tables) - _TOOL_WORDS * len(placed)
+    tables[Header.NAMES] = first_member - len(names)
+    tables[first_member:] = tables[members[:, None] + np.arange(_TOOL_WORDS)].ravel()
+    _make_room(tables, prelude.tables.widest_frame, placed)
     spaced = Phase.VALUE_OR_SPACE if wire.middle.endswith(" ") else Phase.VALUE
     tables[Header.ARGUMENTS_PHASE] = Phase.RAW_KEY if wire.xml else spaced
     tables.flags.writeable = False
@@ -91,25 +108,39 @@ def compile_program(
     return Program(tuple(tools), settings, markup, tables, fragments, leaves)
 
 
-def _link(prelude: Prelude, fragments: list[Fragment], names: Sequence[int]) -> np.ndarray:
-    """`fragments` are in the order of the leaves of `names`."""
-    origin, members = len(prelude.tables.words), bytes(8 * _TOOL_WORDS * len(fragments))
-    parts = [prelude.tables.words, *(fragment.words for fragment in fragments), names, members]
-    tables = np.frombuffer(bytearray().join(parts), np.int64)  # type: ignore[arg-type]
+def with_fragments(base: Program, narrowed: Mapping[str, Fragment], answer: Fragment | None) -> Program:
+    """`base` with these in the place of some tools' own. Nothing moves, so no other tool is touched."""
+    offered = {name: fragment for name, fragment in narrowed.items() if fragment.words}
+    placed = [*offered.values(), *([answer] if answer else [])]
+    tables, members = _link(base.tables, len(prelude_of(base.settings).tables.words), placed)
+    for name, member in zip(offered, members.tolist(), strict=False):
+        place = tables[Header.TOOLS] + base.leaves[name] * _TOOL_WORDS
+        tables[place : place + _TOOL_WORDS] = tables[member : member + _TOOL_WORDS]
+    if answer:
+        tables[Header.ANSWER] = members[-1]
+    _make_room(tables, base.frame_words, placed)
+    tables.flags.writeable = False
+    return replace(base, tables=tables, fragments={**base.fragments, **narrowed}, answer=answer)
 
+
+def _link(head: Any, origin: int, fragments: list[Fragment], *tail: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Joins buffers of words. `fragments` were written for `origin`. Also returns where their Members are."""
+    tables = np.frombuffer(
+        bytearray().join([head, *(fragment.words for fragment in fragments), *tail]), np.int64
+    )
     sizes = np.array([len(fragment.words) for fragment in fragments], np.int64)
-    ends = origin + np.cumsum(sizes)
-    shifts = np.repeat(ends - sizes - origin, [len(fragment.links) for fragment in fragments])
+    ends = len(head) + np.cumsum(sizes)
+    starts = np.repeat(ends - sizes, [len(fragment.links) for fragment in fragments])
     links = np.frombuffer(b"".join([fragment.links for fragment in fragments]), np.int32)
-    tables[origin + shifts + links] += shifts
+    tables[starts + links] += starts - origin
+    return tables, ends - _TOOL_WORDS
 
-    tables[Header.TOOLS] = first_member = len(tables) - len(members) // 8
-    tables[Header.NAMES] = first_member - len(names)
-    tables[first_member:] = tables[ends[:, None] + np.arange(-_TOOL_WORDS, 0)].ravel()
-    widest = max([prelude.tables.widest_frame, *(fragment.widest_frame for fragment in fragments)])
-    tables[Header.FRAME_WORDS] = widest
-    tables[Header.STATE_WORDS] = State.SIZE + Frame.SIZE + MAX_DEPTH * widest + REMEMBERED_KEYS
-    return tables
+
+def _make_room(tables: np.ndarray, frame_words: int, fragments: list[Fragment]) -> None:
+    tables[Header.FRAME_WORDS] = widest = max(
+        [frame_words, *(fragment.widest_frame for fragment in fragments)]
+    )
+    tables[Header.STATE_WORDS] = state_words(widest)
 
 
 def _refuse_ambiguous_names(spelled: list[tuple[str, str]], wire: Format) -> None:

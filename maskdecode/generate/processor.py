@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
 from maskdecode.generate.trail import WINDOW, Trail
 from maskdecode.generate.tree import OTHER_SEQUENCES, Tree
 from maskdecode.runtime.devices import mask_device, new_batch
-from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.engine import HasEngine
 from maskdecode.runtime.steering import Review
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
@@ -26,12 +26,6 @@ _OVERRULED = (
     "Another logits processor (min_new_tokens, a ban or an n-gram rule) removed every token that the tool "
     "call allows. The constraint won; relax that setting to avoid the conflict."
 )
-
-
-class HasEngine(Protocol):
-    """Such as a guide."""
-
-    engine: Engine
 
 
 class Processor(LogitsProcessor):

@@ -1,23 +1,51 @@
-"""Many sequences that share an engine, advanced and masked by one call. Subclasses keep the rows."""
+"""Many sequences that share a vocabulary, advanced and masked by one call. Subclasses keep the rows."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from maskdecode.errors import ChoiceError, MaskError
-from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.engine import Engine, HasEngine, Start
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.checks import token_ids, whole_number
-from maskdecode.spec.choice import as_choice
+from maskdecode.spec.choice import as_choice, none
 from maskdecode.text.turns import open_turn
-from maskdecode_kernels.layout import Phase, State
+from maskdecode_kernels.layout import Phase, Row, State, state_words
 
 MAX_HISTORY = 4_096
+
+
+class Seat(NamedTuple):
+    """What a row follows. Holding it keeps alive the tables that the row's record points to."""
+
+    engine: Engine
+    start: Start
+
+
+class Room(NamedTuple):
+    """What each row of a batch has space for. Rows may follow different programs."""
+
+    allowed_words: int
+    frame_words: int
+
+    @property
+    def ring_start(self) -> int:
+        return Row.SIZE + self.allowed_words
+
+    @property
+    def state_words(self) -> int:
+        return state_words(self.frame_words)
+
+    def widened(self, *starts: Start) -> Room:
+        return Room(
+            max(self.allowed_words, *(len(start.allowed) for start in starts)),
+            max(self.frame_words, *(start.program.frame_words for start in starts)),
+        )
 
 
 class Batch(ABC):
@@ -28,11 +56,14 @@ class Batch(ABC):
         if not isinstance(choices, list | tuple) or not choices:
             raise ChoiceError("A batch takes a list with one choice for each row, such as [md.auto()] * 8.")
         self._engine = engine
-        self._choices = [as_choice(choice) for choice in choices]
+        starts = [engine.start(as_choice(choice)) for choice in choices]
+        self._seats = [Seat(engine, start) for start in starts]
+        self._leaving: list[Seat] = []  # those just replaced, whose tables a record may still point to
         self._history = _up_to("history", history, MAX_HISTORY)
+        self._room = Room(0, 0).widened(engine.start(none()), *starts)
 
     def __len__(self) -> int:
-        return len(self._choices)
+        return len(self._seats)
 
     @abstractmethod
     def step(self, logits: Any, tokens: Any = None, *, rows: Any = None, out: Any = None) -> None:
@@ -47,28 +78,44 @@ class Batch(ABC):
         >>> batch.step(np.zeros_like(logits), logits.argmax(1))
         """
 
-    def reset(self, row: int, choice: Any = None, *, after: Any = None, output: Iterable[int] = ()) -> None:
+    def reset(
+        self,
+        row: int,
+        choice: Any = None,
+        *,
+        after: Any = None,
+        output: Iterable[int] = (),
+        guide: HasEngine | None = None,
+    ) -> None:
         """Start a new turn in `row`, under its last choice unless one is given.
 
-        `after` is the prompt, as in `Guide.matcher`, and `output` the tokens already written behind it.
+        `after` is the prompt, as in `Guide.matcher`, and `output` the tokens already written behind it. With
+        `guide`, the row follows that one from now on. It may differ from the batch's in its tools alone.
 
         >>> guide.batch([md.none()] * 2).reset(1, md.required())
         """
-        row = _up_to("row", row, len(self) - 1)
-        choice = self._choices[row] if choice is None else as_choice(choice)
-        engine, failed = self._engine, False
-        matcher = Matcher(
-            engine, engine.start(choice), () if after is None else open_turn(engine.codec, after)
-        )
+        row, failed = _up_to("row", row, len(self) - 1), False
+        engine, start = self._seats[row]
+        if guide is not None and not (engine := guide.engine).reads_like(self._engine):
+            raise MaskError(
+                "The rows of a batch share a tokenizer, a format, a vocab_size and end tokens. Make another "
+                "batch for this guide."
+            )
+        if choice is not None or guide is not None:
+            start = engine.start(start.choice if choice is None else as_choice(choice))
+        matcher = Matcher(engine, start, () if after is None else open_turn(engine.codec, after))
         for token in token_ids("`output`", output):
             if failed or matcher.finished:
                 break
             failed = not (0 <= token < engine.vocab_size and matcher.accept(token))
-        _, allowed, state, _ = matcher.position
+        state = matcher.position.state
         if failed:
             state[State.PHASE] = Phase.FAILED
-        self._write(row, allowed, state[: state[State.TOP]])
-        self._choices[row] = choice
+        if (room := self._room.widened(start)) != self._room:
+            self._grow(room)
+        self._leaving = [self._seats[row]]
+        self._seats[row] = Seat(engine, start)
+        self._write(row, start, state[: state[State.TOP]])
 
     def reorder(self, parents: Any) -> None:
         """Make each row `i` a copy of what row `parents[i]` is now, as beam search does.
@@ -76,8 +123,8 @@ class Batch(ABC):
         >>> guide.batch([md.none(), md.required()]).reorder([1, 1])
         """
         parents = self._one_for_each_row(parents, "parents", len(self) - 1)
+        self._leaving, self._seats = self._seats, [self._seats[parent] for parent in parents]
         self._reorder(parents)
-        self._choices = [self._choices[parent] for parent in parents]
 
     def rollback(self, counts: Any) -> None:
         """Undo the last `counts` tokens of every row, or `counts[i]` of row `i`. At most `history`.
@@ -106,8 +153,11 @@ class Batch(ABC):
         """
 
     @abstractmethod
-    def _write(self, row: int, allowed: array, state: array) -> None:
-        """Give `row` this Allowed record and this state, with no history and no flag."""
+    def _write(self, row: int, start: Start, state: array) -> None:
+        """Give `row` this choice and this state, with no history and no flag."""
+
+    @abstractmethod
+    def _grow(self, room: Room) -> None: ...
 
     @abstractmethod
     def _reorder(self, parents: list[int]) -> None: ...

@@ -11,8 +11,8 @@ import numpy as np
 
 from maskdecode.errors import MaskError
 from maskdecode.runtime.apply import unpack
-from maskdecode.runtime.batch import Batch
-from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.batch import Batch, Room
+from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.scores import check_logits, check_out, describe, is_on_cpu
 from maskdecode.runtime.threads import run_together, thread_count
 from maskdecode_kernels.cpu import step_rows
@@ -25,11 +25,7 @@ SCORES_PER_THREAD = 1 << 21
 class CpuBatch(Batch):
     def __init__(self, engine: Engine, choices: Sequence[Any], history: int) -> None:
         super().__init__(engine, choices, history)
-        self._state_words = engine.program.state_words
-        self._ring_start = Row.SIZE + engine.allowed_words
-        self._records = np.zeros(
-            (len(self), self._ring_start + (self._history + 1) * self._state_words), np.int64
-        )
+        self._allocate(self._room)
         self._every_row = np.arange(len(self))
         self._reset_all()
 
@@ -66,9 +62,19 @@ class CpuBatch(Batch):
     def _step_span(
         self, rows: np.ndarray, tokens: np.ndarray, scores: np.ndarray, first: int, end: int
     ) -> None:
-        context = self._engine.borrow_context()
-        step_rows(context.address, self._records, rows, tokens, scores, first, end)
-        self._engine.return_context(context)
+        context = self._contexts.borrow()
+        step_rows(
+            context.address,
+            self._records,
+            self._ring_start,
+            self._state_words,
+            rows,
+            tokens,
+            scores,
+            first,
+            end,
+        )
+        self._contexts.give_back(context)
 
     def _step_in_threads(self, rows: np.ndarray, tokens: np.ndarray, logits: Any, out: Any) -> None:
         count = len(rows)
@@ -97,10 +103,27 @@ class CpuBatch(Batch):
         stuck = rows[is_stuck.cpu().numpy()[:, 0]]
         self._records[stuck[self._phases()[stuck] >= Phase.MARKUP], Row.OVERRULED] = 1
 
-    def _write(self, row: int, allowed: array, state: array) -> None:
+    def _allocate(self, room: Room) -> None:
+        self._room, self._ring_start, self._state_words = room, room.ring_start, room.state_words
+        self._contexts = self._engine.lexicon.contexts(room.state_words)
+        self._records = np.zeros(
+            (len(self), room.ring_start + (self._history + 1) * room.state_words), np.int64
+        )
+
+    def _grow(self, room: Room) -> None:
+        heads, rings = self._records[:, : self._ring_start], self._rings()
+        self._allocate(room)
+        self._records[:, : heads.shape[1]] = heads
+        self._rings()[:, :, : rings.shape[2]] = rings
+
+    def _rings(self) -> np.ndarray:
+        """A view of the states, by row and slot."""
+        return self._records[:, self._ring_start :].reshape(len(self), self._history + 1, self._state_words)
+
+    def _write(self, row: int, start: Start, state: array) -> None:
         record = self._records[row]
         record[: Row.SIZE] = 0
-        record[Row.SIZE : self._ring_start] = allowed
+        record[Row.SIZE : Row.SIZE + len(start.allowed)] = start.allowed
         record[self._ring_start : self._ring_start + len(state)] = state
 
     def _reorder(self, parents: list[int]) -> None:

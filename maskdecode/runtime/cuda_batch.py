@@ -12,21 +12,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskdecode.compiler.program import Program
 from maskdecode.errors import LimitError, MaskError
-from maskdecode.runtime.batch import Batch
-from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.batch import Batch, Room
+from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.scores import check_logits, check_out, describe
 from maskdecode_kernels.cuda import kernels
 from maskdecode_kernels.cuda.hints import token_hints
 from maskdecode_kernels.cuda.launch import Launcher, largest_pool
 from maskdecode_kernels.cuda.records import WAYS, Cache, Grammar, MaskEntry, Move, RowPlan, Sequences
-from maskdecode_kernels.layout import Header, Phase, Row, State
+from maskdecode_kernels.layout import Allowed, Phase, Row, State
 
 CACHED_MASKS = (1_024, 8_192)
 """The fewest and the most that a batch keeps. Between these it keeps `MASKS_PER_ROW` for each row."""
 
 MASKS_PER_ROW = 16
 MOVES_PER_MASK = 8
+
+LEAST_FRAME_WORDS = 7
+"""A batch cannot grow, so it has room for later choices with objects of up to 64 keys."""
 
 _NO_COLUMN = (0, 0, 0)
 
@@ -37,21 +41,26 @@ class CudaBatch(Batch):
     def __init__(self, engine: Engine, choices: Sequence[Any], history: int, device: torch.device) -> None:
         super().__init__(engine, choices, history)
         self._device = device
-        self._state_words = state_words = engine.program.state_words
-        if not fits(engine, device):
+        self._room = room = self._room._replace(frame_words=max(self._room.frame_words, LEAST_FRAME_WORDS))
+        self._state_words = state_words = room.state_words
+        if not fits(state_words, device):
             raise LimitError(
                 "An object in these tools has so many keys that a state does not fit in this GPU's shared "
                 'memory. Split that object, or pass device="cpu".'
             )
         resident = _resident(engine, device)
-        grammar, size = resident.grammar, len(self)
-        self._ring_start, ring_slots = Row.SIZE + engine.allowed_words, self._history + 1
+        grammar, size = (
+            resident.grammar._replace(state_words=state_words, frame_words=room.frame_words),
+            len(self),
+        )
+        self._tables = {engine.program: resident.tables}  # the device's copies, for the rows' programs
+        self._ring_start, ring_slots = room.ring_start, self._history + 1
         self._records = _zeros(device, size, self._ring_start + ring_slots * state_words)
         plans = _zeros(device, size, RowPlan.SIZE + state_words)
         spares = _zeros(device, size, grammar.mask_words, dtype=torch.int32)
         pools = kernels.step_pools(state_words)
         sequences = Sequences(self._records, plans, spares, size, self._ring_start, ring_slots, *pools)
-        self._cache = resident.lend_cache(self)
+        self._cache = resident.lend_cache(self, state_words)
         self._launch = Launcher(device.index, kernels.STEP, pools, grammar, sequences, self._cache)
         self._reset_all()
 
@@ -64,7 +73,7 @@ class CudaBatch(Batch):
             out = logits
         else:
             check_out(out, logits)
-        if rows is None and count != len(self._choices):
+        if rows is None and count != len(self):
             raise MaskError(
                 f"The batch has {len(self)} rows and the logits have {count}. Pass a row for each."
             )
@@ -91,9 +100,24 @@ class CudaBatch(Batch):
     def _is_ready(self, column: Any) -> bool:
         return column is None or (isinstance(column, torch.Tensor) and column.device == self._device)
 
-    def _write(self, row: int, allowed: array, state: array) -> None:
-        record = np.array([0] * Row.SIZE + [*allowed, *state])
+    def _grow(self, room: Room) -> None:
+        raise LimitError(
+            "This choice has a larger object than the batch has room for, and a batch on a GPU cannot grow. "
+            "Make one that has this choice among its first."
+        )
+
+    def _write(self, row: int, start: Start, state: array) -> None:
+        record = np.zeros(self._ring_start + len(state), np.int64)
+        record[Row.SIZE : Row.SIZE + len(start.allowed)], record[self._ring_start :] = start.allowed, state
+        record[Row.SIZE + Allowed.TABLES] = self._tables_of(start.program).data_ptr()
         self._records[row, : len(record)].copy_(_pinned(record), non_blocking=True)
+
+    def _tables_of(self, program: Program) -> torch.Tensor:
+        if program not in self._tables:
+            in_use = {self._engine.program, *(seat.start.program for seat in (*self._seats, *self._leaving))}
+            self._tables = {kept: tables for kept, tables in self._tables.items() if kept in in_use}
+            self._tables[program] = _upload(program.tables.copy(), self._device)
+        return self._tables[program]
 
     def _reorder(self, parents: list[int]) -> None:
         self._records.copy_(self._records[_upload(np.array(parents), self._device)])
@@ -128,9 +152,9 @@ def apply_mask_cuda(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
         )
 
 
-def fits(engine: Engine, device: torch.device) -> bool:
-    """Whether a block's shared memory holds the guide's largest state."""
-    pools = kernels.step_pools(engine.program.state_words)
+def fits(state_words: int, device: torch.device) -> bool:
+    """Whether a block's shared memory holds a state this long."""
+    pools = kernels.step_pools(state_words)
     return max(pools) <= largest_pool(device.index)
 
 
@@ -138,11 +162,11 @@ class _Resident:
     """What an engine keeps on one device: its tables, and the caches that its batches have finished with."""
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
-        lexicon, state_words = engine.lexicon, engine.program.state_words
+        lexicon = engine.lexicon
         mask_words = -(-engine.vocab_size // 1_024) * 32
         upload = partial(torch.tensor, device=device)
+        self.tables = upload(engine.program.tables)
         self.grammar = Grammar(
-            tables=upload(engine.program.tables),
             kinds=upload(lexicon.kinds),
             spellings=upload(lexicon.spellings),
             offsets=upload(lexicon.offsets),
@@ -150,22 +174,22 @@ class _Resident:
             vocab_size=engine.vocab_size,
             mask_words=mask_words,
             horizon=int(np.diff(lexicon.offsets).max()),
-            state_words=state_words,
-            frame_words=int(engine.program.tables[Header.FRAME_WORDS]),
+            state_words=0,  # each batch has its own
+            frame_words=0,
         )
         self._device = device
-        self._idle: defaultdict[tuple[int, int], list[Cache]] = defaultdict(list)
+        self._idle: defaultdict[tuple[int, int, int], list[Cache]] = defaultdict(list)
 
-    def lend_cache(self, batch: CudaBatch) -> Cache:
+    def lend_cache(self, batch: CudaBatch, state_words: int) -> Cache:
         """Like torch's memory, a cache is reused only on its own stream, where its last step comes first."""
         fewest, most = CACHED_MASKS
         entries = min(max(1 << (MASKS_PER_ROW * len(batch) - 1).bit_length(), fewest), most)
-        idle = self._idle[_stream(self._device), entries]
+        idle = self._idle[_stream(self._device), entries, state_words]
         try:
             lent = idle.pop()
         except IndexError:
             lent = Cache(
-                _zeros(self._device, entries, MaskEntry.SIZE + self.grammar.state_words),
+                _zeros(self._device, entries, MaskEntry.SIZE + state_words),
                 _zeros(self._device, entries, self.grammar.mask_words, dtype=torch.int32),
                 _zeros(self._device, MOVES_PER_MASK * entries, Move.SIZE),
                 _zeros(self._device, 1) + 1,

@@ -48,7 +48,7 @@ def mask_device(logits_device: torch.device, engine: Engine) -> torch.device | s
         return "cpu"
     from maskdecode.runtime.cuda_batch import fits
 
-    if fits(engine, gpu):
+    if fits(engine.program.state_words, gpu):
         return logits_device
     _STEPS.warn("an object in these tools has too many keys for its shared memory")
     return "cpu"

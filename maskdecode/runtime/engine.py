@@ -2,76 +2,89 @@
 
 from array import array
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from maskdecode.compiler.markup import Body
+from maskdecode.compiler.per_turn import program_under
+from maskdecode.compiler.program import Program
+from maskdecode.compiler.reports import report_unenforced
 from maskdecode.compiler.tables import bit_set
 from maskdecode.spec.choice import Choice
+from maskdecode.spec.recent import Recent
 from maskdecode.text.codec import Codec
 from maskdecode.tokens.lexicon import Reading, read_lexicon
-from maskdecode_kernels.context import Context
 from maskdecode_kernels.jit import load_kernels
 from maskdecode_kernels.layout import Allowed, Frame, Phase, State, set_words
 
 KEPT_CHOICES = 512
+KEPT_BYTES = 32 << 20
+"""An engine keeps the starts of its latest choices, and fewer of those that have tables of their own."""
+
+_serials = count(1)
 
 
 class Start(NamedTuple):
     """A choice as run-time data, and a state under it. Nobody writes to its arrays."""
 
     choice: Choice
+    program: Program  # whose tables `allowed` points to
     allowed: array  # an Allowed record
     state: array
     thinking_node: int  # where the turn would start if the choice let it think
+
+    def __deepcopy__(self, memo: Any) -> "Start":
+        return self
 
 
 class Engine:
     """Safe to share between threads."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, strict: bool = False) -> None:
+        """With `strict`, a choice is refused if the mask cannot enforce its values or its answer."""
+        self.strict = strict
         self.codec, self.program, self.vocab_size = codec, codec.program, codec.vocab_size
         self.mask_words = set_words(codec.vocab_size)
-        self.allowed_words = Allowed.SIZE + set_words(len(self.program.leaves))
         self.device_copies: dict[Any, Any] = {}  # by device
 
         load_kernels()
         vocabulary = codec.vocabulary
         tag_ids = frozenset({vocabulary.markup.get(tag, -1) for tag in codec.tags} & vocabulary.control)
-        reading = Reading(
+        self._reading = Reading(
             codec.vocab_size, codec.end_ids, tag_ids, self.program.markup.tags, codec.wire.xml is not None
         )
-        self.index, self.lexicon = read_lexicon(vocabulary, reading)
-        self.context = self._new_context()  # for callers that hold the GIL
-        self._spare_contexts: list[Context] = []
-        self._serials = count(1)
-        self._starts: dict[Choice, Start] = {}
+        self.index, self.lexicon = read_lexicon(vocabulary, self._reading)
+        self._serial = next(_serials)
+        self._starts: Recent[Choice, Start] = Recent(KEPT_BYTES)
 
     def __deepcopy__(self, memo: Any) -> "Engine":
-        return self  # a copy would hold the addresses of this engine's arrays, and could outlive them
+        return self
 
     def start(self, choice: Choice) -> Start:
         """Where a turn under `choice` begins."""
         if (start := self._starts.get(choice)) is None:
-            if len(self._starts) >= KEPT_CHOICES:
-                self._starts = {}
-            start = self._starts[choice] = self._new_start(choice)
+            start = self._new_start(choice)
+            own_bytes = 0 if start.program is self.program else start.program.tables.nbytes
+            self._starts.put(choice, start, KEPT_BYTES // KEPT_CHOICES + own_bytes)
         return start
 
-    def borrow_context(self) -> Context:
-        """One for a caller that releases the GIL, who hands it back with `return_context`."""
-        try:
-            return self._spare_contexts.pop()
-        except IndexError:
-            return self._new_context()
+    def reads_like(self, other: "Engine") -> bool:
+        """Whether each token means the same to both, so that their sequences can share a batch."""
+        return self.index is other.index and self._reading == other._reading
 
-    def return_context(self, context: Context) -> None:
-        self._spare_contexts.append(context)
+    def program_for(self, choice: Choice) -> Program:
+        """The guide's program, with the values and the answer of `choice`."""
+        return self.start(choice).program if choice.values or choice.answer else self.program
 
-    def _new_context(self) -> Context:
-        return Context(self.program.tables, self.lexicon, self.allowed_words)
+    def addresses(self, start: Start, state: array) -> tuple[int, int, int]:
+        """The first arguments of a kernel that steps `state`, for a caller that holds the GIL."""
+        context = self.lexicon.contexts(len(state)).shared
+        return context.address, start.allowed.buffer_info()[0], state.buffer_info()[0]
 
     def _new_start(self, choice: Choice) -> Start:
-        program = self.program
+        program, tables_serial = self.program, self._serial
+        if choice.values or choice.answer:
+            (program, unenforced), tables_serial = program_under(program, choice), next(_serials)
+            report_unenforced(unenforced, self.strict, "`parse` checks a turn in full, given its choice.")
         leaves = [program.leaves[name] for name in program.allowed(choice)]
         body: Body = "text" if not leaves else "text or calls" if choice.mode == "auto" else "calls"
         state = array("q", bytes(8 * program.state_words))
@@ -82,5 +95,16 @@ class Engine:
         state[State.NODE] = program.markup.starts[body, choice.max_thinking != 0]
         state[State.THINKING_LEFT] = -1 if choice.max_thinking is None else choice.max_thinking
         state[State.CALLS_LEFT] = choice.max_calls or -1
-        allowed = array("q", [next(self._serials), *bit_set(leaves, self.allowed_words - Allowed.SIZE)])
-        return Start(choice, allowed, state, program.markup.starts[body, True])
+        allowed = array("q", [0] * Allowed.SIZE + bit_set(leaves, set_words(len(program.leaves))))
+        allowed[Allowed.SERIAL], allowed[Allowed.TABLES_SERIAL] = next(_serials), tables_serial
+        allowed[Allowed.TABLES], allowed[Allowed.TABLE_WORDS] = (
+            program.tables.ctypes.data,
+            len(program.tables),
+        )
+        return Start(choice, program, allowed, state, program.markup.starts[body, True])
+
+
+class HasEngine(Protocol):
+    """Such as a guide."""
+
+    engine: Engine

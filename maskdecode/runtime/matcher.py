@@ -47,7 +47,7 @@ class Matcher:
     def __init__(self, engine: Engine, start: Start, prefill: Sequence[int] = ()) -> None:
         self.engine, self._start = engine, start
         self._state = start.state[:]
-        addresses = self._addresses
+        addresses = engine.addresses(start, self._state)
         self._fill = partial(unchecked(fill), *addresses)
         self._accept = partial(unchecked(accept), *addresses)
         self._row: object = _NO_ROW  # the last one filled: while it is held, its address stays good
@@ -101,7 +101,7 @@ class Matcher:
             return "end"
         if state[State.DEPTH] or state[State.PHASE] != Phase.MARKUP:
             return "name" if state[State.PHASE] == Phase.NAME else "arguments"
-        return _ROLE_PARTS[self.engine.program.tables[state[State.NODE] + Markup.ROLE]]
+        return _ROLE_PARTS[self._start.program.tables[state[State.NODE] + Markup.ROLE]]
 
     @property
     def position(self) -> Start:
@@ -117,7 +117,7 @@ class Matcher:
         '<tool_call>'
         """
         buffer = np.empty(MOST_FORCED_BYTES, np.uint8)
-        ahead = buffer[: forced_bytes(*self._addresses, buffer)].tobytes()
+        ahead = buffer[: forced_bytes(*self.engine.addresses(self._start, self._state), buffer)].tobytes()
         if not ahead or 0x80 <= ahead[0] < 0xC0:  # within a character there is no text to tokenize
             return []
         vocabulary, trial = self.engine.codec.vocabulary, self._copy()
@@ -179,14 +179,6 @@ class Matcher:
             if (position + 1) % CHECKPOINT_GAP == 0:
                 checkpoints.append(state[: state[State.TOP]])
 
-    @property
-    def _addresses(self) -> tuple[int, int, int]:
-        return (
-            self.engine.context.address,
-            self._start.allowed.buffer_info()[0],
-            self._state.buffer_info()[0],
-        )
-
     def _settled_length(self, ahead: bytes) -> int:
         """Where the first legal token begins that runs past the end of the forced bytes."""
         index, trial = self.engine.index, self._copy()
@@ -205,7 +197,7 @@ class Matcher:
 
     def _read_prefill(self, prefill: Sequence[int]) -> None:
         """What the prompt has written is no thinking of the model's, so the budget starts after it."""
-        state, tables = self._state, self.engine.program.tables
+        state, tables = self._state, self._start.program.tables
         budget, state[State.THINKING_LEFT] = state[State.THINKING_LEFT], -1
         state[State.NODE] = self._start.thinking_node
         for position, token in enumerate(prefill):

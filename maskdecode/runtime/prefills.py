@@ -11,7 +11,7 @@ from maskdecode.text.turns import open_turn
 
 def prefill_ids(engine: Engine, choice: Choice, prompt: list[int]) -> list[int]:
     codec = engine.codec
-    text = prefill(codec.program, choice).text
+    text = prefill(engine.program_for(choice), choice).text
     if not text:
         return []
     written = open_turn(codec, prompt)

@@ -99,9 +99,10 @@ class Builder:
 
     def run(self) -> Form:
         document = self._document
-        terms = self.expander.expand(document.at(document.raw, ""))
-        terms = [Term(_OBJECT, parts, picks) for types, parts, picks in terms if "object" in types]
-        root = self._value(self._split(terms, root=True), "", root=True)
+        terms = self.expander.conjoin(self.expander.expand(document.at(document.raw, "")), document.beside)
+        if is_arguments := document.is_arguments:
+            terms = [Term(_OBJECT, parts, picks) for types, parts, picks in terms if "object" in types]
+        root = self._value(self._split(terms, root=is_arguments), "", root=is_arguments)
         self._fill_pending()
         has_losses = self._has_empty_terms or self.expander.met_contradictions or bool(self._overlaps)
         built = [(value, len(value.shapes)) for value in self._terms]

@@ -118,6 +118,8 @@ class Document:
         self.budget = budget
         self.passive = passive or probing
         self.probing = probing
+        self.is_arguments = True  # so that the root must be an object
+        self.beside: list[Subschema] = []  # what the root must meet as well
         self._subschemas: dict[int, Subschema] = {}
         self._mentions: dict[frozenset[Subschema], Subschema] = {}
 
@@ -294,7 +296,8 @@ _READERS: dict[str, _Reader] = {
     }.items()
     for keyword in keywords.split()
 }
-_BEYOND_TYPE = frozenset(_READERS) - {"type"}
+KEYWORDS = frozenset(_READERS)
+_BEYOND_TYPE = KEYWORDS - {"type"}
 _SPELLINGS = {"dependentRequired": "dependencies", "dependentSchemas": "dependencies", "enum": "const"}
 _REWRITTEN = frozenset(
     {"additionalItems", "const", "dependencies", "exclusiveMaximum", "exclusiveMinimum"}

@@ -22,16 +22,27 @@ from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.vanished import unsatisfiable
 from maskdecode_kernels.layout import MAX_DEPTH
 
-__all__ = ["ANY_VALUE", "SHARED_VALUES", "normalise", "read_document"]
+__all__ = ["ANY_VALUE", "NARROWING_PATH", "SHARED_VALUES", "normalise", "read_document"]
+
+NARROWING_PATH = "/(values)"
 
 _MAX_ROUNDS = 3  # of finding overlaps in a `oneOf` and building the form again without them
 
 
 def normalise(
-    tool_name: str, parameters: Any, *, undeclared_keys: str = "forbid", key_order: str = "any"
+    tool_name: str,
+    parameters: Any,
+    *,
+    undeclared_keys: str = "forbid",
+    key_order: str = "any",
+    narrowing: Any = None,
+    is_answer: bool = False,
 ) -> tuple[Value, list[Unenforced]]:
-    """The arguments objects that the mask admits (none, if nothing can satisfy the tool), and its gaps."""
-    document = read_document(tool_name, parameters)
+    """The arguments objects that the mask admits (none, if nothing can satisfy the tool), and its gaps.
+
+    `narrowing` and `is_answer` are as in `read_document`.
+    """
+    document = read_document(tool_name, parameters, narrowing, is_answer)
     form = _best_form(document, closing=undeclared_keys == "forbid", ordered=key_order == "declared")
     if not form.root.shapes:
         reason = f"no arguments object within {MAX_DEPTH} levels satisfies it, so the tool is never offered"
@@ -43,8 +54,11 @@ def normalise(
     return form.root, [Unenforced(tool_name, *gap) for gap in dict.fromkeys(gaps)]
 
 
-def read_document(tool_name: str, parameters: Any) -> Document:
-    if parameters is None or parameters == {}:
+def read_document(
+    tool_name: str, parameters: Any, narrowing: Any = None, is_answer: bool = False
+) -> Document:
+    """`narrowing` is one more schema to meet, which declares no keys. An answer need not be an object."""
+    if not is_answer and (parameters is None or parameters == {}):
         parameters = {"properties": {}}
     elif isinstance(parameters, bool):
         parameters = {"allOf": [parameters]}
@@ -53,7 +67,11 @@ def read_document(tool_name: str, parameters: Any) -> Document:
             f"The schema of tool {tool_name!r} is a {type(parameters).__name__}. Give a JSON Schema object, "
             'such as {"type": "object", "properties": {...}}.'
         )
-    return Document(parameters, Budget(tool_name))
+    document = Document(parameters, Budget(tool_name))
+    document.is_arguments = not is_answer
+    if narrowing is not None:
+        document.beside = [Document(parameters, document.budget, passive=True).at(narrowing, NARROWING_PATH)]
+    return document
 
 
 def _best_form(document: Document, *, closing: bool, ordered: bool) -> Form:

@@ -34,9 +34,11 @@ _verdicts: ContextVar[dict[tuple[str, int], tuple[Any, str | None]]] = ContextVa
 class Validator:
     """Reads the schema exactly as the mask does, and has `jsonschema` apply it. Safe to share."""
 
-    def __init__(self, parameters: Any, closed_root: Value | None) -> None:
+    def __init__(
+        self, parameters: Any, closed_root: Value | None, narrowing: Any = None, is_answer: bool = False
+    ) -> None:
         """`closed_root` is the schema's normal form, if undeclared keys are forbidden."""
-        self._parameters, self._root = parameters, closed_root
+        self._source, self._root = (parameters, narrowing, is_answer), closed_root
 
     def errors(self, arguments: Any) -> list[str]:
         """What is wrong with `arguments`, each with its JSON pointer; nothing if they are valid."""
@@ -64,8 +66,9 @@ class Validator:
 
     @cached_property
     def _checker(self) -> Any:
-        document = read_document("", self._parameters)
-        return _checker_class()(_as_draft_2020(document.at(document.raw, "")))
+        document = read_document("", *self._source)
+        schema = _as_draft_2020([document.at(document.raw, ""), *document.beside])
+        return _checker_class()({"type": "object"} | schema if document.is_arguments else schema)
 
 
 def _pointer(steps: Any) -> str:
@@ -99,7 +102,7 @@ def _undeclared_keys(instance: Any, values: list[Value], path: str, depth: int) 
             yield from _undeclared_keys(item, places, pointer(path, index), depth - 1)
 
 
-def _as_draft_2020(root: Subschema) -> dict[str, Any]:
+def _as_draft_2020(roots: list[Subschema]) -> dict[str, Any]:
     """The schema with every reference pointing into one flat `$defs`, so that none can lead outside."""
     written: dict[Subschema, dict[str, Any]] = {}
     targets: dict[Subschema, int] = {}
@@ -119,7 +122,7 @@ def _as_draft_2020(root: Subschema) -> dict[str, Any]:
             pending.append(value)
         return written[value]
 
-    top = write(root)
+    top = write(roots)
     while pending:
         subschema = pending.pop()
         schema = {key: value if key == "enum" else write(value) for key, value in subschema.keywords.items()}
@@ -135,7 +138,7 @@ def _as_draft_2020(root: Subschema) -> dict[str, Any]:
             schema = {"if": {"type": "null"}, "else": schema}
         written[subschema].update(schema)
     definitions = {str(number): write(target) for target, number in targets.items()}
-    return {"type": "object", "allOf": [top], "$defs": definitions}
+    return {"allOf": top, "$defs": definitions}
 
 
 def _without_escaped_punctuation(pattern: str) -> str:

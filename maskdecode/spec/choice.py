@@ -1,4 +1,4 @@
-"""What a turn may do: the modes, and which tools each leaves open."""
+"""What a turn may do: the modes, which tools each leaves open, and with what values."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 from maskdecode.errors import ChoiceError
 from maskdecode.spec.checks import whole_number
+from maskdecode.spec.per_turn import Answer, Values
 
 Mode = Literal["auto", "required", "specified", "none"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -17,13 +18,18 @@ MAX_COUNT = 2**30
 
 @dataclass(frozen=True)
 class Choice:
-    """Made by `auto`, `required`, `specified` and `none`. No `names` means every tool."""
+    """Made by `auto`, `required`, `specified`, `none` and `answer`. No `names` means every tool.
+
+    With an `answer`, the text that the mode allows must be one JSON value.
+    """
 
     mode: Mode
     names: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     max_calls: int | None = None
     max_thinking: int | None = None
+    values: Values | None = None
+    answer: Answer | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -32,47 +38,99 @@ class Choice:
         object.__setattr__(self, "exclude", _patterns(self.exclude))
         object.__setattr__(self, "max_calls", _count("max_calls", self.max_calls, least=1))
         object.__setattr__(self, "max_thinking", _count("max_thinking", self.max_thinking, least=0))
+        if self.values is not None and not isinstance(self.values, Values):
+            object.__setattr__(self, "values", Values(self.values) or None)
+        if self.answer is not None:
+            object.__setattr__(self, "answer", Answer.of(self.answer))
+            if self.mode in ("required", "specified"):
+                raise ChoiceError(f"{self.mode}() takes no answer. For calls or an answer, use auto().")
         if self.mode == "specified" and not self.names:
             raise ChoiceError("specified() needs a tool name or pattern. To allow any tool, use required().")
         if self.mode in ("required", "none") and self.names:
             raise ChoiceError(f"{self.mode}() takes no names. For a subset, use specified() or auto().")
 
     def __repr__(self) -> str:
-        options = {"exclude": self.exclude, "max_calls": self.max_calls, "max_thinking": self.max_thinking}
-        given = [f"{key}={value!r}" for key, value in options.items() if value not in (None, ())]
-        return f"{self.mode}({', '.join([*map(repr, self.names), *given])})"
+        name, given = self.mode, [*map(repr, self.names)]
+        options = {
+            key: getattr(self, key) for key in ("exclude", "max_calls", "max_thinking", "values", "answer")
+        }
+        if self.mode == "none" and self.answer:
+            name, given = "answer", [repr(options.pop("answer"))]
+        given += [f"{key}={value!r}" for key, value in options.items() if value is not None and value != ()]
+        return f"{name}({', '.join(given)})"
 
 
 def auto(
-    *names: str, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
+    *names: str,
+    exclude: Iterable[str] = (),
+    max_calls: int | None = None,
+    max_thinking: int | None = None,
+    values: Any = None,
+    answer: Any = None,
 ) -> Choice:
-    """Text, or calls to the named tools (to any tool if none is named). A name may hold `*`."""
-    return Choice("auto", names, _patterns(exclude), max_calls, max_thinking)
+    """Text, or calls to the named tools (to any tool if none is named). A name may hold `*`.
+
+    `values` narrows arguments for this turn. With `answer`, a value of that schema takes the place of text.
+
+    >>> md.auto("page_*", values={"page_click": {"id": ["ok", "cancel"]}}, answer=bool)
+    auto('page_*', values={'page_click': {'id': ['ok', 'cancel']}}, answer=bool)
+    """
+    return Choice("auto", names, _patterns(exclude), max_calls, max_thinking, values, answer)
 
 
 def required(
-    *, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
+    *,
+    exclude: Iterable[str] = (),
+    max_calls: int | None = None,
+    max_thinking: int | None = None,
+    values: Any = None,
 ) -> Choice:
-    """At least one call, to any tool."""
-    return Choice("required", (), _patterns(exclude), max_calls, max_thinking)
+    """At least one call, to any tool.
+
+    >>> choice = md.required(exclude="shell_*", values={"refund": {"amount": {"maximum": 80}}})
+    """
+    return Choice("required", (), _patterns(exclude), max_calls, max_thinking, values)
 
 
 def specified(
-    *names: str, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
+    *names: str,
+    exclude: Iterable[str] = (),
+    max_calls: int | None = None,
+    max_thinking: int | None = None,
+    values: Any = None,
 ) -> Choice:
-    """At least one call, to the named tools. A name may hold `*`."""
-    return Choice("specified", names, _patterns(exclude), max_calls, max_thinking)
+    """At least one call, to the named tools. A name may hold `*`.
+
+    >>> choice = md.specified("browser_*", max_calls=1)
+    """
+    return Choice("specified", names, _patterns(exclude), max_calls, max_thinking, values)
 
 
 def none(
     *, exclude: Iterable[str] = (), max_calls: int | None = None, max_thinking: int | None = None
 ) -> Choice:
-    """Text only."""
+    """Text only.
+
+    >>> choice = md.none(max_thinking=200)
+    """
     return Choice("none", (), _patterns(exclude), max_calls, max_thinking)
 
 
+def answer(schema: Any, *, max_thinking: int | None = None) -> Choice:
+    """One JSON value and no call. `schema` is a JSON Schema, or any type that pydantic reads.
+
+    >>> md.answer(list[int])
+    answer(list[int])
+    """
+    return Choice("none", max_thinking=max_thinking, answer=Answer.of(schema))
+
+
 def as_choice(value: Any) -> Choice:
-    """Reads a `Choice`, or an OpenAI or Anthropic `tool_choice`. As in those APIs, None means auto."""
+    """Reads a `Choice`, or an OpenAI or Anthropic `tool_choice`. As in those APIs, None means auto.
+
+    >>> md.as_choice({"type": "tool", "name": "get_time"})
+    specified('get_time')
+    """
     if isinstance(value, Choice):
         return value
     if value is None:
@@ -113,9 +171,9 @@ def as_choice(value: Any) -> Choice:
 
 def select(choice: Choice, names: Mapping[str, int]) -> list[int]:
     """The indices of the tools that `choice` allows, ascending. `names` maps each tool to its index."""
-    allowed = _matches(choice.names, names) if choice.names else set(names.values())
+    allowed = matches(choice.names, names) if choice.names else set(names.values())
     if choice.exclude:
-        allowed -= _matches(choice.exclude, names)
+        allowed -= matches(choice.exclude, names)
     if choice.mode == "none":
         return []
     if not allowed and choice.mode != "auto":
@@ -124,7 +182,8 @@ def select(choice: Choice, names: Mapping[str, int]) -> list[int]:
     return sorted(allowed)
 
 
-def _matches(patterns: tuple[str, ...], names: Mapping[str, int]) -> set[int]:
+def matches(patterns: tuple[str, ...], names: Mapping[str, int]) -> set[int]:
+    """The indices of the tools that any of `patterns` names. Each must name one."""
     found = set()
     for pattern in patterns:
         if pattern in names:  # first, so that a tool whose own name holds "*" can be asked for

@@ -39,6 +39,8 @@ class Reply:
     thinking: str = ""
     calls: list[Call] = field(default_factory=list)
     truncated: bool = False
+    value: Any = field(default=None, kw_only=True)  # the answer, if the choice has one and `errors` is empty
+    errors: list[str] = field(default_factory=list, kw_only=True)  # of the answer, or a missing call
     # In a turn without calls: the share of the model's probability that would have begun one, but was masked.
     steering: float | None = field(default=None, compare=False, kw_only=True)
     # In the answer, and with the path "" where the model wanted another kind of turn or another tool.

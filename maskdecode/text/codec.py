@@ -1,6 +1,6 @@
 """All that reading and writing a model's text depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from maskdecode.compiler.program import Program
@@ -19,6 +19,14 @@ class Codec:
     template: ChatTemplate
     vocab_size: int  # the width of the logits
     end_ids: tuple[int, ...]
+
+    def under(self, program: Program) -> "Codec":
+        """The same for another program in the same format."""
+        if program is self.program:
+            return self
+        codec = replace(self, program=program)
+        vars(codec)["layout"] = self.layout  # finding it renders the template
+        return codec
 
     @property
     def wire(self) -> Format:

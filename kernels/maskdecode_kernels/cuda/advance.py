@@ -10,7 +10,6 @@ from maskdecode_kernels.cuda.memory import atomic_swap, region
 from maskdecode_kernels.cuda.moves import spell, take
 from maskdecode_kernels.cuda.overlap import let_next_kernel_start
 from maskdecode_kernels.cuda.records import (
-    ANY_CHOICE,
     WAYS,
     AdvancePool,
     Block,
@@ -23,7 +22,16 @@ from maskdecode_kernels.cuda.records import (
     RowPlan,
     Sequences,
 )
-from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, place_of, plan_of, record_of, state_in
+from maskdecode_kernels.cuda.rows import (
+    copy_state,
+    entry_at,
+    item_of,
+    place_of,
+    plan_of,
+    record_of,
+    state_in,
+    tables_of,
+)
 from maskdecode_kernels.cuda.scores import is_banned
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State
@@ -38,10 +46,10 @@ def _load_state(state: Words, kept: Words, thread: int) -> None:
 
 
 @shared
-def _make_key(grammar: Grammar, state: Words) -> None:
+def _make_key(grammar: Grammar, state: Words, allowed: Words) -> None:
     """Drop from a state what cannot matter to its mask."""
     if state[State.PHASE] >= Phase.MARKUP:
-        forget_distant_limits(grammar.tables, state, grammar.horizon)
+        forget_distant_limits(tables_of(allowed), state, grammar.horizon)
     else:
         for register in range(State.SIZE):
             state[register] = 0
@@ -49,9 +57,10 @@ def _make_key(grammar: Grammar, state: Words) -> None:
 
 
 @shared
-def _bucket_of(cache: Cache, key: Words, serial: int) -> int:
+def _bucket_of(cache: Cache, key: Words, allowed: Words) -> int:
     # Only names set choices apart here; in other states a mask seldom depends on the choice.
-    return place_of(key, serial if key[State.PHASE] == Phase.NAME else 0, cache.buckets) * WAYS
+    serial = allowed[Allowed.SERIAL if key[State.PHASE] == Phase.NAME else Allowed.TABLES_SERIAL]
+    return place_of(key, serial, cache.buckets) * WAYS
 
 
 @shared
@@ -67,12 +76,13 @@ def _compare_keys(grammar: Grammar, cache: Cache, pool: Words, key: Words, threa
 
 
 @shared
-def _choose_entry(grammar: Grammar, cache: Cache, pool: Words, serial: int) -> tuple[int, bool]:
+def _choose_entry(grammar: Grammar, cache: Cache, pool: Words, allowed: Words) -> tuple[int, bool]:
     """The entry that has the key and True, or else the one that was used longest ago."""
+    serials = allowed[Allowed.TABLES_SERIAL], allowed[Allowed.SERIAL]
     oldest = bucket = pool[AdvancePool.BUCKET]
     for way in range(WAYS):
         entry = entry_at(grammar, cache, bucket + way)
-        if not pool[AdvancePool.DIFFERS + way] and entry[MaskEntry.SERIAL] in (ANY_CHOICE, serial):
+        if not pool[AdvancePool.DIFFERS + way] and entry[MaskEntry.SERIAL] in serials:
             return bucket + way, True
     for number in range(bucket + 1, bucket + WAYS):
         last_used = entry_at(grammar, cache, number)[MaskEntry.USED]
@@ -86,7 +96,7 @@ def _find_followers(
     grammar: Grammar, key: Words, allowed: Words, plan: Words, trials: Words, trial_words: int, thread: int
 ) -> None:
     """Try every first byte, so that the second kernel can refuse most tokens by their heads alone."""
-    tables = grammar.tables
+    tables = tables_of(allowed)
     if slice_of(tables, key)[0] != Slice.NONE:  # few tokens are left to try, and most of them begin well
         for byte in range(thread, 256, Block.ADVANCE_THREADS):
             plan[RowPlan.FOLLOWERS + byte] = -1
@@ -116,7 +126,7 @@ def advance_rows(
         return
     record, plan = record_of(grammar, sequences, row), plan_of(grammar, sequences, row)
     allowed, state = region(record, Row.SIZE, np.int64), region(pool, AdvancePool.SIZE, np.int64)
-    slot, undoable, serial = record[Row.SLOT], record[Row.UNDOABLE], allowed[Allowed.SERIAL]
+    slot, undoable = record[Row.SLOT], record[Row.UNDOABLE]
     spelled = spell(grammar, token)
     # Two blocks on one row could tear its state, and so send a later step to a wild address.
     if rows.address:
@@ -135,8 +145,8 @@ def advance_rows(
         cuda.syncthreads()
 
     if thread == 0:
-        _make_key(grammar, state)
-        pool[AdvancePool.BUCKET] = _bucket_of(cache, state, serial)
+        _make_key(grammar, state, allowed)
+        pool[AdvancePool.BUCKET] = _bucket_of(cache, state, allowed)
         for way in range(WAYS):
             pool[AdvancePool.DIFFERS + way] = 0
     cuda.syncthreads()
@@ -145,7 +155,7 @@ def advance_rows(
 
     is_miss = False
     if thread == 0:
-        number, is_found = _choose_entry(grammar, cache, pool, serial)
+        number, is_found = _choose_entry(grammar, cache, pool, allowed)
         entry = entry_at(grammar, cache, number)
         is_miss = not is_found or is_banned(scores, index, entry[MaskEntry.WITNESS])
         if is_miss:

@@ -16,7 +16,6 @@ from maskdecode_kernels.containers import has
 from maskdecode_kernels.cuda.memory import atomic_add, region
 from maskdecode_kernels.cuda.overlap import wait_for_last_kernel
 from maskdecode_kernels.cuda.records import (
-    ANY_CHOICE,
     Block,
     Cache,
     Column,
@@ -29,7 +28,15 @@ from maskdecode_kernels.cuda.records import (
     Sequences,
     Tally,
 )
-from maskdecode_kernels.cuda.rows import copy_state, entry_at, item_of, plan_of, record_of, state_in
+from maskdecode_kernels.cuda.rows import (
+    copy_state,
+    entry_at,
+    item_of,
+    plan_of,
+    record_of,
+    state_in,
+    tables_of,
+)
 from maskdecode_kernels.cuda.scores import is_banned, mask_span, set_to_zero, span_of
 from maskdecode_kernels.jit import Words, constants, shared, word
 from maskdecode_kernels.layout import SET_SHIFT, Allowed, Phase, Row, State, Token
@@ -68,10 +75,10 @@ def _candidates_start(span: Span) -> int:
 
 
 @shared
-def _sift(grammar: Grammar, span: Span, key: Words, followers: Words) -> None:
+def _sift(grammar: Grammar, tables: Words, span: Span, key: Words, followers: Words) -> None:
     """Set the bits that the hints settle, and list the candidates: the tokens that must be tried."""
-    part, budget = slice_of(grammar.tables, key)
-    budget, ends = min(budget, Hint.END - 1), may_end(grammar.tables, key)
+    part, budget = slice_of(tables, key)
+    budget, ends = min(budget, Hint.END - 1), may_end(tables, key)
     width = grammar.mask_words << SET_SHIFT
     hints = region(grammar.hints, part * width + span.first, np.int32)
     octets = region(span.pool, MaskPool.SIZE, np.uint8)
@@ -99,12 +106,13 @@ def _sift(grammar: Grammar, span: Span, key: Words, followers: Words) -> None:
 def _try_token(grammar: Grammar, span: Span, trial: Words, allowed: Words, token: int, room: int) -> int:
     highest_top = room - grammar.frame_words if room < grammar.state_words else room
     position, end = word(grammar.offsets[token]), word(grammar.offsets[token + 1])
+    tables = tables_of(allowed)
     while position < end:
         if trial[State.TOP] > highest_top:
             return Trial.OUT_OF_ROOM
         if trial[State.PHASE] == Phase.NAME:
             span.pool[MaskPool.FLAGS + Tally.NAMED] = 1
-        if not step(grammar.tables, trial, allowed, word(grammar.spellings[position])):
+        if not step(tables, trial, allowed, word(grammar.spellings[position])):
             return Trial.REFUSED
         position += 1
     return Trial.LEGAL
@@ -141,7 +149,7 @@ def _make_span(grammar: Grammar, span: Span, plan: Words, allowed: Words) -> Non
     for place in range(span.thread, MaskPool.SIZE, Block.MASK_THREADS):
         span.pool[place] = 0
     cuda.syncthreads()
-    _sift(grammar, span, key, region(plan, RowPlan.FOLLOWERS, np.int64))
+    _sift(grammar, tables_of(allowed), span, key, region(plan, RowPlan.FOLLOWERS, np.int64))
     cuda.syncthreads()
     room = min(key[State.TOP] + SPARE_FRAMES * grammar.frame_words | 1, grammar.state_words)
     while cuda.syncthreads_or(np.int32(_try_candidates(grammar, span, key, allowed, room))):
@@ -228,7 +236,9 @@ def _serve_miss(
             entry[MaskEntry.SIZE + State.TOP] = 0  # it has no witness
     elif has_entry:
         copy_state(region(entry, MaskEntry.SIZE, np.int64), key, span.thread, Block.MASK_THREADS)
-        entry[MaskEntry.SERIAL] = allowed[Allowed.SERIAL] if _count(tally, Tally.NAMED) else ANY_CHOICE
+        entry[MaskEntry.SERIAL] = allowed[
+            Allowed.SERIAL if _count(tally, Tally.NAMED) else Allowed.TABLES_SERIAL
+        ]
         entry[MaskEntry.USED] = plan[RowPlan.CLOCK]
 
 

@@ -15,7 +15,7 @@ from numba import cuda
 from maskdecode_kernels.characters import Byte, Pending
 from maskdecode_kernels.cuda.memory import atomic_swap, region
 from maskdecode_kernels.cuda.records import Block, Cache, Grammar, Move
-from maskdecode_kernels.cuda.rows import copy_state, place_of
+from maskdecode_kernels.cuda.rows import copy_state, place_of, tables_of
 from maskdecode_kernels.jit import Words, shared, word
 from maskdecode_kernels.layout import Allowed, Lexeme, Phase, State, Token
 from maskdecode_kernels.lexemes import follow
@@ -38,9 +38,9 @@ def spell(grammar: Grammar, token: int) -> Spelled:
 
 
 @shared
-def _stays_in_place(grammar: Grammar, state: Words, text: Spelled, thread: int) -> bool:
+def _stays_in_place(grammar: Grammar, state: Words, allowed: Words, text: Spelled, thread: int) -> bool:
     """Whether the token changes nothing but a count of characters or of thinking tokens."""
-    tables, node, is_string = grammar.tables, state[State.NODE], state[State.PHASE] == Phase.STRING
+    tables, node, is_string = tables_of(allowed), state[State.NODE], state[State.PHASE] == Phase.STRING
     if not (is_string or state[State.PHASE] == Phase.MARKUP) or state[State.PENDING] != Pending.NOTHING:
         return False
     length = state[State.LENGTH] + text.end - text.start
@@ -57,10 +57,10 @@ def _stays_in_place(grammar: Grammar, state: Words, text: Spelled, thread: int) 
 @shared
 def _count(grammar: Grammar, state: Words, allowed: Words, text: Spelled) -> None:
     if state[State.PHASE] == Phase.STRING:
-        cap = grammar.tables[state[State.LEXEME] + Lexeme.LENGTH_CAP]
+        cap = tables_of(allowed)[state[State.LEXEME] + Lexeme.LENGTH_CAP]
         state[State.LENGTH] = min(state[State.LENGTH] + text.end - text.start, cap)
     elif state[State.THINKING_LEFT] >= 0:
-        advance(grammar.tables, state, allowed, grammar.spellings, text.end, text.end)
+        advance(tables_of(allowed), state, allowed, grammar.spellings, text.end, text.end)
 
 
 @shared
@@ -99,7 +99,7 @@ def _move(grammar: Grammar, cache: Cache, state: Words, spare: Words, allowed: W
     cuda.syncthreads()
     is_kept = False
     if thread == 0:
-        if not advance(grammar.tables, state, allowed, grammar.spellings, text.start, text.end):
+        if not advance(tables_of(allowed), state, allowed, grammar.spellings, text.start, text.end):
             state[State.PHASE] = Phase.FAILED
         is_kept = fits and state[State.TOP] <= Move.STATE_WORDS and _claim(move, clock)
         if is_kept:
@@ -115,9 +115,9 @@ def take(grammar: Grammar, cache: Cache, state: Words, spare: Words, allowed: Wo
     thread = word(cuda.threadIdx.x)
     if text.kind != Token.TEXT:
         is_open = thread == 0 and state[State.PHASE] >= Phase.MARKUP
-        if is_open and not (text.kind == Token.END and end_turn(grammar.tables, state)):
+        if is_open and not (text.kind == Token.END and end_turn(tables_of(allowed), state)):
             state[State.PHASE] = Phase.FAILED
-    elif _stays_in_place(grammar, state, text, thread):
+    elif _stays_in_place(grammar, state, allowed, text, thread):
         if thread == 0:
             _count(grammar, state, allowed, text)
     elif state[State.PHASE] >= Phase.MARKUP:

@@ -11,7 +11,6 @@ Int32s = Annotated[Words, np.int32]
 Bytes = Annotated[Words, np.uint8]
 
 WAYS = 4  # cache entries in which a state may be
-ANY_CHOICE = 0
 
 
 @constants
@@ -22,9 +21,8 @@ class Block:
 
 
 class Grammar(NamedTuple):
-    """A guide on the device. Nothing here is ever written."""
+    """A vocabulary on the device, and the room that a row has. Nothing here is ever written."""
 
-    tables: Int64s
     kinds: Bytes  # these three are the Lexicon's
     spellings: Bytes
     offsets: Int32s
@@ -110,7 +108,7 @@ class MaskEntry:
 
     USED = 0  # the clock when it was last found or written
     CLAIM = 1  # the last row that asked to overwrite it
-    SERIAL = 2  # of the allowed set that the mask depends on, or ANY_CHOICE
+    SERIAL = 2  # Allowed.SERIAL or Allowed.TABLES_SERIAL
     WITNESS = 3  # a legal token: while its score is not -inf, the row needs no search for one that is not
     SIZE = 4
 

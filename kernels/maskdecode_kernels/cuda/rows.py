@@ -5,7 +5,7 @@ import numpy as np
 from maskdecode_kernels.cuda.memory import items_at, region
 from maskdecode_kernels.cuda.records import Cache, Column, Grammar, MaskEntry, RowPlan, Sequences
 from maskdecode_kernels.jit import Words, shared, word
-from maskdecode_kernels.layout import State
+from maskdecode_kernels.layout import Allowed, State
 
 LOW_HALF = 0xFFFFFFFF
 HASH_MULTIPLIER = 0x5BD1E995
@@ -19,6 +19,11 @@ def item_of(column: Column, index: int, default: int) -> int:
     if column.item_bytes == 4:
         return word(items_at(address, 1, np.int32)[0])
     return items_at(address, 1, np.int64)[0]
+
+
+@shared
+def tables_of(allowed: Words) -> Words:
+    return items_at(allowed[Allowed.TABLES], allowed[Allowed.TABLE_WORDS], np.int64)
 
 
 @shared

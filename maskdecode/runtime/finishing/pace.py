@@ -16,7 +16,7 @@ from maskdecode.runtime.finishing.automata import edges
 from maskdecode.runtime.finishing.routes import Route, Routes
 from maskdecode.runtime.finishing.stepper import Snapshot, snapshot_of, words_of
 from maskdecode.spec.checks import token_id, whole_number
-from maskdecode_kernels.layout import NO_TOKEN, UNBOUNDED, Lexeme, Markup, Phase, Slice, State
+from maskdecode_kernels.layout import NO_TOKEN, Lexeme, Markup, Phase, Slice, State
 from maskdecode_kernels.lookahead import slice_of
 
 if TYPE_CHECKING:

@@ -42,9 +42,9 @@ class Stepper:
 
     def __init__(self, engine: Engine, start: Start) -> None:
         self.engine, self.start = engine, start
-        self.tables, self._kinds = engine.program.tables.data, engine.lexicon.kinds.data
+        self.tables, self._kinds = start.program.tables.data, engine.lexicon.kinds.data
         self._state = start.state[:]
-        self._addresses = engine.context.address, start.allowed.buffer_info()[0], self._state.buffer_info()[0]
+        self._addresses = engine.addresses(start, self._state)
         self._bytes = memoryview(self._state).cast("B")
         self._byte_tokens = [self.spell(bytes([byte]))[0] for byte in range(256)]
 
