@@ -6,11 +6,12 @@ make some thirty cases, and not a billion.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from maskdecode.errors import LimitError
 from maskdecode.schema.dialects import ALL_TYPES, ANYTHING, IMPOSSIBLE, Document, Subschema, Types
+from maskdecode.schema.limits import MAX_STEPS
 from maskdecode.schema.negation import ARRAY, OBJECT, Derived, Negator
 from maskdecode.schema.objects import Keys, schemas_under
 from maskdecode.schema.overlaps import Overlap
@@ -19,6 +20,7 @@ from maskdecode.schema.terms import Expander, Term
 from maskdecode_kernels.layout import MAX_SHAPES
 
 _LOOK_DOWN = 3  # levels of required keys that are searched for a contradiction
+_RESERVE = MAX_STEPS // 3  # kept for building the cases
 _TOO_MANY = f"with the conditions beside it, it makes more than {MAX_SHAPES} alternatives for one value"
 _TOO_MUCH = "the tool's conditions are too many or too intricate to work out"
 
@@ -51,7 +53,8 @@ class Conditions:
         self._negators: dict[tuple[Subschema, str], Negator] = {}
         self._derived: dict[tuple[Any, ...], Subschema] = {}
         self._keys: dict[tuple[tuple[Subschema, ...], bool], Keys] = {}
-        self._verdicts: dict[tuple[frozenset[Subschema], int], bool] = {}
+        self._joined: dict[tuple[Subschema, ...], list[Term]] = {}
+        self._verdicts: dict[tuple[tuple[Subschema, ...], int], bool] = {}
 
     def split(self, terms: list[Term], root: bool = False) -> list[Term]:
         """The same union of values, in terms whose conditions are all either met or listed."""
@@ -93,7 +96,7 @@ class Conditions:
 
     def _cases_within(self, term: Term, condition: _Condition, root: bool, room: int) -> list[Term]:
         negator, reason = self._negator(condition), _TOO_MUCH
-        if not self._relaxing:
+        if not self._relaxing and self._passive.budget.left > _RESERVE:
             try:
                 if len(cases := self._cases(term, condition, negator, root)) <= max(room, 1):
                     return cases
@@ -101,9 +104,7 @@ class Conditions:
             except LimitError:
                 if self._passive.budget.left < 0:
                     raise
-        if (negator, reason) not in self._derived:
-            self._derived[negator, reason] = negator.relaxed(reason)
-        return self._expander.conjoin([term], [self._derived[negator, reason]])
+        return self._expander.conjoin([term], [negator.relaxed(reason)])
 
     def _negator(self, condition: _Condition) -> Negator:
         owner, keyword, _ = condition
@@ -118,6 +119,10 @@ class Conditions:
             return terms if subschema is ANYTHING else self._meeting(terms, subschema, root)
 
         def branching(test: Subschema, then: Subschema, otherwise: Subschema) -> list[Term]:
+            present, needed = _only_required(test), _only_required(then)
+            if len(present) == 1 and needed and otherwise is ANYTHING:  # the kernels need no cases for it
+                rule = self._derive_once(negator, then, test, dependentRequired={present[0]: needed})
+                return meeting([term], rule)
             if not (passing := meeting([term], test)):
                 return meeting([term], otherwise)
             failing = [] if otherwise is IMPOSSIBLE else meeting([term], negator.negation(test))
@@ -132,11 +137,16 @@ class Conditions:
         if keyword == "if":
             return branching(keywords["if"], keywords.get("then", ANYTHING), keywords.get("else", ANYTHING))
         if keyword == "dependentSchemas":
-            if (negator, detail) not in self._derived:
-                self._derived[negator, detail] = negator.derive(OBJECT, required=[detail])
-            return branching(self._derived[negator, detail], keywords[keyword][detail], ANYTHING)
+            has_key = self._derive_once(negator, detail, types=OBJECT, required=[detail])
+            return branching(has_key, keywords[keyword][detail], ANYTHING)
         refused = keywords["not"] if keyword == "not" else keywords["oneOf"][detail]
         return branching(refused, IMPOSSIBLE, ANYTHING)
+
+    def _derive_once(self, negator: Negator, *purpose: Hashable, **keywords: Any) -> Subschema:
+        """Terms that share their subschemas share their shapes."""
+        if (key := (negator, *purpose)) not in self._derived:
+            self._derived[key] = negator.derive(**keywords)
+        return self._derived[key]
 
     def _stray_item(self, term: Term, rival: Subschema, negator: Negator) -> Subschema:
         """Some item fails the rival's `items`. That is plain where all of the term's do, or none can."""
@@ -191,11 +201,15 @@ class Conditions:
         return not depth or all(self._may_meet(schemas_under(term.parts, key), depth - 1) for key in required)
 
     def _may_meet(self, subschemas: Sequence[Subschema], depth: int) -> bool:
-        key = frozenset(subschemas), depth
-        if key not in self._verdicts:
-            terms = self._expander.conjoin([Term(ALL_TYPES)], subschemas)
-            self._verdicts[key] = any(self._possible_types(term, depth) for term in terms)
-        return self._verdicts[key]
+        key = tuple(subschemas)
+        if key not in self._joined:
+            if key[:-1] in self._joined:  # as a rule, one more condition has just been added
+                self._joined[key] = self._expander.conjoin(self._joined[key[:-1]], key[-1:])
+            else:
+                self._joined[key] = self._expander.conjoin([Term(ALL_TYPES)], key)
+        if (key, depth) not in self._verdicts:
+            self._verdicts[key, depth] = any(self._possible_types(term, depth) for term in self._joined[key])
+        return self._verdicts[key, depth]
 
     def _keys_of(self, term: Term, root: bool) -> Keys:
         """What the parts that declare keys say of them."""
@@ -203,6 +217,13 @@ class Conditions:
         if (active, root) not in self._keys:
             self._keys[active, root] = Keys(Term(OBJECT, active), None, [], closing=self._closing, root=root)
         return self._keys[active, root]
+
+
+def _only_required(subschema: Subschema) -> list[str]:
+    """Its required keys, if it asks nothing else of any value or is the test for a dependent schema's key."""
+    keywords = subschema.keywords
+    is_plain = isinstance(subschema, Derived) or (len(keywords) == 1 and not subschema.faults)
+    return keywords.get("required", []) if is_plain else []  # type: ignore[no-any-return]
 
 
 def _required(term: Term) -> dict[str, None]:

@@ -5,12 +5,14 @@ The mask and the validator both start from `Subschema.keywords`, so they cannot 
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from maskdecode.schema.discriminators import Family, read_family
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.references import References, Unresolved, pointer
 
@@ -36,6 +38,7 @@ _TYPE_NAMES: dict[str, Types] = {
 }
 
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _IN_PLACE = frozenset({*REFERENCES, "allOf", "anyOf", "oneOf", "if", "dependentSchemas"})
 
 
@@ -84,6 +87,10 @@ class Subschema:
             _rewrite(self, found)
         if "properties" in found:
             _collect_required_flags(raw["properties"], found)
+        if "enum" in found and "type" in found and "string" not in found["type"]:
+            _read_quoted_numbers(found)
+        if "discriminator" in raw:
+            _tag_branches(self, found)
         return found
 
     @cached_property
@@ -122,6 +129,7 @@ class Document:
         self.beside: list[Subschema] = []  # what the root must meet as well
         self._subschemas: dict[int, Subschema] = {}
         self._mentions: dict[frozenset[Subschema], Subschema] = {}
+        self._families: dict[int, Family | None] = {}
 
     @cached_property
     def draft(self) -> int:
@@ -142,6 +150,12 @@ class Document:
             self.budget.spend(1, path)
             self._subschemas[id(raw)] = Subschema(self, raw, path)
         return self._subschemas[id(raw)]
+
+    def family(self, parent: dict[str, Any], path: str) -> Family | None:
+        """What the `discriminator` of `parent` says."""
+        if id(parent) not in self._families:
+            self._families[id(parent)] = read_family(parent, path, self.references)
+        return self._families[id(parent)]
 
     def mention(self, subschemas: list[Subschema]) -> Subschema:
         """A schema that constrains nothing, yet declares the keys that `subschemas` do, at any depth."""
@@ -213,6 +227,9 @@ def _read_schema_map(owner: Subschema, keyword: str, value: Any) -> dict[str, Su
         return {}
     if not isinstance(value, dict):
         raise Malformed("an object of schemas")
+    if keyword == "dependentSchemas" and not all(isinstance(item, dict | bool) for item in value.values()):
+        owner.faults.append(owner.gap(keyword, "malformed: each of its values must be a schema"))
+        value = {name: item for name, item in value.items() if isinstance(item, dict | bool)}
     return {name: _shared(item) or owner.child(item, keyword, name) for name, item in value.items()}
 
 
@@ -242,6 +259,10 @@ def _read_reference(owner: Subschema, keyword: str, value: Any) -> Subschema:
     target, path = document.references.resolve(value, owner.path, dynamic=keyword != "$ref")
     if not isinstance(target, dict | bool):
         raise Unresolved(f"{value!r} points at something that is not a schema")
+    if isinstance(target, dict) and "discriminator" in target:
+        family = document.family(target, path)
+        if family and id(owner.raw) in family.heirs:
+            target = family.base
     return document.at(target, path)
 
 
@@ -336,6 +357,25 @@ def _rewrite(owner: Subschema, found: dict[str, Any]) -> None:
         found["type"] = frozenset()
     if conjuncts:
         found["allOf"] = [*conjuncts, *found.get("allOf", ())]
+
+
+def _read_quoted_numbers(found: dict[str, Any]) -> None:
+    """Gemini's `enum` holds only strings, so it lists the numbers of a numeric type in quotes."""
+    listed = found["enum"]
+    if "integer" in found["type"] and all(isinstance(v, str) and _NUMBER.fullmatch(v) for v in listed):
+        found["enum"] = [json.loads(value) for value in listed]
+
+
+def _tag_branches(owner: Subschema, found: dict[str, Any]) -> None:
+    """Where the discriminator's key picks the branch, it does not matter that a value meets another too."""
+    family = owner.document.family(owner.raw, owner.path)
+    if not family or family.union not in found or not (family.tags or family.heirs):
+        return
+    branches = found.pop(family.union)
+    for index, tag in family.tags.items():
+        branch = branches[index]
+        branches[index] = owner.document.at({"allOf": [branch.raw, tag]}, branch.path)
+    found["oneOf" if "anyOf" in found else "anyOf"] = branches
 
 
 def _collect_required_flags(properties: Any, found: dict[str, Any]) -> None:

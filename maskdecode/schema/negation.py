@@ -79,6 +79,7 @@ class Negator:
         self.document = document
         self.origin = origin
         self._negations = {ANYTHING: IMPOSSIBLE, IMPOSSIBLE: ANYTHING}
+        self._relaxed: dict[tuple[str, Types], Subschema] = {}
 
     def negation(self, subschema: Subschema) -> Subschema:
         if subschema not in self._negations:
@@ -93,9 +94,10 @@ class Negator:
 
     def relaxed(self, reason: str, types: Types = ALL_TYPES) -> Subschema:
         """Admits all values of `types`, and lists the condition if a call can reach one."""
-        derived = self.derive(types)
-        derived.faults.append(derived.gap("", reason))
-        return derived
+        if (reason, types) not in self._relaxed:
+            self._relaxed[reason, types] = derived = self.derive(types)
+            derived.faults.append(derived.gap("", reason))
+        return self._relaxed[reason, types]
 
     def without_opposite(self, keyword: str, types: Types) -> Subschema:
         return self.relaxed(f"the mask has no rule for a value that fails {keyword}", types)

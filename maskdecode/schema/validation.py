@@ -22,6 +22,7 @@ from maskdecode_kernels.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
 _MAX_MESSAGE = 300
+_MAX_BRANCHES = 1_000  # groups and bars: `regress` recurses on them, and a full stack kills the process
 
 _ESCAPED_PUNCTUATION = re.compile(r"\\([ -/:-@\[-`{-~])")
 _FOREIGN = re.compile(r"\\[^0-9bBcdDfknrsStuvwWx]|\\[ux]\{|\{,[0-9]*\}|\[:\^?[a-z]+:\]")
@@ -45,10 +46,13 @@ class Validator:
         token = _verdicts.set({})
         try:
             errors = list(islice(self._checker.iter_errors(arguments), _MAX_ERRORS))
-        except (RecursionError, LimitError):
-            return ["the arguments could not be checked: they or the schema's references nest too deeply"]
         except re.error as error:  # jsonschema reads patterns as Python's under unevaluatedProperties
             return [f"the arguments could not be checked against the pattern {error.pattern!r}"]
+        except BaseException as error:
+            # A RecursionError within jsonschema's Rust maps comes out as a panic, whose class has no module.
+            if isinstance(error, RecursionError | LimitError) or type(error).__name__ == "PanicException":
+                return ["the arguments could not be checked: they or the schema's references nest too deeply"]
+            raise
         finally:
             _verdicts.reset(token)
         found = [(_pointer(error.absolute_path), error.message) for error in errors]
@@ -148,6 +152,8 @@ def _without_escaped_punctuation(pattern: str) -> str:
 
 def _as_ecmascript(pattern: str) -> regress.Regex | None:
     """Outside unicode mode ECMAScript reads `\\Z` as "Z", which no author means."""
+    if pattern.count("(") + pattern.count("|") > _MAX_BRANCHES:
+        return None
     spelled = _without_escaped_punctuation(pattern)
     for flags in ("u",) if _FOREIGN.search(spelled) else ("u", None):
         with suppress(regress.RegressError, UnicodeEncodeError):

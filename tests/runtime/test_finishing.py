@@ -32,6 +32,13 @@ DEMANDING = {
     "tuple": array(NULL, prefixItems=[STRING, array(INTEGER, minItems=1)], minItems=3),
     "counted": {"type": "object", "minProperties": 4},
     "few_keys": {"type": "object", "minProperties": 3, "propertyNames": {"pattern": "^[ab][cd]$"}},
+    "key_classes": {
+        "type": "object",
+        "minProperties": 2,
+        "patternProperties": {"^n": NULL},
+        "additionalProperties": SELF,
+    },
+    "unique": array({"enum": ["a", "ab", "b", 1]}, minItems=3, uniqueItems=True),
     "some_of": record({"a": SELF, "b": NULL, "c": STRING, "d": INTEGER}, minProperties=2),
     "dependent": record(
         {"a": NULL, "b": STRING, "c": INTEGER}, "c", dependentRequired={"c": ["a"], "a": ["b"]}

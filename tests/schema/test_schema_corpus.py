@@ -54,7 +54,7 @@ def test_nearly_every_mcp_tool_is_fully_enforced(mcp_guides):
     offered = sum(len(guide.allowed(md.required())) for guide in mcp_guides)
     relaxed = sum(len({entry.tool for entry in guide.unenforced}) for guide in mcp_guides)
     assert offered == 677
-    assert relaxed <= 3
+    assert relaxed <= 2
 
 
 def test_walks_through_mcp_tools_give_valid_calls(mcp_guides):
@@ -110,7 +110,7 @@ def test_json_schema_suite(data, tiny_tokenizer):
     wrong = []
     for file, parameters, tests in suite_groups(data):
         guide = guide_for(parameters, tiny_tokenizer, undeclared_keys="allow")
-        relaxed = "f" in guide.allowed(md.required()) and guide.unenforced
+        relaxed = any(entry.keyword != "schema" for entry in guide.unenforced)
         for test in tests:
             arguments = {"v": test["data"]}
             passed = passes(guide, arguments)

@@ -4,6 +4,7 @@ import pytest
 from schemas import STRING, as_argument, errors, gaps, guide_for, passes, ref, walked_calls
 
 import maskdecode as md
+from maskdecode.schema.limits import MAX_CHAIN
 from maskdecode.schema.normal import normalise
 from maskdecode.schema.pruning import reachable
 from maskdecode_kernels.layout import MAX_DEPTH, MAX_SHAPES
@@ -155,6 +156,12 @@ def either(first, second):
     return {"anyOf": [first, second]}
 
 
+def test_at_the_stated_limits(tiny_tokenizer):
+    assert passes(guide_for(ladder(MAX_CHAIN - 1, lambda below: below(), STRING), tiny_tokenizer), {"v": ""})
+    unions = [either({"required": [f"a{n}"]}, {"required": [f"b{n}"]}) for n in range(10)]
+    assert passes(guide_for({"allOf": unions}, tiny_tokenizer), {f"a{n}": 0 for n in range(10)})
+
+
 def forking(levels):
     """A countdown may start under any key `a`, so every subset of the countdowns can be running at once."""
     schema = ladder(levels, lambda below: {"properties": {"a": below(), "b": below()}}, STRING)
@@ -173,7 +180,7 @@ def one_enum_beside_many_rivals():
     [
         ({"$ref": "#"}, "reference cycle"),
         (ladder(2, lambda below: {"allOf": [below()]}, either(STRING, ref(0))), "reference cycle"),
-        (ladder(500, lambda below: below(), STRING), "in a row"),
+        (ladder(MAX_CHAIN, lambda below: below(), STRING), "in a row"),
         (
             {"allOf": [either({"required": [f"a{n}"]}, {"required": [f"b{n}"]}) for n in range(40)]},
             "combinations",

@@ -6,6 +6,9 @@ Set MASKDECODE_EXAMPLES for a longer run, which is then not seeded.
 import json
 import os
 import random
+import re
+from fractions import Fraction
+from itertools import product
 
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
@@ -29,7 +32,9 @@ SCALARS = [
     3,
     6,
     -2,
+    0.3,
     0.5,
+    0.25,
     2.5,
     -1.5,
     10**20,
@@ -71,7 +76,7 @@ def typed(name, keywords, most):
 STRING_KEYWORDS = {"minLength": counts, "maxLength": counts, "pattern": patterns}
 NUMBER_KEYWORDS = {
     **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], bounds),
-    "multipleOf": st.sampled_from([1, 2, 3, 0.5]),
+    "multipleOf": st.sampled_from([1, 2, 3, 0.5, 0.1, 1.5]),
 }
 strings = typed("string", STRING_KEYWORDS, 3)
 enums = st.fixed_dictionaries({"enum": st.lists(constants, min_size=1, max_size=4)})
@@ -96,6 +101,7 @@ def composites(inner):
         "prefixItems": st.lists(below, min_size=1, max_size=2),
         "minItems": counts,
         "maxItems": counts,
+        "uniqueItems": st.just(True),
     }
     object_keywords = {
         "properties": properties,
@@ -104,20 +110,31 @@ def composites(inner):
         "propertyNames": strings | st.fixed_dictionaries({"enum": key_lists}),
         "patternProperties": st.dictionaries(patterns, below, min_size=1, max_size=2),
         "dependentRequired": st.dictionaries(keys, key_lists, max_size=2),
+        "dependentSchemas": st.dictionaries(keys, inner, min_size=1, max_size=2),
         "minProperties": counts,
         "maxProperties": counts,
     }
-    relaxed = {"not": inner, "if": inner, "then": inner, "contains": below, "uniqueItems": st.booleans()}
+    listed = st.fixed_dictionaries({"enum": st.lists(st.sampled_from(SCALARS), min_size=1, max_size=4)})
     plain = st.one_of(
+        st.fixed_dictionaries({"uniqueItems": st.just(True), "items": listed}, optional={"minItems": counts}),
         typed("array", array_keywords, 3),
         typed("object", object_keywords, 4),
         st.fixed_dictionaries({"type": st.just("object"), "properties": properties, "required": key_lists}),
     )
     unions = some_of(dict.fromkeys(["allOf", "anyOf", "oneOf"], branches), 2)
-    beside = st.one_of(unions, unions, enums, some_of(relaxed, 2))
+    # Conditions mostly look at a tag, or at which keys there are.
+    tags = st.dictionaries(keys, listed, min_size=1, max_size=2)
+    tests = inner | plain | some_of({"properties": tags, "required": key_lists}, 2)
+    conditions = st.one_of(
+        st.fixed_dictionaries({"not": tests}),
+        st.fixed_dictionaries({"if": tests, "then": tests}, optional={"else": tests}),
+        st.fixed_dictionaries({"oneOf": st.lists(tests, min_size=2, max_size=3)}),
+    )
+    beside = st.one_of(unions, conditions, conditions, enums, st.fixed_dictionaries({"contains": below}))
     # Containers that are followed side by side take the compiler's least trodden paths.
     rivals = st.fixed_dictionaries({"anyOf": st.lists(plain, min_size=2, max_size=3)})
-    return st.one_of(plain, unions, rivals, st.builds(lambda first, second: first | second, plain, beside))
+    joined = st.builds(lambda first, second: first | second, plain, beside)
+    return st.one_of(plain, unions, rivals, conditions, joined, joined)
 
 
 schemas = composites(st.recursive(leaves, composites, max_leaves=6)) | leaves
@@ -130,12 +147,20 @@ def near(schema, rng, depth=0):
     for union in ("allOf", "anyOf", "oneOf"):
         if union in schema and rng.random() < 0.7 and isinstance(branch := rng.choice(schema[union]), dict):
             return near({key: value for key, value in schema.items() if key != union} | branch, rng, depth)
+    for condition in ("not", "if", "then", "else"):
+        if isinstance(inner := schema.get(condition), dict) and rng.random() < 0.4:
+            return near({key: value for key, value in schema.items() if key != condition} | inner, rng, depth)
     if "const" in schema or schema.get("enum"):
         return shuffled(rng.choice(schema.get("enum") or [schema["const"]]), rng)
     described = str(schema.get("type", [*schema])).lower()
     if any(word in described for word in ("object", "propert", "required")):
         names = {*schema.get("required", ()), *rng.sample([*KEYS, "zz"], rng.randrange(4))}
-        declared, other = schema.get("properties", {}), schema.get("additionalProperties")
+        declared = schema.get("properties", {})
+        other = rng.choice(
+            [schema.get("additionalProperties"), *schema.get("patternProperties", {}).values()]
+        )
+        if declared and rng.random() < 0.5:
+            names &= {*declared, *schema.get("required", ())}
         return shuffled({key: near(declared.get(key, other), rng, depth + 1) for key in sorted(names)}, rng)
     if "array" in described or "items" in described:
         items = schema.get("prefixItems", []) + [schema.get("items")] * 4
@@ -158,8 +183,60 @@ def judge_of(parameters):
             verdicts[key] = any(Draft202012Validator.VALIDATORS["$ref"](checker, target, instance, schema))
         return [ValidationError(target)] if verdicts[key] else []
 
-    judge = validators.extend(Draft202012Validator, {"$ref": follow_once})
+    def in_decimals(checker, step, instance, schema):
+        is_off = checker.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(step))
+        return [ValidationError("not a multiple")] if is_off else []
+
+    judge = validators.extend(Draft202012Validator, {"$ref": follow_once, "multipleOf": in_decimals})
     return judge(json.loads(json.dumps(parameters).replace('$"', '\\\\Z"')))
+
+
+def readings(judge, schemas, instance):
+    """Each set of schemas that applies to a valid `instance`, by one choice of the branches that it meets."""
+    choices = []
+    for schema in (schema for schema in schemas if isinstance(schema, dict)):
+        conjuncts = schema.get("allOf", []) + ([judge.schema["$defs"]["v"]] if "$ref" in schema else [])
+        choices += [[[schema]], readings(judge, conjuncts, instance)]
+        for branches in (schema[union] for union in ("anyOf", "oneOf") if union in schema):
+            met = [branch for branch in branches if judge.evolve(schema=branch).is_valid(instance)]
+            choices.append([parts for branch in met for parts in readings(judge, [branch], instance)])
+    return [[part for parts in chosen for part in parts] for chosen in product(*choices)]
+
+
+def declares(schema, key):
+    if not isinstance(schema, dict):
+        return False
+    sometimes = [*map(schema.get, ("if", "then", "else")), *schema.get("dependentSchemas", {}).values()]
+    named = [*schema.get("properties", ()), *schema.get("required", ())]
+    return key in named or any(declares(inner, key) for inner in sometimes)
+
+
+def keeps_to_declared_keys(judge, schemas, instance):
+    """Whether the default rule surely lets a valid instance by. It leaves out some ways to declare a key."""
+
+    def patterned(part, key):
+        return [
+            rule for pattern, rule in part.get("patternProperties", {}).items() if re.search(pattern, key)
+        ]
+
+    def key_fits(parts, key):
+        is_closed = any("properties" in part for part in parts)
+        if is_closed and not any(declares(part, key) or patterned(part, key) for part in parts):
+            return False
+        below = []
+        for part in parts:
+            named = [rule for name, rule in part.get("properties", {}).items() if name == key]
+            below += named + patterned(part, key) or [part.get("additionalProperties")]
+        return keeps_to_declared_keys(judge, below, instance[key])
+
+    def item_fits(parts, index):
+        below = [[*part.get("prefixItems", [])[index:], part.get("items")][0] for part in parts]
+        return keeps_to_declared_keys(judge, below, instance[index])
+
+    if not isinstance(instance, dict | list):
+        return True
+    fits, steps = (key_fits, instance) if isinstance(instance, dict) else (item_fits, range(len(instance)))
+    return any(all(fits(parts, step) for step in steps) for parts in readings(judge, schemas, instance))
 
 
 @settings(
@@ -174,7 +251,7 @@ def judge_of(parameters):
     seed=st.integers(0, 2**32),
     at_root=st.booleans(),
     format=st.sampled_from(["hermes", "qwen-xml"]),
-    reading=st.sampled_from([AS_SPECIFIED, AS_SPECIFIED, {**AS_SPECIFIED, "key_order": "declared"}, {}]),
+    reading=st.sampled_from([AS_SPECIFIED, AS_SPECIFIED, {**AS_SPECIFIED, "key_order": "declared"}, {}, {}]),
 )
 def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, at_root, format, reading):
     reference = {"$ref": "#/$defs/v"}
@@ -186,13 +263,16 @@ def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, at_root, 
         reject()
     judge, rng = judge_of(parameters), random.Random(seed)
     offered = "f" in guide.allowed(md.required())
-    exact = not offered or not guide.unenforced
+    exact = all(entry.keyword == "schema" for entry in guide.unenforced)  # those relax nothing
 
     for value in [near(schema, rng) for _ in range(12)]:
         arguments = value if at_root and isinstance(value, dict) else {"v": value}
         valid, passed = judge.is_valid(arguments), passes(guide, arguments)
-        if reading == AS_SPECIFIED:  # the other readings refuse some valid calls on purpose
-            assert passed or not valid, arguments
+        # The other readings refuse some valid calls on purpose.
+        if valid and not reading:
+            assert passed or not keeps_to_declared_keys(judge, [judge.schema], arguments), arguments
+        elif valid and reading == AS_SPECIFIED:
+            assert passed, arguments
         call = parsed(guide, arguments)
         if format == "hermes":
             assert call.arguments == arguments
@@ -202,6 +282,7 @@ def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, at_root, 
             assert valid or not exact, arguments
         if passed or reading:
             assert valid == (not call.errors), arguments
+        assert valid or call.errors, arguments
 
     # Where few keys are allowed, or more are written than it remembers, the mask may let one be repeated.
     has_few_keys = "propertyNames" in str(schema) or "patternProperties" in str(schema)

@@ -66,6 +66,7 @@ def test_relaxed_alone_listed_and_checked(keyword, tiny_tokenizer):
         ("$ref", "#/required/0"),
         ("$ref", "http://[bad"),
         ("dependentRequired", {"a": 1}),
+        ("dependentSchemas", {"a": None}),
     ],
 )
 def test_a_malformed_keyword_is_listed_and_the_rest_holds(keyword, value, tiny_tokenizer):
