@@ -20,7 +20,7 @@ from maskdecode.guide import Guide, compile
 from maskdecode.runtime.apply import apply_mask
 from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.matcher import Matcher
-from maskdecode.spec.choice import Choice, as_choice, auto, none, required, specified
+from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
 from maskdecode.spec.reply import Call, Reply
 from maskdecode.tokens.vocabulary import Vocabulary
 
@@ -47,6 +47,7 @@ __all__ = [
     "TokenizerError",
     "ToolError",
     "Vocabulary",
+    "answer",
     "apply_mask",
     "as_choice",
     "auto",
