@@ -10,10 +10,10 @@ import sys
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 
-WITHOUT_REQUIREMENTS = ["vllm==0.35.*", "xgrammar", "compressed-tensors"]
+WITHOUT_REQUIREMENTS = ["vllm==0.36.0", "xgrammar==0.2.9", "compressed-tensors==0.20.1"]
 SKIPPED = re.compile(
     r"torch|xgrammar|compressed-tensors|nvidia-|PyNvVideoCodec|flashinfer|tilelang|nvtx|fastsafetensors"
-    r"|instanttensor|quack-kernels|tokenspeed|humming-kernels"
+    r"|instanttensor|quack-kernels|tokenspeed|humming-kernels|apache-tvm"
 )
 
 
@@ -29,5 +29,5 @@ if __name__ == "__main__":
     ]
     project = str(Path(__file__).parents[2])
     install(
-        "--no-warn-conflicts", "torch==2.13.0", "triton", "loguru", "pytest", *needed, "--editable", project
+        "--no-warn-conflicts", "torch==2.13.0", "triton", "apache-tvm-ffi", "loguru", "pytest", *needed, "--editable", project
     )
