@@ -4,9 +4,10 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
+MODEL_TESTS := $(wildcard tests/engines/test_*.py)
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 
-.PHONY: demo test test-vllm lint bench bench-gpu gpu-kit cuda-kernels
+.PHONY: demo test test-engines test-models test-vllm lint bench bench-gpu gpu-kit cuda-kernels
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -15,9 +16,15 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
+# The slow tests, of real engines on real models. An engine that needs its own environment has its own target.
+test-engines: test-models test-vllm
+
+test-models: $(VENV)/.test
+	$(if $(MODEL_TESTS),$(BIN)/python -m pytest $(MODEL_TESTS) $(ARGS))
+
 # vLLM pins its own numba and transformers, so it gets an environment of its own (about 3 GB).
 test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/python -m pytest tests/vllm_cpu/check_processor.py $(ARGS)
+	$(VLLM_VENV)/bin/python -m pytest tests/engines/vllm_cpu $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -60,9 +67,9 @@ $(VENV)/.bench: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e '.[bench]'
 	touch $@
 
-$(VLLM_VENV)/.installed: pyproject.toml tests/vllm_cpu/install.py
+$(VLLM_VENV)/.installed: pyproject.toml tests/engines/vllm_cpu/install.py
 	$(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/python tests/vllm_cpu/install.py
+	$(VLLM_VENV)/bin/python tests/engines/vllm_cpu/install.py
 	touch $@
 
 $(CUDA_VENV)/.installed: kernels/cuda-toolchain.txt

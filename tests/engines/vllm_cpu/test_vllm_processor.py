@@ -1,7 +1,4 @@
-"""Our processor inside vLLM's real loader, request state and sampler, on the CPU: `make test-vllm`.
-
-The file is not named test_*, since it needs an environment of its own.
-"""
+"""Our processor inside vLLM's real loader, request state and sampler, on the CPU."""
 
 import os
 import sys
@@ -28,7 +25,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from hosts.host_support import TOOLS, finite, legal_after, random_llama
+from host_support import TOOLS, finite, legal_after, random_llama
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMValidationError
@@ -292,7 +289,7 @@ def test_structured_outputs_are_refused_beside_the_mask():
 
 
 def test_the_example_request(folder, tiny_tokenizer):
-    body = runpy.run_path(Path(__file__).parents[2] / "examples" / "vllm_request.py")["request_body"]()
+    body = runpy.run_path(Path(__file__).parents[3] / "examples" / "vllm_request.py")["request_body"]()
     request = Request(tiny_tokenizer, body["tools"], "lights_*", turn="<tool_call>")
     request.params = ChatCompletionRequest.model_validate_json(json.dumps(body)).to_sampling_params(128, {})
     worker = Worker(folder, 1)

@@ -27,7 +27,15 @@ if __name__ == "__main__":
     needed = [
         each for each in metadata.requires("vllm") if "extra ==" not in each and not SKIPPED.match(each)
     ]
-    project = str(Path(__file__).parents[2])
+    project = str(Path(__file__).parents[3])
     install(
-        "--no-warn-conflicts", "torch==2.13.0", "triton", "apache-tvm-ffi", "loguru", "pytest", *needed, "--editable", project
+        "--no-warn-conflicts",
+        "torch==2.13.0",
+        "triton",
+        "apache-tvm-ffi",
+        "loguru",
+        "pytest",
+        *needed,
+        "--editable",
+        project,
     )
