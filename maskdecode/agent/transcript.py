@@ -1,24 +1,33 @@
 """A chat as token ids that are only ever appended to.
 
-Chat templates rewrite earlier turns, so the history is never rendered again. A new message is rendered
-after a stand-in exchange, and only what follows that exchange is tokenized.
+Chat templates rewrite earlier turns, so the history is never rendered again. New messages are rendered
+behind a stand-in for what came last, and only what follows that stand-in is tokenized.
 """
 
 import dataclasses
+import os.path
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from maskdecode.errors import MaskdecodeError, TokenizerError
 from maskdecode.spec.tools import Tool
-from maskdecode.text.chat import Message, encode_rendered, render
+from maskdecode.text.chat import encode_rendered, render, traits_of
+from maskdecode.text.messages import read_messages
+from maskdecode.text.results import Message, missing_result
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
 
-_QUESTION = {"role": "user", "content": "?"}
+Last = Literal["", "user", "tool", "assistant", "ended"]
+"""What the ids end in: nothing, a message, a result, or the model's turn without or with its end token."""
+
+_MARK = "stand_in_mark"  # the last text of a stand-in
 _TOOL = Tool("stand_in_tool", "?", {"type": "object", "properties": {}})
+_QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": _MARK}
+_RESULT = {"role": "tool", "content": "?", "tool_call_id": "standin00", "name": _TOOL.name}
 
 
 class Template:
@@ -32,44 +41,117 @@ class Template:
         self._guide, self._codec, self._options = guide, guide.engine.codec, dict(options)
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.ends = guide.eos_token_ids
-        spellings = self._codec.vocabulary.spellings
-        written = [spellings[token].decode(errors="replace") for token in self.ends if token < len(spellings)]
-        self._end = re.compile("|".join(map(re.escape, filter(None, written))))
         # Hermes, for one, keeps a second template for chats with tools. So the stand-in has a tool too.
-        self._tools = [_TOOL] if guide.tools else []
-
-        question = [*self._system, _QUESTION]
-        closed, opened = self._render(question), self._render(question, add_generation_prompt=True)
-        exchange = self._render(_stand_in([]))
-        ends = [end for end in self._end.finditer(exchange) if end[0]]
-        if not ends or not opened.startswith(closed):
-            raise TokenizerError(
-                "A Conversation needs a chat template that closes each assistant turn with an end token and "
-                "opens one by appending to the text. Check eos_token_ids, or use Decoder with guide.prompt."
-            )
-        self._gap = exchange[ends[-1].end() :]
-        self.header = self._encode(opened.removeprefix(closed))  # opens an assistant turn
-        self.end = self._encode(ends[-1][0])
-        self.gap = self._encode(self._gap)  # between an end token and the next message
-        if _TOOL.name in self._behind_stand_in([_QUESTION]):  # Mistral repeats the tools at each question
+        self._tools, self._trailer = [_TOOL] if guide.tools else [], ""
+        if _TOOL.name in self._behind([_QUESTION, _ANSWER, _QUESTION]):  # Mistral moves them to each question
             self._tools = []
+        self._traits = traits_of(self._codec, bool(self._tools), options)
+
+        # Phi-3 ends a chat with a token that it leaves out if anything follows.
+        self._trailer, header = self._ending(_stand_in("user"))
+        self._headers = {"user": header, "tool": self._ending(_stand_in("tool"))[1]}
+
+        # What stands behind the model's own words, in a turn of text and in one of calls
+        last_answer, last_call = self._behind([_QUESTION, _ANSWER]), self._behind(_calls([_RESULT]))
+        self._own_text, self._own_call = self._within_turn(last_answer), self._within_turn(last_call)
+        self._last_closers = last_answer.removeprefix(self._own_text), last_call.removeprefix(self._own_call)
+        before_user, before_result = self._behind_turn([_QUESTION]), self._behind_turn([_RESULT])
+        if not before_user.partition("?")[0].strip():
+            raise TokenizerError(
+                "A Conversation needs a chat template that closes each assistant turn with an end token or "
+                "opens the next message with a marker. Use Decoder with guide.prompt."
+            )
+        first_tokens = {tuple(self._encode(text)[:1]) for text in (before_user, before_result)}
+        # If not, the end token depends on what follows, which the model could only guess.
+        self.has_one_end = len(first_tokens) == 1 and min(first_tokens)[0] in self.ends
+        self._closer = self._closer_in(before_user)
 
     def opening(self, messages: Sequence[Message]) -> list[int]:
         """The system prompt, every tool and the first messages. Some templates mix them."""
-        tools = [_canonical(tool, self._guide) for tool in sorted(self._guide.tools, key=lambda t: t.name)]
-        return encode_rendered(self._codec, self._render([*self._system, *messages], tools))
+        tools = list(map(_canonical, sorted(self._guide.tools, key=lambda tool: tool.name)))
+        return encode_rendered(self._codec, self._unclosed(self._render(messages, tools), messages[-1]))
 
-    def following(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode(self._behind_stand_in(messages))
+    def following(self, last: Last, messages: Sequence[Message]) -> list[int]:
+        if last == "user" or last == "tool":
+            text = self._behind_message(last, messages)
+        else:
+            text = self._behind_turn(messages)
+        return self._encode(self._unclosed(text, messages[-1]))[last == "ended" :]
 
-    def _behind_stand_in(self, messages: Sequence[Message]) -> str:
-        exchange = _stand_in([message for message in messages if message["role"] == "tool"])
-        turns = len(self._end.findall(self._render(exchange)))
-        text = self._end.split(self._render([*exchange, *messages]), maxsplit=turns)[-1]
-        return text.removeprefix(self._gap)
+    def header(self, last: Last) -> list[int]:
+        """What opens the model's turn."""
+        return self._encode(self._headers.get(last, self._closer + self._headers["user"]))[last == "ended" :]
 
-    def _render(self, messages: list[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
-        return render(self._codec, messages, tools or self._tools, **self._options | options)
+    def with_gaps_filled(self, ids: Sequence[int], results: Mapping[int, Message]) -> list[Message]:
+        """`results` by the places of their calls in the turn that `ids` end in."""
+        places = range(max(results) + 1)
+        calls = self._guide.parse(ids).calls if len(results) < len(places) else []
+        spare = {place: missing_result(call.id, call.name) for place, call in enumerate(calls)}
+        return [message for place in places if (message := results.get(place) or spare.get(place))]
+
+    def _behind_turn(self, messages: Sequence[Message]) -> str:
+        count = next((n for n, message in enumerate(messages) if message["role"] != "tool"), len(messages))
+        if count > 1 and self._traits.writes_calls and not self._traits.parallel_calls:
+            return self._behind_turn(messages[:1]) + self._behind_message("tool", messages[1:])
+        turn, own = (
+            (_calls(messages[:count]), self._own_call) if count else ([_QUESTION, _ANSWER], self._own_text)
+        )
+        text = self._behind([*turn, *messages])
+        return text.removeprefix(self._shared(own, text))
+
+    def _behind_message(self, last: str, messages: Sequence[Message]) -> str:
+        if messages[0]["role"] != "tool" and (last == "user" or self._traits.user_after_result):
+            earlier, text = self._behind(_stand_in(last)), self._behind([*_stand_in(last), *messages])
+            if text.startswith(earlier):
+                return text.removeprefix(earlier)
+        # The template would refuse these here, or rewrite the end of the last message. So they stand alone.
+        return self._behind_turn(messages).removeprefix(self._closer)
+
+    def _unclosed(self, text: str, last: Message) -> str:
+        """Less what closes an assistant's message at its end, since that depends on what follows."""
+        return (
+            text.removesuffix(self._last_closers["tool_calls" in last])
+            if last["role"] == "assistant"
+            else text
+        )
+
+    def _ending(self, messages: list[Message]) -> tuple[str, str]:
+        """What only a closed chat ends in, and what only an open one does."""
+        closed, opened = self._behind(messages), self._behind(messages, add_generation_prompt=True)
+        shared = self._shared(closed, opened)
+        return closed.removeprefix(shared), opened.removeprefix(shared)
+
+    def _within_turn(self, text: str) -> str:
+        """Up to the first token that no turn can hold."""
+        vocabulary, boundaries = self._codec.vocabulary, self._codec.layout.boundaries
+        found = (m for m in vocabulary.markup_pattern.finditer(text) if vocabulary.markup[m[0]] in boundaries)
+        return text[: next((marker.start() for marker in found), None)]
+
+    def _closer_in(self, before_user: str) -> str:
+        """gpt-oss and OLMo close the last turn of a chat with another token than the earlier ones."""
+        closer = self._last_closers[0]
+        if before_user.startswith(closer) and (closer or not self.has_one_end):
+            return closer
+        found = re.match(rf"{self._codec.vocabulary.markup_pattern.pattern}\s*", before_user)
+        return found[0] if found else ""
+
+    def _shared(self, first: str, second: str) -> str:
+        """The start that two texts have in common, not cut inside a markup token."""
+        split = self._codec.vocabulary.markup_pattern.split
+        units = [
+            [unit for n, piece in enumerate(split(text)) for unit in ([piece] if n % 2 else piece)]
+            for text in (first, second[: 2 * len(first) + 100])
+        ]
+        return "".join(os.path.commonprefix(units))  # noqa: RUF071 - these are not paths
+
+    def _behind(self, messages: Sequence[Message], **options: Any) -> str:
+        return self._render(messages, **options).partition(_MARK)[2]
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
+        text = render(
+            self._codec, [*self._system, *messages], tools or self._tools, **self._options | options
+        )
+        return text if options else text.removesuffix(self._trailer)
 
     def _encode(self, text: str) -> list[int]:
         return encode_rendered(self._codec, text, first=False)
@@ -81,8 +163,8 @@ class Transcript:
 
     template: Template
     ids: tuple[int, ...] = ()
-    owed: tuple[int, ...] = ()  # what must close the model's last turn before anything follows it
-    held: tuple[tuple[int, Message], ...] = ()  # ranked results that wait for the rest of their turn
+    last: Last = ""
+    held: tuple[tuple[int, Message], ...] = ()  # results that wait for the rest, by the places of their calls
 
     def hold(self, rank: int, message: Message) -> Self:
         return dataclasses.replace(self, held=(*self.held, (rank, message)))
@@ -91,35 +173,49 @@ class Transcript:
         """Append the held results, by rank, and then `messages`."""
         if self.held and messages:  # some templates refuse a question right behind a result
             return self.add().add(*messages)
-        batch = [message for _, message in sorted(self.held, key=lambda entry: entry[0])] or messages
-        write = self.template.following if self.ids else self.template.opening
-        return self._append(write(batch)) if batch else self
+        if not (self.held or messages):
+            return self
+        batch = read_messages(messages or self.template.with_gaps_filled(self.ids, dict(self.held)))
+        ids = self.template.following(self.last, batch) if self.ids else self.template.opening(batch)
+        role = batch[-1]["role"]
+        return self._append(ids, role if role in ("tool", "assistant") else "user")
 
     def open_turn(self) -> Self:
-        return self.add()._append(self.template.header)
+        written = self.add()
+        return written._append(self.template.header(written.last), "assistant")
 
     def close_turn(self, output: Sequence[int]) -> Self:
-        missing_end = [] if output[-1] in self.template.ends else self.template.end
-        return dataclasses.replace(self._append(output), owed=(*missing_end, *self.template.gap))
+        if output[-1] not in self.template.ends:
+            return self._append(output, "assistant")
+        if self.template.has_one_end:
+            return self._append(output, "ended")
+        return self._append(output[:-1], "assistant")  # the model has not been fed its end token
 
-    def _append(self, ids: Sequence[int]) -> Self:
-        return dataclasses.replace(self, ids=(*self.ids, *self.owed, *ids), owed=(), held=())
+    def _append(self, ids: Sequence[int], last: Last) -> Self:
+        return dataclasses.replace(self, ids=(*self.ids, *ids), last=last, held=())
 
 
-def _stand_in(results: Sequence[Message]) -> list[Message]:
-    """A question, and a reply that `results` can follow."""
+def _stand_in(last: str) -> list[Message]:
+    """A chat that ends in a message of this role."""
+    if last == "user":
+        return [_QUESTION | {"content": _MARK}]
+    return [*_calls([_RESULT], "?"), _RESULT | {"content": _MARK}]
+
+
+def _calls(results: Sequence[Message], last_value: str = _MARK) -> list[Message]:
+    """A question, and a turn that `results` can follow."""
     calls = [{"id": result["tool_call_id"], "name": result["name"]} for result in results]
-    return [_QUESTION, {"role": "assistant", "content": "" if calls else "!", "tool_calls": calls}]
+    calls[-1]["arguments"] = {"key": last_value}
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
 
 
-def _canonical(tool: Tool, guide: "Guide") -> Tool:
-    """With sorted keys. Properties keep their order only where the mask holds the model to it."""
-    ordered = guide.engine.program.settings.key_order == "declared"
+def _canonical(tool: Tool) -> Tool:
+    """With sorted keys. Properties keep their order, since a model writes them as it reads them."""
 
-    def arranged(value: Any, parent: str = "") -> Any:
+    def arranged(value: Any, is_ordered: bool = False) -> Any:
         if isinstance(value, dict):
-            keys = value if ordered and parent == "properties" else sorted(value)
-            return {key: arranged(value[key], key) for key in keys}
+            keys = value if is_ordered else sorted(value)
+            return {key: arranged(value[key], key == "properties" and not is_ordered) for key in keys}
         return list(map(arranged, value)) if isinstance(value, list) else value
 
     return dataclasses.replace(tool, parameters=arranged(tool.parameters))

@@ -4,38 +4,26 @@
 makes tokens of the markup that is left, and puts what was hidden back as ordinary text.
 """
 
-from __future__ import annotations
-
-import json
-import re
-import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from maskdecode.errors import MaskdecodeError, TokenizerError
-from maskdecode.formats import ID_CHARACTER, THINK_CLOSE, THINK_OPEN, Format, written_name
+from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
 from maskdecode.text.codec import Codec
+from maskdecode.text.fitting import RESULT_CLOSE, fitted
+from maskdecode.text.messages import read_messages
+from maskdecode.text.results import Message
+from maskdecode.text.shield import shielded, unshield, with_arguments_unwrapped, wrapped_arguments
+from maskdecode.text.traits import PROBE_TOOL, Render, Traits, probe
 from maskdecode.tokens.template import ChatTemplate
-from maskdecode.tokens.vocabulary import Vocabulary
 
-Message = dict[str, Any]
-
-# Letters and digits pass through any template filter, and no message can guess these.
-_SHIELD = secrets.token_hex(12)
-_PLACEHOLDER = re.compile(f"{_SHIELD}([0-9a-f]+)x")
-
-_RESULT_OPEN, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
 _FIXED_OPTIONS = ("tools", "tokenize", "return_tensors", "return_dict", "padding", "truncation", "max_length")
+_ENDING_OPTIONS = ("add_generation_prompt", "continue_final_message")
 
-_TOOLS_PROMPT = """You are a function calling assistant. You may call these tools:
-<tools>
-{tools}
-</tools>
-
-To call a tool, write its name and arguments like this:
-{example}"""
+_traits: Recent[tuple[str, str, bool], Traits] = Recent(capacity=1 << 22)  # characters of their keys
 
 
 def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, **options: Any) -> str:
@@ -43,25 +31,16 @@ def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, 
 
     `options` go to the template, `add_generation_prompt` among them.
     """
-    template, vocabulary = codec.template, codec.vocabulary
-    if not (options.get("chat_template") or template.source):
-        raise TokenizerError(
-            f"{template.owner} has no chat template. Use an instruction-tuned model's tokenizer, compile "
-            "with Vocabulary.from_tokenizer(tokenizer, chat_template=...), or write the prompt yourself: the "
-            "processor needs no template."
-        )
-    if fixed := [option for option in _FIXED_OPTIONS if option in options]:
-        raise MaskdecodeError(f"A prompt is a list of ids with all of the guide's tools: drop {fixed[0]}=.")
-    options = {
-        key: value if key == "chat_template" else _shield(value, vocabulary) for key, value in options.items()
-    }
-    history = [_shield_message(message, codec) for message in _read_messages(messages)]
-    definitions = _shield(
-        [_definition(tool) for tool in (codec.program.tools if tools is None else tools)], vocabulary
+    definitions = shielded(
+        list(map(_definition, codec.program.tools if tools is None else tools)), codec.vocabulary
     )
-    if _writes_tools(template, options):
-        return _apply_template(template, history, definitions, options)
-    return _apply_template(template, _with_tools_as_text(history, definitions, codec.wire), [], options)
+    traits, options = traits_of(codec, bool(definitions), options), _read_options(codec, options)
+    history = [_shielded_message(message, codec, traits) for message in read_messages(messages)]
+    history = fitted(history, definitions, traits, codec.wire)
+    listed = definitions if traits.lists_tools else []
+    text = _apply_template(codec.template, options, history, listed)
+    _require_all_written(_closed_render(codec.template, options), history, bool(listed), codec.template.owner)
+    return with_arguments_unwrapped(text)
 
 
 def encode_rendered(codec: Codec, text: str, *, first: bool = True) -> list[int]:
@@ -72,33 +51,51 @@ def encode_rendered(codec: Codec, text: str, *, first: bool = True) -> list[int]
     return vocabulary.encode_template(pieces, first=first)
 
 
-def unshield(text: str) -> str:
-    """Rendered text as the model reads it."""
-    return _PLACEHOLDER.sub(lambda hidden: bytes.fromhex(hidden[1]).decode(), text)
-
-
-def _shield(value: Any, vocabulary: Vocabulary, keep: Collection[str] = ()) -> Any:
-    """A copy of JSON-like data in which no string spells a markup token, but for those in `keep`."""
-    if isinstance(value, str):
-        return vocabulary.markup_pattern.sub(
-            lambda found: found[0] if found[0] in keep else f"{_SHIELD}{found[0].encode().hex()}x", value
-        )
-    if isinstance(value, Mapping):
-        return {_shield(key, vocabulary): _shield(item, vocabulary) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_shield(item, vocabulary) for item in value]
-    return value
-
-
-def _shield_message(message: Message, codec: Codec) -> Message:
-    vocabulary, content = codec.vocabulary, message["content"]
-    if message["role"] == "tool" and _RESULT_CLOSE not in vocabulary.markup:
-        # Where the wrapper is plain text too, no choice of tokens tells the two apart. JSON's escape does.
-        content = content.replace(_RESULT_CLOSE, _RESULT_CLOSE.replace("/", "\\/"))
-    own_tags = (*codec.wire.tags, THINK_OPEN, THINK_CLOSE) if message["role"] == "assistant" else ()
-    return _shield(message | {"content": ""}, vocabulary) | {
-        "content": _shield(content, vocabulary, own_tags)
+def traits_of(codec: Codec, has_tools: bool, options: Mapping[str, Any]) -> Traits:
+    """Some tokenizers keep a second template for chats with tools, and options may switch to another."""
+    options = {
+        key: value for key, value in _read_options(codec, options).items() if key not in _ENDING_OPTIONS
     }
+    key = codec.template.source, repr(options), has_tools
+    if (traits := _traits.get(key)) is None:
+        traits = probe(_closed_render(codec.template, options), has_tools)
+        _traits.put(key, traits, len(key[0]) + len(key[1]))
+    return traits
+
+
+def _read_options(codec: Codec, options: Mapping[str, Any]) -> dict[str, Any]:
+    if not (options.get("chat_template") or codec.template.source):
+        raise TokenizerError(
+            f"{codec.template.owner} has no chat template. Use an instruction-tuned model's tokenizer, "
+            "compile with Vocabulary.from_tokenizer(tokenizer, chat_template=...), or write the prompt "
+            "yourself: the processor needs no template."
+        )
+    if fixed := [option for option in _FIXED_OPTIONS if option in options]:
+        raise MaskdecodeError(f"A prompt is a list of ids with all of the guide's tools: drop {fixed[0]}=.")
+    markup = ("chat_template", "bos_token", "eos_token")
+    return {
+        key: value if key in markup else shielded(value, codec.vocabulary) for key, value in options.items()
+    }
+
+
+def _shielded_message(message: Message, codec: Codec, traits: Traits) -> Message:
+    vocabulary, role, content = codec.vocabulary, message["role"], message["content"]
+    if role == "tool":
+        # Where the wrapper is plain text too, no choice of tokens tells the two apart. JSON's escape does.
+        for closer in {RESULT_CLOSE, traits.result_close} - vocabulary.markup.keys():
+            content = content.replace(closer, closer.replace("/", "\\/"))
+    if "tool_calls" in message:
+        message = message | {"tool_calls": list(map(_with_arguments_as_dict, message["tool_calls"]))}
+    own_tags = codec.tags if role == "assistant" else ()
+    return shielded(message | {"content": ""}, vocabulary) | {
+        "content": shielded(content, vocabulary, own_tags)
+    }
+
+
+def _with_arguments_as_dict(call: Message) -> Message:
+    if isinstance(arguments := call["function"]["arguments"], str):
+        return call | {"function": call["function"] | {"arguments": wrapped_arguments(arguments)}}
+    return call
 
 
 def _definition(tool: Tool) -> dict[str, Any]:
@@ -106,142 +103,33 @@ def _definition(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+def _closed_render(template: ChatTemplate, options: Mapping[str, Any]) -> Render:
+    return partial(_apply_template, template, {**options, **dict.fromkeys(_ENDING_OPTIONS, False)})
+
+
 def _apply_template(
-    template: ChatTemplate, messages: list[Message], tools: list[Any], options: dict[str, Any]
+    template: ChatTemplate, options: dict[str, Any], messages: list[Message], tools: list[Any]
 ) -> str:
     from jinja2 import TemplateError
 
     try:
         return template.render(messages, tools or None, **options)
-    except (TemplateError, TypeError, ValueError) as error:
+    except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise MaskdecodeError(
             f"The chat template of {template.owner} failed: {unshield(str(error))}. "
             "Change the messages or options to suit it."
         ) from error
 
 
-def _writes_tools(template: ChatTemplate, options: dict[str, Any]) -> bool:
-    probe = _definition(Tool(_SHIELD, "?", {"type": "object", "properties": {}}))
-    options = options | {"continue_final_message": False}
-    return _SHIELD in _apply_template(template, [{"role": "user", "content": "?"}], [probe], options)
-
-
-# Messages, in the shape that chat templates expect
-
-
-def _read_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, Sequence) or isinstance(messages, str | bytes) or not messages:
-        raise MaskdecodeError(
-            f'messages is {messages!r:.60}. Pass a list such as [{{"role": "user", "content": "..."}}].'
-        )
-    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _read_message(given: Any, where: str) -> Message:
-    given = _unwrapped(given)
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        raise MaskdecodeError(f'{where} is {given!r:.60}. A message is a dict with "role" and "content".')
-    if "content" not in given and given["role"] != "assistant":
-        raise MaskdecodeError(f'{where} has no "content", only {list(given)!r:.60}. Put its text there.')
-    message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
-    message["content"] = _read_content(given.get("content"), where)
-    if message["role"] == "developer":  # OpenAI's newer word, which templates drop without a sign
-        message["role"] = "system"
-    if calls := given.get("tool_calls"):
-        if not isinstance(calls, list | tuple):
-            raise MaskdecodeError(f'The "tool_calls" of {where} are {calls!r:.60}. Pass a list of calls.')
-        message["tool_calls"] = [_read_call(_unwrapped(call), where) for call in calls]
-    return message
-
-
-def _read_content(content: Any, where: str) -> str:
-    match content:
-        case None:
-            return ""
-        case str():
-            return content
-        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
-        case [*parts]:
-            return "\n".join(_read_content(_unwrapped(part), where) for part in parts)
-    raise MaskdecodeError(
-        f"The content of {where} holds {content!r:.60}. Pass a string or text parts: serialise a tool's "
-        'result first, and put calls under "tool_calls".'
-    )
-
-
-def _read_call(call: Any, where: str) -> dict[str, Any]:
-    match call:
-        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
-            arguments = function.get("arguments") or {}
-        case _:
-            raise MaskdecodeError(f'A call in {where} has no name. Write {{"function": {{"name": ...}}}}.')
-    try:
-        if isinstance(arguments, str):  # OpenAI's shape, which most templates would quote a second time
-            arguments = json.loads(arguments)
-        elif isinstance(arguments, Mapping):
-            json.dumps(dict(arguments))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise MaskdecodeError(
-            f"The arguments of {name!r} in {where} are not JSON ({error}). Pass a JSON object or a dict."
-        ) from None
-    if not isinstance(arguments, Mapping):
-        raise MaskdecodeError(f"The arguments of {name!r} in {where} are {arguments!r:.60}. Pass an object.")
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _unwrapped(value: Any) -> Any:
-    return value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else value
-
-
-# For a template that knows nothing of tools, calls or results
-
-
-def _with_tools_as_text(messages: list[Message], tools: list[Any], wire: Format) -> list[Message]:
-    written: list[Message] = []
-    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (f"{_RESULT_OPEN}\n{message['content']}\n{_RESULT_CLOSE}" for message in group)
-            written.append({"role": "user", "content": "\n".join(results)})
-        else:
-            written += (_with_calls_as_text(message, wire) for message in group)
-    if not tools:
-        return written
-    example = {"function": {"name": "tool_name", "arguments": {"argument_name": "value"}}}
-    system = _TOOLS_PROMPT.format(tools="\n".join(map(_to_json, tools)), example=_calls_text([example], wire))
-    if written[0]["role"] == "system":
-        system = f"{written.pop(0)['content']}\n\n{system}"
-    return [{"role": "system", "content": system}, *written]
-
-
-def _with_calls_as_text(message: Message, wire: Format) -> Message:
-    if "tool_calls" not in message:
-        return message
-    parts = (message["content"], _calls_text(message["tool_calls"], wire))
-    return {"role": message["role"], "content": "\n".join(filter(None, parts))}
-
-
-def _calls_text(calls: list[dict[str, Any]], wire: Format) -> str:
-    texts = []
-    for call in calls:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        width = wire.tail.count(ID_CHARACTER)
-        identity = re.sub("[^A-Za-z0-9]", "", str(call.get("id", ""))).rjust(width, "0")[-width:]
-        tail = wire.tail.replace(ID_CHARACTER * width, identity) if width else wire.tail
-        head = wire.head + written_name(name, wire.middle) + wire.middle
-        texts.append(head + _arguments_text(arguments, wire) + tail)
-    start = wire.opening + wire.lead
-    return start + (wire.separator or "\n" + start).join(texts) + wire.closing
-
-
-def _arguments_text(arguments: Mapping[str, Any], wire: Format) -> str:
-    if (xml := wire.xml) is None:
-        return _to_json(arguments)
-    values = {key: value if isinstance(value, str) else _to_json(value) for key, value in arguments.items()}
-    members = (f"{xml.key_open}{key}{xml.key_close}{value}{xml.value_close}" for key, value in values.items())
-    return "".join(members) + xml.end
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _require_all_written(render: Render, messages: list[Message], has_tools: bool, owner: str) -> None:
+    """Renders the history again with a number for each text, since templates trim and escape texts."""
+    marked = [each | {"content": each["content"] and f"~{index}~"} for index, each in enumerate(messages)]
+    written = {each["content"].strip("~") for each in marked}
+    with suppress(MaskdecodeError):  # a template that reads the texts cannot be checked so
+        written = set(render(marked, [PROBE_TOOL] if has_tools else []).split("~"))
+    for index, message in enumerate(messages):
+        if message["content"] and str(index) not in written:
+            raise MaskdecodeError(
+                f"The chat template of {owner} leaves out the message {unshield(message['content'])!r:.60}, "
+                f"whose role is {message['role']!r}. Give it a role and a place that the template knows."
+            )

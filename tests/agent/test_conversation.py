@@ -104,16 +104,20 @@ def test_the_context_is_what_the_template_would_write(request, fixture):
 
 
 def test_the_order_of_tools_and_keys_does_not_reach_the_prompt(tiny_tokenizer, scripted):
-    def backwards(value):
-        return {key: backwards(value[key]) for key in reversed(value)} if isinstance(value, dict) else value
+    def backwards(value, order=reversed):
+        if not isinstance(value, dict):
+            return value
+        return {key: backwards(value[key], iter if key == "properties" else reversed) for key in order(value)}
 
-    tools = [*SWITCHES, tool("mix", a={"type": "integer", "minimum": 0}, b={"type": "string"})]
+    tools = [*SWITCHES, tool("mix", why={"type": "integer", "minimum": 0}, answer={"type": "string"})]
     contexts = []
     for catalog in (tools, [backwards(each) for each in reversed(tools)]):
         conversation = scripted("Hi.", guide=md.compile(catalog, tiny_tokenizer))
         conversation.user("Go.")
         contexts.append(conversation.ids)
     assert contexts[0] == contexts[1]
+    text = tiny_tokenizer.decode(contexts[0])
+    assert text.index('"why": {') < text.index('"answer": {')  # but for properties: a model follows theirs
 
 
 @pytest.mark.parametrize("fixture", ["smol", "qwen"])
