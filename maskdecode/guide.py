@@ -13,6 +13,7 @@ from maskdecode.formats import format_named
 from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.devices import new_batch
 from maskdecode.runtime.engine import Engine
+from maskdecode.runtime.explanation import Explanation, explain
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.prefills import prefill_ids
 from maskdecode.spec.checks import require_option
@@ -174,8 +175,15 @@ class Guide:
         """
         if choice is None:
             return Stream(self._codec, after=after)
-        choice = as_choice(choice)
-        return Stream(self._codec.under(self.engine.program_for(choice)), after=after, choice=choice)
+        return self.engine.stream(as_choice(choice), after)
+
+    def explain(self, ids_or_text: Any, choice: Any = None) -> Explanation | None:
+        """None if the mask passes this whole turn. Otherwise where it stops, why, and what may come there.
+
+        >>> guide.explain('<tool_call>{"name": "get_tide", "arguments": {}}</tool_call>').rule
+        'catalog'
+        """
+        return explain(self.engine, ids_or_text, as_choice(choice))
 
     def matcher(self, choice: Any = None, *, after: Any = None) -> Matcher:
         """One sequence at the start of an assistant turn, or behind what the prompt `after` holds of one.

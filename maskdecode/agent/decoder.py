@@ -111,7 +111,7 @@ class Decoder:
         room = min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
         constraint = Constraint(guide, choice, prompt, max_new_tokens if finish else None)
         sampler = self._sampling.turn(prompt, room, constraint.mask, sampling, seed)
-        parser = guide.stream(after=prompt)
+        parser = guide.stream(after=prompt, choice=constraint.matcher.position.choice)
         before = self.stats
 
         output: list[int] = []

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from maskdecode.cli.check import check
-from maskdecode.cli.run import run
+from maskdecode.cli.run import DEFAULT_PROMPT, run
 from maskdecode.cli.terminal import note
 from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import FORMATS
@@ -49,10 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     runner = commands.add_parser("run", help=summary, description=summary.capitalize() + ".")
     runner.set_defaults(command=run)
     add = runner.add_argument
-    add("prompt", metavar="PROMPT", help="the user's message")
+    add("prompt", nargs="?", metavar="PROMPT", help=f"the user's message; default: {DEFAULT_PROMPT!r}")
     add("--model", required=True, help="a model's name on the Hugging Face Hub, or its folder")
-    add("--tools", required=True, action="append", metavar="FILE", help=f"{_TOOLS_HELP}; repeatable")
-    add("--mode", choices=MODES, help="default: specified if --allow is given, else auto")
+    add("--tools", action="append", default=[], metavar="FILE", help=f"{_TOOLS_HELP}; repeatable")
+    add("--answer", metavar="FILE", help="a JSON Schema: a reply that calls no tool is one value of it")
+    add("--mode", choices=MODES, help="default: specified with --allow and no --answer, else auto")
     add("--allow", action="append", default=[], metavar="PATTERN", help="a name, or one with *; repeatable")
     add("--exclude", action="append", default=[], metavar="PATTERN", help="never call these; repeatable")
     add("--max-calls", type=_at_least(1, int), metavar="N", help="at most this many calls")

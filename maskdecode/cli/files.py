@@ -1,11 +1,12 @@
-"""Reading catalogs from files."""
+"""Reading catalogs and schemas from files."""
 
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from maskdecode.errors import LimitError, ToolError
+from maskdecode.errors import LimitError, MaskdecodeError, ToolError
+from maskdecode.spec.per_turn import Answer
 from maskdecode.spec.tools import Tool, read_tools
 
 
@@ -15,7 +16,7 @@ def load_tools(paths: list[str]) -> tuple[Tool, ...]:
     tools: list[Tool] = []
     for path in paths:
         try:
-            found = read_tools(_listing(_read_json(path)))
+            found = read_tools(_listing(_read_json(path, "a JSON list of tools")))
         except ToolError as error:
             raise type(error)(f"{path}: {error}") from None
         for tool in found:
@@ -26,16 +27,27 @@ def load_tools(paths: list[str]) -> tuple[Tool, ...]:
     return read_tools(tools)
 
 
-def _read_json(path: str) -> Any:
+def load_answer(path: str) -> Answer:
+    """The JSON Schema in a file. Each error names the file."""
+    try:
+        schema = _read_json(path, "a JSON Schema")
+        if not isinstance(schema, dict | bool):
+            raise ToolError(f"the file holds {schema!r:.60}. It should hold a JSON Schema.")
+        return Answer.of(schema)
+    except MaskdecodeError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def _read_json(path: str, expected: str) -> Any:
     try:
         content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
         return json.loads(content, object_pairs_hook=_without_repeats)
     except OSError as error:
-        raise ToolError(f"{error.strerror}. Give the path of a JSON file of tools.") from None
+        raise ToolError(f"{error.strerror}. Give the path of a file that holds {expected}.") from None
     except UnicodeDecodeError as error:
         raise ToolError(f"byte {error.start} is not {error.encoding}. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
-        raise ToolError(_explain(error)) from None
+        raise ToolError(_explain(error, expected)) from None
     except RecursionError:
         raise LimitError("the JSON is nested too deeply to read. Write deep schemas with $ref.") from None
     except ToolError:
@@ -44,12 +56,12 @@ def _read_json(path: str) -> Any:
         raise LimitError("a number has too many digits to read. Shorten it.") from None
 
 
-def _explain(error: json.JSONDecodeError) -> str:
+def _explain(error: json.JSONDecodeError, expected: str) -> str:
     if not error.doc.strip():
-        return "the file is empty. It should hold a JSON list of tools."
+        return f"the file is empty. It should hold {expected}."
     where = f"line {error.lineno}, column {error.colno}"
     if error.msg == "Extra data":
-        return f"more follows the first JSON value, at {where}. Put all the tools in one list."
+        return f"more follows the first JSON value, at {where}. The file should hold only {expected}."
     return (
         f"not valid JSON at {where} ({error.msg}), near {error.doc[error.pos : error.pos + 20]!r}. "
         "Write plain JSON: double quotes, no comments and no trailing commas."

@@ -6,20 +6,24 @@ import sys
 from typing import Any
 
 import maskdecode
-from maskdecode.cli.files import load_tools
+from maskdecode.cli.files import load_answer, load_tools
 from maskdecode.cli.terminal import note, paint, progress, safe
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
-from maskdecode.spec.reply import Reply
+from maskdecode.spec.reply import Reply, Steered
 from maskdecode.text.prompting import template_format
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import read_vocabulary
+
+DEFAULT_PROMPT = "Give one short example."
 
 LEAST_TEMPERATURE = 1e-6
 """Below this, sampling is greedy in effect, and dividing the logits may overflow."""
 
 
 def run(options: argparse.Namespace) -> int:
+    if not options.tools and options.answer is None:
+        raise MaskdecodeError("There is nothing to mask. Give --tools FILE, --answer FILE, or both.")
     tools, choice = load_tools(options.tools), _choice(options)
     select(choice, {tool.name: index for index, tool in enumerate(tools)})  # before any download
 
@@ -49,9 +53,10 @@ def run(options: argparse.Namespace) -> int:
             undeclared_keys=options.undeclared_keys,
             strict=options.strict,
         )
-        processor = guide.processor(choice)
+        processor = guide.processor(choice, watch=True)
         messages = [{"role": "system", "content": options.system}] if options.system else []
-        ids = guide.prompt([*messages, {"role": "user", "content": options.prompt}], choice)
+        prompt = DEFAULT_PROMPT if options.prompt is None else options.prompt
+        ids = guide.prompt([*messages, {"role": "user", "content": prompt}], choice)
         processor(torch.tensor([ids], device=device), torch.zeros(1, guide.vocab_size, device=device))
         processor.reset()
 
@@ -73,18 +78,23 @@ def run(options: argparse.Namespace) -> int:
         num_beams=1,
         **settings,
     )
-    return _show(guide.parse(output[0]))
+    return _show(processor.replies(output)[0], choice)
 
 
 def _choice(options: argparse.Namespace) -> Choice:
-    mode: Mode = options.mode or ("specified" if options.allow else "auto")
+    answer = None if options.answer is None else load_answer(options.answer)
+    mode: Mode = options.mode or ("specified" if options.allow and not answer else "auto")
+    if answer and mode in ("required", "specified"):
+        raise ChoiceError(f"--mode {mode} demands a call. Drop --answer, or use --mode auto.")
     if mode == "specified" and not options.allow:
         raise ChoiceError("--mode specified needs --allow PATTERN. To allow any tool, use --mode required.")
     if mode == "none" and options.allow:
         raise ChoiceError("--mode none calls no tool. Drop --allow, or use --mode auto.")
     if mode == "required" and options.allow:
         mode = "specified"
-    return Choice(mode, options.allow, options.exclude, options.max_calls, options.max_thinking)
+    # With no task of the user's, nothing tells the model when it has made enough calls.
+    max_calls = options.max_calls or (1 if options.prompt is None else None)
+    return Choice(mode, options.allow, options.exclude, max_calls, options.max_thinking, answer=answer)
 
 
 def _device(name: str) -> Any:
@@ -123,18 +133,29 @@ def _room(config: Any, prompt_length: int, wanted: int) -> int:
     return min(wanted, window - prompt_length)
 
 
-def _show(reply: Reply) -> int:
-    """Text, then one line of JSON for each call. Thinking and problems go to stderr."""
+def _show(reply: Reply, choice: Choice) -> int:
+    """Text or the answer, then one line of JSON for each call. Thinking and problems go to stderr."""
     if reply.thinking:
         print(paint(safe(reply.thinking), "dim", sys.stderr), file=sys.stderr)
-    if reply.text:
+    if choice.answer and not reply.calls and not reply.errors:
+        _print_json(reply.value)
+    elif reply.text:
         print(safe(reply.text), flush=True)
     for call in reply.calls:
-        print(
-            safe(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)), flush=True
-        )
-        for error in call.errors:
-            note(f"this call of {call.name} is invalid: {error}")
+        _print_json({"name": call.name, "arguments": call.arguments})
+        _note_faults(f"this call of {call.name}", call.errors, call.steered)
+    _note_faults("the reply", [] if reply.truncated else reply.errors, reply.steered)
     if reply.truncated:
         note("the reply ran out of tokens. Raise --max-new-tokens, or set --max-calls or --max-thinking.")
-    return int(reply.truncated or any(call.errors for call in reply.calls))
+    return int(bool(reply.truncated or reply.errors or any(call.errors for call in reply.calls)))
+
+
+def _print_json(value: Any) -> None:
+    print(safe(json.dumps(value, ensure_ascii=False)), flush=True)
+
+
+def _note_faults(subject: str, errors: list[str], steered: list[Steered]) -> None:
+    for error in errors:
+        note(f"{subject} is invalid: {error}")
+    for entry in steered:
+        note(f"{subject} was steered: {entry}.")

@@ -17,7 +17,6 @@ from maskdecode.runtime.engine import HasEngine
 from maskdecode.runtime.steering import Review
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
-from maskdecode.text.streaming import Stream
 
 DRAFT_HISTORY = 64
 """How far a single row can step back at once. A longer draft is replayed from the prompt."""
@@ -108,7 +107,7 @@ class Processor(LogitsProcessor):
             raise MaskError(OTHER_SEQUENCES)
         glances = self._tree.glances(group, sequence) if self._tree else []
         review = Review(self._engine, choice, prompt, output.tolist(), glances)
-        stream = Stream(self._engine.codec, after=prompt)
+        stream = self._engine.stream(choice, after=prompt)
         stream.feed(review.legal_output)  # without the padding of a row that was stopped
         stream.finish()
         return review.annotate(stream.reply, self._tree.first_cut(group, sequence) if self._tree else None)

@@ -4,6 +4,7 @@ The machine tells which member of each open array or object a byte belongs to, w
 The parsed value then gives those members their names.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -57,6 +58,16 @@ class Course:
         """Those of one token. An end token spells nothing, and has the spot behind the text."""
         first, end = self.offsets[position : position + 2]
         return self.spots[first : max(end, first + 1)]
+
+    def answer_in(self, text: bytes) -> tuple[bool, Any]:
+        """Whether `text`, which begins like this turn, holds a whole answer, and that answer."""
+        first = next(
+            (offset for offset, spot in enumerate(self.spots) if spot.part == "arguments"), len(text)
+        )
+        try:
+            return True, json.JSONDecoder().raw_decode(text[first:].decode(errors="replace").lstrip())[0]
+        except (ValueError, RecursionError):
+            return False, None
 
     def _take(self, token: int) -> bool:
         if not (0 <= token < self._engine.vocab_size and self._by_token.accept(token)):

@@ -12,6 +12,7 @@ from maskdecode.compiler.tables import bit_set
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.recent import Recent
 from maskdecode.text.codec import Codec
+from maskdecode.text.streaming import Stream
 from maskdecode.tokens.lexicon import Reading, read_lexicon
 from maskdecode_kernels.jit import load_kernels
 from maskdecode_kernels.layout import Allowed, Frame, Phase, State, set_words
@@ -74,6 +75,10 @@ class Engine:
     def program_for(self, choice: Choice) -> Program:
         """The guide's program, with the values and the answer of `choice`."""
         return self.start(choice).program if choice.values or choice.answer else self.program
+
+    def stream(self, choice: Choice, after: Any = None) -> Stream:
+        """A parser that holds a turn to `choice`."""
+        return Stream(self.codec.under(self.program_for(choice)), after=after, choice=choice)
 
     def addresses(self, start: Start, state: array) -> tuple[int, int, int]:
         """The first arguments of a kernel that steps `state`, for a caller that holds the GIL."""

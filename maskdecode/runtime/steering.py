@@ -5,7 +5,6 @@ in spacing, in spelling or in the order of keys, nothing was lost. Otherwise the
 place to report.
 """
 
-import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -95,7 +94,7 @@ class Review:
         ]
         steered = _merged([bend for bend in bends if bend.clash.spot.part != "arguments"], None)
         if not self.course.names:
-            steered += _merged(in_values, self._answer())
+            steered += _merged(in_values, self.course.answer_in(bytes(self.course.text))[1])
         return replace(
             reply,
             calls=calls,
@@ -111,14 +110,6 @@ class Review:
             for call in {spot.call for spot in self.course.spots_of(position) if spot.part == "name"}:
                 shares.setdefault(call, []).append(glance.removed)
         return {call: _combined(removed) for call, removed in shares.items()}
-
-    def _answer(self) -> Any:
-        spots, text = self.course.spots, self.course.text
-        first = next((offset for offset, spot in enumerate(spots) if spot.part == "arguments"), len(text))
-        try:
-            return json.JSONDecoder().raw_decode(text[first:].decode(errors="replace").lstrip())[0]
-        except ValueError:  # there is none, or it is truncated
-            return None
 
     def _bends(self) -> tuple[list[_Bend], list[float]]:
         """The steps that were overruled, and for each step the share that would have opened a call."""

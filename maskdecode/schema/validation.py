@@ -6,7 +6,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import regress
 
@@ -32,6 +32,12 @@ _verdicts: ContextVar[dict[tuple[str, int], tuple[Any, str | None]]] = ContextVa
 """Within one check: by reference and id of the instance, that instance and its first error."""
 
 
+class Fault(NamedTuple):
+    path: str  # a JSON pointer
+    keyword: str
+    message: str
+
+
 class Validator:
     """Reads the schema exactly as the mask does, and has `jsonschema` apply it. Safe to share."""
 
@@ -43,19 +49,26 @@ class Validator:
 
     def errors(self, arguments: Any) -> list[str]:
         """What is wrong with `arguments`, each with its JSON pointer; nothing if they are valid."""
+        messages = (f"{path}: {message}" if path else message for path, _, message in self.faults(arguments))
+        return list(dict.fromkeys(messages))
+
+    def faults(self, arguments: Any) -> list[Fault]:
         token = _verdicts.set({})
         try:
             errors = list(islice(self._checker.iter_errors(arguments), _MAX_ERRORS))
         except re.error as error:  # jsonschema reads patterns as Python's under unevaluatedProperties
-            return [f"the arguments could not be checked against the pattern {error.pattern!r}"]
+            return [_unchecked(f" against the pattern {error.pattern!r}")]
         except BaseException as error:
             # A RecursionError within jsonschema's Rust maps comes out as a panic, whose class has no module.
             if isinstance(error, RecursionError | LimitError) or type(error).__name__ == "PanicException":
-                return ["the arguments could not be checked: they or the schema's references nest too deeply"]
+                return [_unchecked(": they or the schema's references nest too deeply")]
             raise
         finally:
             _verdicts.reset(token)
-        found = [(_pointer(error.absolute_path), error.message) for error in errors]
+        found = [
+            Fault(_pointer(error.absolute_path), error.validator or "schema", _shorten(error.message))
+            for error in errors
+        ]
         if self._root:
             explained = {
                 _pointer(error.absolute_path)
@@ -64,15 +77,19 @@ class Validator:
                 or "propertyNames" in error.schema_path
             }
             undeclared = _undeclared_keys(arguments, [self._root], "", MAX_DEPTH)
-            found += islice((entry for entry in undeclared if entry[0] not in explained), _MAX_ERRORS)
-        messages = (f"{path}: {_shorten(message)}" if path else _shorten(message) for path, message in found)
-        return list(dict.fromkeys(messages))
+            unexplained = islice((entry for entry in undeclared if entry[0] not in explained), _MAX_ERRORS)
+            found += [Fault(path, "additionalProperties", _shorten(message)) for path, message in unexplained]
+        return found
 
     @cached_property
     def _checker(self) -> Any:
         document = read_document("", *self._source)
         schema = _as_draft_2020([document.at(document.raw, ""), *document.beside])
         return _checker_class()({"type": "object"} | schema if document.is_arguments else schema)
+
+
+def _unchecked(cause: str) -> Fault:
+    return Fault("", "schema", f"the arguments could not be checked{cause}")
 
 
 def _pointer(steps: Any) -> str:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from agent_models import call_text, scripted_model
 from tiny import build_tiny_tokenizer
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from maskdecode.cli import main
 from maskdecode.cli.check import prefix_groups
@@ -54,6 +55,18 @@ def random_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def scripted(random_model, monkeypatch):
+    """From a turn to the folder of a model that wants to write it."""
+
+    def load(turn):
+        model = scripted_model(AutoTokenizer.from_pretrained(random_model), turn)
+        monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model)
+        return random_model
+
+    return load
+
+
 def test_check_lists_tools_groups_and_gaps(command, catalog):
     status, out, _ = command("check", catalog)
     tools, groups, gaps = out.split("\n\n")
@@ -93,7 +106,7 @@ def test_files_as_people_save_them(command, catalog, encoding, monkeypatch):
         (None, "No such file"),
         (b" \n", "is empty"),
         (b'[\n{"name": "a"},\n]', "not valid JSON at line"),
-        (b'{"name": "a"}\n{"name": "b"}', "in one list"),
+        (b'{"name": "a"}\n{"name": "b"}', "should hold only a JSON list"),
         ('[{"name": "café"}]'.encode("cp1252"), "Save the file as UTF-8"),
         (b'[{"name": "a", "name": "b"}]', "two different values"),
         (b'"tools"', "should hold a JSON list"),
@@ -127,6 +140,7 @@ def test_a_catalog_cannot_write_to_the_terminal(command, catalog):
         (["--mode", "specified"], "needs --allow"),
         (["--mode", "none", "--allow", "ping"], "Drop --allow"),
         (["--mode", "required", "--exclude", "*"], "leaves no tool"),
+        (["--answer", "absent.json"], "absent.json: No such file"),
         (["--device", "abacus"], "Cannot use --device abacus"),
         ([], "Cannot load the model"),
     ],
@@ -159,15 +173,36 @@ def test_run_makes_even_a_random_model_call_the_allowed_tool(command, catalog, r
     status, out, err = command("run", "--model", random_model, "--tools", catalog, *options, "Hi")
     assert (status, out) == (0, '{"name": "tag_clear", "arguments": {}}\n')
     assert "warning: " in err and "uniqueItems" in err
-    lines = err.strip().splitlines()
+    lines = [line for line in err.splitlines() if line.startswith("\x1b")]
     assert any(line.startswith("\x1b[2m'<tool_call>'") and line.endswith("in the prompt") for line in lines)
     assert lines[-1].startswith(("\x1b[31m'<|done|>'", "\x1b[31m'<|im_end|>'"))
     assert lines[-1].split()[2:4] == ["2", "blocked"]
 
 
+def test_run_needs_no_prompt_and_says_where_the_mask_steered(command, catalog, scripted):
+    tool = {"name": "refund", "parameters": {"properties": {"amount": {"type": "integer", "maximum": 100}}}}
+    catalog.write_text(json.dumps([tool]))
+    model = scripted("\n".join([call_text("refund", amount=250)] * 2))
+    status, out, err = command("run", "--model", model, "--tools", catalog, "--max-new-tokens", 99)
+    assert (status, json.loads(out)["name"]) == (0, "refund")
+    assert "this call of refund was steered: the model wanted '250' at /amount" in err
+
+
+def test_run_prints_an_answer_or_a_call(command, catalog, scripted, tmp_path):
+    schema = tmp_path / "answer.json"
+    schema.write_text(json.dumps({"type": "array", "items": {"type": "string"}}), "utf-8-sig")
+    options = ["run", "--answer", schema, "--max-thinking", 0, "Hi", "--model"]
+    assert command(*options, scripted('["a","b"]'))[:2] == (0, '["a", "b"]\n')
+    beside = [scripted(call_text("ping")), "--tools", catalog, "--allow", "ping"]
+    assert command(*options, *beside)[:2] == (0, '{"name": "ping", "arguments": {}}\n')
+    assert "Drop --answer" in command(*options, *beside, "--mode", "required")[2]
+    assert "should hold a JSON Schema" in command(*options, *beside, "--answer", catalog)[2]
+    assert "Give --tools FILE" in command("run", "--model", tmp_path)[2]
+
+
 def test_run_reports_running_out_of_tokens_and_of_context(command, catalog, random_model):
     options = ["run", "--model", random_model, "--tools", catalog, "--mode", "required", "--temperature", 1]
-    status, out, err = command(*options, "--max-new-tokens", 3, "Hi")
+    status, out, err = command(*options, "--max-new-tokens", 3, "--max-thinking", 0, "Hi")
     assert (status, out) == (1, "")
     assert "ran out of tokens" in err
     status, _, err = command(*options, "x" * 1000)
