@@ -3,15 +3,16 @@
 Needs the official SDK (pip install mcp). Usage: python examples/mcp_agent.py [MODEL]
 """
 
+import asyncio
 import sys
 from functools import partial
 from pathlib import Path
 
-from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import maskdecode as md
+from maskdecode.agent import mcp_tools
 
 TASK = "Count the milk in stock, then order 6 milk."
 SERVER = StdioServerParameters(command=sys.executable, args=[str(Path(__file__).with_name("mcp_server.py"))])
@@ -30,33 +31,27 @@ POLICY = md.Policy(
 
 
 def show(call, result):
-    print(f"{call.name}({call.arguments}) -> {result!r}  [the mask removed {call.steering:.0%} at the name]")
+    text = result if isinstance(result, Exception) else result.content[0].text
+    print(f"{call.name}({call.arguments}) -> {text}  [steering {call.steering:.0%}]")
 
 
-def main(model, tokenizer):
-    # The SDK is async and the conversation is not, so the client lives on a portal's event loop.
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(Client(SERVER)) as client:
-
-        def call_tool(name, /, **arguments):
-            result = portal.call(client.call_tool, name, arguments)
-            text = "\n".join(block.text for block in result.content if block.type == "text")
-            if result.is_error:
-                raise RuntimeError(text)
-            return text
-
-        guide = md.compile(portal.call(client.list_tools), tokenizer)
-        handlers = {tool.name: partial(call_tool, tool.name) for tool in guide.tools}
+async def work(model, tokenizer):
+    async with Client(SERVER) as client:
         conversation = md.Conversation(
             model,
-            guide,
+            md.compile(await mcp_tools(client), tokenizer),
             policy=POLICY,
             on_text=partial(print, end="", flush=True),
             # A model this small would open its answer by imitating a tag. Forced tokens pass any ban.
             begin_suppress_tokens=[token for text, token in tokenizer.get_vocab().items() if text[0] in "<{"],
         )
-        print(TASK)
-        conversation.run(TASK, handlers, on_call=show, max_steps=6, max_new_tokens=64)
+        await conversation.arun(TASK, on_call=show, max_steps=6, max_new_tokens=64)
+    return conversation
 
+
+def main(model, tokenizer):
+    print(TASK)
+    conversation = asyncio.run(work(model, tokenizer))
     print(f"\n{conversation.stats}, hit rate {conversation.stats.hit_rate:.0%}")
     return conversation
 

@@ -12,7 +12,7 @@ import maskdecode as md
 from bench.agent import narrowing
 from bench.agent.bfcl import Question, example_of, has_right_calls
 from bench.agent.memo import MemoModel
-from maskdecode.agent.conversation import tool_note
+from maskdecode.agent.notices import tool_note
 
 MAX_NEW_TOKENS = 384
 MAX_PROSE_TOKENS = 16  # a reply that has opened no call by then is scored as having none

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from maskdecode.agent.hosted import first_difference, routing_key, with_breakpoints
+from maskdecode.agent.mcp import mcp_tools
 from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Event, Policy
 from maskdecode.agent.workspace import Plan, Workspace
@@ -19,6 +20,7 @@ __all__ = [
     "Variation",
     "Workspace",
     "first_difference",
+    "mcp_tools",
     "routing_key",
     "with_breakpoints",
 ]

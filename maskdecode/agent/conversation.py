@@ -1,43 +1,56 @@
 """A conversation that only ever appends, so that its KV cache is never lost."""
 
-import inspect
+import asyncio
+import os
+import threading
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
-from maskdecode.agent.observations import Variation, as_text
+from maskdecode.agent import notices, saved
+from maskdecode.agent.decoder import Decoder, Stats, Turn
+from maskdecode.agent.ledger import Ledger
+from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Chooser, Event, bind_policy
-from maskdecode.agent.transcript import Template, Transcript
-from maskdecode.agent.workspace import Plan, Workspace
-from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, ToolError
+from maskdecode.agent.runner import Handlers, Runner, awaited, perform
+from maskdecode.agent.scribe import Scribe
+from maskdecode.agent.worker import decode, off_loop
+from maskdecode.agent.workspace import Plan, Workspace, provided_handlers
+from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
+from maskdecode.guide import Guide
 from maskdecode.spec.checks import require_callback, whole_number
-from maskdecode.spec.choice import as_choice
+from maskdecode.spec.choice import Choice, as_choice
+from maskdecode.spec.choice import answer as answer_choice
 from maskdecode.spec.reply import Call, Reply
+from maskdecode.text.messages import read_messages
+from maskdecode.text.results import Message
 
-if TYPE_CHECKING:
-    from maskdecode.agent.decoder import Stats
-    from maskdecode.guide import Guide
+MAX_NEW_TOKENS = 256
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+"""Each step has a seed of its own, this far from the last. So the random state is the seed and the step."""
 
-Handlers = Mapping[str, Callable[..., Any]]
-
-_CUT_SHORT = "Not run: the call was closed early to fit the token limit. Call again with shorter arguments."
-_CUT_OFF = "Your last call was cut off by the token limit and did not run. Call again with shorter arguments."
-_NO_RESULT = "The run was stopped before this call had a result. It may or may not have taken effect."
+Change = Callable[[Ledger], Ledger]
 
 
 class Conversation:
     """Token ids that only grow, a model that sees each of them once, and a policy that sets each choice.
 
     A method that raises, or is interrupted, leaves the conversation as it was before that message or step.
-    `template_options` go to the chat template; `jump_forward`, `seed` and `sampling` go to the `Decoder`.
+    `template_options` go to the chat template; `jump_forward` and `sampling` go to the `Decoder`.
+    Conversations that are given one `Decoder` in place of the model share its caches and their budget.
     """
 
     def __init__(
         self,
         model: Any,
-        guide: "Guide",
+        guide: Guide,
         *,
         system: str | None = None,
+        messages: Sequence[Any] | None = None,
         policy: Chooser | None = None,
         workspace: Workspace | None = None,
         plan: Plan | None = None,
@@ -49,205 +62,304 @@ class Conversation:
         seed: int | None = None,
         **sampling: Any,
     ) -> None:
-        from maskdecode.agent.decoder import Decoder  # here, so that `import maskdecode` needs no torch
-
-        self._decoder = Decoder(model, guide, jump_forward=jump_forward, seed=seed, **sampling)
+        _require_guide(guide)
+        shared = isinstance(model, Decoder)
+        self._decoder: Decoder = (
+            model if shared else Decoder(model, guide, jump_forward=jump_forward, **sampling)
+        )
         if variation is not None and not isinstance(variation, Variation):
             raise MaskdecodeError(f"Pass variation=maskdecode.agent.Variation(seed), not {variation!r}.")
-        self._guide = guide
         self._choose = bind_policy(policy, guide)
-        self._provided = _provided_handlers(guide, Workspace, workspace) | _provided_handlers(
-            guide, Plan, plan
-        )
-        self._workspace, self._plan, self._variation = workspace, plan, variation
-        self._note_tools, self._on_text = note_tools, on_text
-        self._transcript = Transcript(Template(guide, system, template_options or {}))
-        self._events: list[Event] = []
-        self._unanswered: dict[str, tuple[int, Call]] = {}  # by id, with their places in the latest reply
-        self._steps = 0
-        self._noted: tuple[str, ...] | None = None  # the tools in the latest note
-        self._stopped_in_call = False
+        self._provided = provided_handlers({tool.name for tool in guide.tools}, workspace, plan)
+        self._plan, self._note_tools, self._on_text = plan, note_tools, on_text
+        self._sampling = sampling if shared else {}
+        self._seed = None if seed is None else whole_number("seed", seed, least=0)
+        system, history = _split_system(system, read_messages(messages) if messages else [])
+        self._scribe = Scribe(self._decoder, system, template_options or {}, workspace, variation)
+        self._ledger = self._scribe.begin(guide, history)
+        self._lock = threading.Lock()
+        given = {"system": system, "seed": self._seed, "template_options": template_options}
+        given |= {"policy": policy, "workspace": workspace, "plan": plan}
+        self._saved_options = {name: value for name, value in given.items() if value is not None}
+        self._saved_options |= {"note_tools": note_tools, "jump_forward": jump_forward, **sampling}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: Any, guide: Guide, **options: Any) -> Self:
+        """A saved conversation. `options` are the constructor's: those that are plain data were saved.
+
+        conversation = md.Conversation.load("chat.json", model, guide, policy=policy)
+        """
+        document = saved.read(path)
+        guide = saved.matching_guide(path, document, _require_guide(guide))
+        conversation = cls(model, guide, **saved.read_options(document, options))
+        conversation._ledger = saved.read_ledger(document, conversation._ledger)
+        return conversation
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that `load` needs to one JSON file, atomically. Calls may be open.
+
+        conversation.run(task, on_call=lambda call, result: conversation.save("chat.json"))
+        """
+        saved.write(path, self._ledger, self._saved_options, self._scribe.variation)
+
+    @property
+    def guide(self) -> Guide:
+        """The guide that it was made with, and the tools added since."""
+        return self._ledger.guide
 
     @property
     def ids(self) -> list[int]:
         """The context so far. What it held at any earlier time is a prefix of it."""
-        return list(self._transcript.ids)
+        return list(self._ledger.transcript.ids)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The history in OpenAI's shape, as the model read it."""
+        system = [] if self._scribe.system is None else [{"role": "system", "content": self._scribe.system}]
+        return deepcopy([*system, *self._ledger.messages])
 
     @property
     def events(self) -> tuple[Event, ...]:
         """What the policy is given."""
-        return tuple(self._events)
+        return self._ledger.events
 
     @property
-    def stats(self) -> "Stats":
+    def open_calls(self) -> list[Call]:
+        """The calls of the latest reply that wait for `observe`."""
+        return deepcopy(list(self._ledger.open_calls))
+
+    @property
+    def stats(self) -> Stats:
         return self._decoder.stats
 
     def user(self, text: str) -> None:
-        if not isinstance(text, str):
-            raise MaskdecodeError(f"A user's message is a str, not a {type(text).__name__}.")
-        self._commit(self._transcript.add({"role": "user", "content": as_text(text)}))
-        self._events.append(Event("user"))
-        self._unanswered = {}
+        """Append a user's message."""
+        self._change(partial(self._scribe.user, text))
+
+    def add_tools(self, tools: Any) -> None:
+        """Extend the guide, and announce the tools at the end of the context, behind any open calls' results.
+
+        conversation.add_tools([get_date])
+        """
+        self._change(partial(self._scribe.tools, tools))
 
     def step(
         self,
         choice: Any = None,
         *,
-        max_new_tokens: int = 256,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         finish: bool = False,
         on_text: Callable[[str], object] | None = None,
         **sampling: Any,
     ) -> Reply:
-        """Let the model take one turn, under `choice` or else the policy's."""
-        if not self._events:
-            raise MaskdecodeError("There is nothing to answer yet. Call user(text) first.")
-        choice = self._choose(self.events) if choice is None else as_choice(choice)
-        allowed = tuple(sorted(self._guide.allowed(choice)))
-        transcript = self._transcript
-        if reminder := self._reminder(allowed):
-            transcript = transcript.add({"role": "user", "content": reminder})
-        transcript = transcript.open_turn()
-        turn = self._decoder.generate(
-            transcript.ids,
-            choice,
-            max_new_tokens=max_new_tokens,
-            finish=finish,
-            on_text=on_text or self._on_text,
-            **sampling,
-        )
-        self._transcript = transcript.close_turn(turn.ids)
-        self._steps += 1
-        self._noted, self._stopped_in_call = allowed, turn.stopped_in_call
-        self._unanswered = {call.id: (rank, call) for rank, call in enumerate(turn.reply.calls)}
-        self._events += [Event("call", call.name) for call in turn.reply.calls]
-        said_nothing = turn.reply.truncated and not turn.reply.text  # as when the tokens run out in thinking
-        if not (turn.reply.calls or turn.stopped_in_call or said_nothing):
-            self._events.append(Event("text"))
-        return turn.reply
+        """Let the model take one turn, under `choice` or else the policy's.
+
+        (call,) = conversation.step(md.required(max_calls=1)).calls
+        """
+        require_callback("on_text", on_text := on_text or self._on_text)
+        before, choice = self._ledger, self._choice(choice)
+        with closing(
+            self._turn(before, choice, max_new_tokens=max_new_tokens, finish=finish, **sampling)
+        ) as turn:
+            while isinstance(piece := next(turn), str):
+                if piece and on_text:
+                    on_text(piece)
+        return self._end_turn(before, *piece)
 
     def observe(self, call: Call, result: Any, *, failed: bool = False) -> None:
-        """Append the result of a call in the last reply. An exception as the result means that it failed."""
+        """Append the result of an open call. An exception, or an MCP result with `isError`, is a failure.
+
+        conversation.observe(call, {"temperature": 21})
+        """
         if not isinstance(call, Call):
             raise MaskdecodeError(f"observe takes one of reply.calls first, not a {type(call).__name__}.")
-        if call.id not in self._unanswered:
-            raise MaskdecodeError(
-                f"This call of {call.name!r} is not waiting for a result. Observe each call of the latest "
-                "reply once, before the next step or user message."
-            )
-        text = as_text(result)
-        if self._workspace:
-            text = self._workspace.shorten(text)
-        if self._variation:
-            text = self._variation.lay_out(call.name, text)
-        message = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
-        # Templates put the results of parallel calls in one turn, so those are written out together.
-        transcript = self._transcript.hold(self._unanswered[call.id][0], message)
-        self._commit(transcript if len(self._unanswered) > 1 else transcript.add())
-        del self._unanswered[call.id]
-        failed = failed or isinstance(result, BaseException)
-        self._events.append(Event("failure" if failed else "success", call.name))
+        self._change(partial(self._scribe.result, call, result, failed=failed))
 
     def run(
         self,
         task: str | None,
-        handlers: Handlers,
+        handlers: Handlers | None = None,
         *,
+        answer: Any = None,
+        approve: Callable[[Call], Any] | None = None,
         max_steps: int = 10,
         run_cut_short: bool = False,
         on_call: Callable[[Call, Any], object] | None = None,
         **step_options: Any,
     ) -> Reply:
-        """Step and run the calls until the model answers in text, and return that reply.
+        """Step and run the calls until the model answers, and return that reply.
 
-        `handlers[name](**arguments)` runs a call. Whatever goes wrong with one is shown to the model, and
+        A call goes to its tool's own function, or with `handlers` to `handlers[name](**arguments)`, unless
+        `approve(call)` returns a reason against it. Whatever goes wrong with one is shown to the model, and
         the run goes on. At `max_steps` it warns and returns the last reply; `task=None` continues from there.
+
+            report = conversation.run("Count the milk.", answer=Report).value
         """
-        whole_number("max_steps", max_steps)
-        require_callback("on_call", on_call)
-        handlers = self._provided | _checked(handlers)
-        for _, call in list(self._unanswered.values()):  # running one again could repeat its effect
-            self.observe(call, InterruptedError(_NO_RESULT))
-        if task is not None:
-            self.user(task)
+        runner = Runner(handlers, self._provided, approve, run_cut_short)
+        typed, room = _run_options(answer, max_steps, on_call, step_options)
+        given = step_options.pop("choice", None)
+        self._change(partial(self._scribe.task, task, notices.answer_schema(typed)))
         for _ in range(max_steps):
-            reply = self.step(**step_options)
+            reply = self.step(self._run_choice(given, typed), **step_options)
+            if not reply.calls and not self._ledger.notices:
+                return reply
             for call in reply.calls:
-                result = _execute(call, handlers, run_cut_short)
-                self.observe(call, result)
+                result = runner.result(call, self.guide)
+                self._change(partial(self._scribe.result, call, result, reply_room=room))
                 if on_call:
                     on_call(call, result)
-            if not reply.calls and not self._stopped_in_call:
-                return reply
-        warnings.warn(
-            f"The run stopped at max_steps={max_steps} with no answer in text. Raise max_steps, or continue "
-            "with run(None, handlers).",
-            MaskdecodeWarning,
-            stacklevel=2,
-        )
+        _warn_of_limit(max_steps)
         return reply
 
-    def _commit(self, transcript: Transcript) -> None:
-        self._decoder.require_room(len(transcript.open_turn().ids))
-        self._transcript = transcript
+    async def arun(
+        self,
+        task: str | None,
+        handlers: Handlers | None = None,
+        *,
+        answer: Any = None,
+        approve: Callable[[Call], Any] | None = None,
+        max_steps: int = 10,
+        run_cut_short: bool = False,
+        on_call: Callable[[Call, Any], object] | None = None,
+        **step_options: Any,
+    ) -> Reply:
+        """`run` for asyncio. Handlers and callbacks may be async, and a turn's calls run together.
 
-    def _reminder(self, allowed: tuple[str, ...]) -> str:
+        Cancelling drops the turn that is being written, and keeps the results that are in.
+
+            reply = await asyncio.wait_for(conversation.arun("Count the milk."), 60)
+        """
+        runner = Runner(handlers, self._provided, approve, run_cut_short)
+        typed, room = _run_options(answer, max_steps, on_call, step_options)
+        given = step_options.pop("choice", None)
+        step_options["max_new_tokens"] = room
+        await self._change_off_loop(partial(self._scribe.task, task, notices.answer_schema(typed)))
+        for _ in range(max_steps):
+            reply = await self._step_off_loop(self._run_choice(given, typed), **step_options)
+            if not reply.calls and not self._ledger.notices:
+                return reply
+            await self._run_together(reply.calls, runner, room, on_call)
+        _warn_of_limit(max_steps)
+        return reply
+
+    # A turn
+
+    def _choice(self, given: Any) -> Choice:
+        if not self.events:
+            raise MaskdecodeError("There is nothing to answer yet. Call user(text) first.")
+        return self._choose(self.events) if given is None else as_choice(given)
+
+    def _run_choice(self, given: Any, typed: Choice | None) -> Choice:
+        """A run's answer takes the place of any text."""
+        choice = self._choice(given)
+        return replace(choice, answer=typed.answer) if typed and choice.mode in ("auto", "none") else choice
+
+    def _turn(
+        self, ledger: Ledger, choice: Choice, **options: Any
+    ) -> Generator[str | tuple[Ledger, Reply], None, None]:
+        """At each token the new text, if any; and last the ledger behind the turn, with the reply."""
+        allowed = tuple(sorted(ledger.guide.allowed(choice)))
+        ledger = ledger.with_notices(*self._reminders(ledger, allowed)).with_notices_written()
+        transcript = ledger.transcript.open_turn()
+        seed = None if self._seed is None else self._seed + ledger.steps * _SEED_STRIDE
+        options = {**self._sampling, "seed": seed, **options, "guide": ledger.guide}
+        with closing(decode(self._decoder, transcript.ids, choice, **options)) as progress:
+            while not isinstance(turn := next(progress), Turn):
+                yield "".join(delta.get("content", "") for delta in turn)
+        reply = turn.reply
+        complaint = notices.complaint(reply, choice, stopped_in_call=turn.stopped_in_call)
+        said_nothing = reply.truncated and not reply.text  # as when the tokens run out in thinking
+        ledger = ledger.with_reply(
+            reply, transcript.close_turn(turn.ids), unfinished=bool(complaint or said_nothing)
+        )
+        yield replace(ledger.with_notices(complaint), noted_tools=allowed), reply
+
+    def _reminders(self, ledger: Ledger, allowed: tuple[str, ...]) -> Generator[str, None, None]:
         """What goes at the very end of the context, where the model attends most."""
-        notes = [_CUT_OFF] if self._stopped_in_call else []
-        if self._plan and self._steps and self._steps % self._plan.every == 0:
-            notes.append(self._plan.recite())
-        everything = tuple(sorted(tool.name for tool in self._guide.tools))
-        if self._note_tools and allowed != (everything if self._noted is None else self._noted):
-            notes.append(tool_note(allowed, len(everything)))
-        return "\n\n".join(filter(None, notes))
+        if self._plan and ledger.steps and ledger.steps % self._plan.every == 0:
+            yield self._plan.recite()
+        everything = tuple(sorted(tool.name for tool in ledger.guide.tools))
+        if self._note_tools and allowed != (everything if ledger.noted_tools is None else ledger.noted_tools):
+            yield notices.tool_note(allowed, len(everything))
+
+    def _end_turn(self, before: Ledger, after: Ledger, reply: Reply) -> Reply:
+        if not self._adopt(before, after):
+            raise MaskdecodeError("The conversation changed during this turn. Run one thing on it at a time.")
+        return reply
+
+    async def _step_off_loop(self, choice: Choice, on_text: Any = None, **options: Any) -> Reply:
+        require_callback("on_text", on_text := on_text or self._on_text)
+        before = self._ledger
+        async with aclosing(off_loop(self._turn(before, choice, **options))) as turn:
+            while isinstance(piece := await anext(turn), str):
+                if piece and on_text:
+                    await awaited(on_text(piece))
+        return self._end_turn(before, *piece)
+
+    async def _run_together(self, calls: list[Call], runner: Runner, room: int, on_call: Any) -> None:
+        """Results are appended in the order of the calls, so that a policy's events are not left to luck."""
+        jobs = [await runner.approved(call, self.guide) for call in calls]
+        running = [(call, asyncio.create_task(perform(job))) for call, job in zip(calls, jobs, strict=True)]
+        try:
+            while running:
+                call, task = running[0]
+                result = await task
+                await self._change_off_loop(partial(self._scribe.result, call, result, reply_room=room))
+                del running[0]
+                if on_call:
+                    await awaited(on_call(call, result))
+        finally:
+            finished = [(call, task) for call, task in running if not (task.cancel() or task.cancelled())]
+            for call, task in finished:
+                self._change(partial(self._scribe.result, call, task.result(), reply_room=room))
+            await asyncio.gather(*(task for _, task in running), return_exceptions=True)
+
+    # Adopting a change. If another thread's came first, this one is made again on top of it.
+
+    def _adopt(self, before: Ledger, after: Ledger) -> bool:
+        with self._lock:
+            if self._ledger is before:
+                self._ledger = after
+            return self._ledger is after
+
+    def _change(self, change: Change) -> None:
+        while not self._adopt(before := self._ledger, change(before)):
+            pass
+
+    async def _change_off_loop(self, change: Change) -> None:
+        while not self._adopt(before := self._ledger, await asyncio.to_thread(change, before)):
+            pass
 
 
-def tool_note(allowed: tuple[str, ...], total: int) -> str:
-    if not allowed:
-        return "No tool is available now. Answer in text."
-    return (
-        "Every tool is available now."
-        if len(allowed) == total
-        else f"Tools available now: {', '.join(allowed)}."
-    )
-
-
-def _execute(call: Call, handlers: Handlers, run_cut_short: bool) -> Any:
-    """The handler's result, or the exception that stands for it."""
-    if call.errors:
-        return ValueError(f"Not run: {'; '.join(call.errors)}")
-    if call.cut_short and not run_cut_short:
-        return ValueError(_CUT_SHORT)
-    if call.name not in handlers:
-        return LookupError(f"Not run: {call.name} has no handler.")
-    try:
-        result = handlers[call.name](**call.arguments)
-    except Exception as error:
-        return error
-    if inspect.iscoroutine(result):
-        result.close()
+def _require_guide(guide: Any) -> Guide:
+    if not isinstance(guide, Guide):
         raise MaskdecodeError(
-            f"The handler of {call.name!r} is async, and run is not. Wrap it in a function that waits for "
-            "the result, or write the loop with step and observe."
+            f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
         )
-    return result
+    return guide
 
 
-def _checked(handlers: Handlers) -> dict[str, Callable[..., Any]]:
-    if not isinstance(handlers, Mapping) or not all(map(callable, handlers.values())):
-        raise MaskdecodeError("handlers maps each tool's name to a function, as in {'add': add}.")
-    return dict(handlers)
+def _run_options(
+    answer: Any, max_steps: int, on_call: Any, step_options: Mapping[str, Any]
+) -> tuple[Choice | None, int]:
+    """Checked before anything is appended: the choice that ends the run, and the room for a reply."""
+    whole_number("max_steps", max_steps)
+    require_callback("on_call", on_call)
+    room = whole_number("max_new_tokens", step_options.get("max_new_tokens", MAX_NEW_TOKENS))
+    return None if answer is None else answer_choice(answer), room
 
 
-def _provided_handlers(guide: "Guide", kind: type[Workspace | Plan], part: Any) -> dict[str, Any]:
-    if part is None:
-        return {}
-    option = kind.__name__.lower()
-    if not isinstance(part, kind):
-        raise MaskdecodeError(f"Pass {option}=maskdecode.agent.{kind.__name__}(folder), not {part!r}.")
-    handlers = {function.__name__: function for function in part.tools}
-    if missing := handlers.keys() - {tool.name for tool in guide.tools}:
-        raise ToolError(
-            f"The {option} needs its tool {min(missing)!r} in the catalog. Compile the guide with "
-            f"[*tools, *{option}.tools]."
-        )
-    return handlers
+def _split_system(system: str | None, messages: list[Message]) -> tuple[str | None, list[Message]]:
+    if not messages or messages[0]["role"] != "system":
+        return system, messages
+    if system not in (None, messages[0]["content"]):
+        raise MaskdecodeError("The messages begin with another system prompt: drop that, or system=.")
+    return messages[0]["content"], messages[1:]
+
+
+def _warn_of_limit(max_steps: int) -> None:
+    warnings.warn(
+        f"The run stopped at max_steps={max_steps} with no answer. Raise it, or continue with run(None).",
+        MaskdecodeWarning,
+        stacklevel=3,
+    )

@@ -42,14 +42,16 @@ def as_text(result: Any) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def as_data(result: Any, text: str) -> Any:
-    """`result` as plain JSON, or else `text`, which is what `as_text` made of it."""
+def as_data(result: Any) -> Any:
+    """`result` as plain JSON, or else as its text. Of an MCP result, its structured content if it has any."""
     if mcp := _mcp_result(result):
-        return text if mcp.get("structuredContent") is None else as_data(mcp["structuredContent"], text)
+        structured = mcp.get("structuredContent")
+        return as_text(result) if structured is None else as_data(structured)
+    text = as_text(result)
     if isinstance(result, str | bytes | bytearray | BaseException):
         return text
     try:
-        return json.loads(as_text(result), parse_constant=str)
+        return json.loads(text, parse_constant=str)
     except (ValueError, RecursionError):
         return text
 

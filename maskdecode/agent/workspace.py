@@ -3,13 +3,13 @@
 import codecs
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from maskdecode.agent.observations import as_text
-from maskdecode.errors import MaskdecodeError
+from maskdecode.errors import MaskdecodeError, ToolError
 from maskdecode.spec.checks import whole_number
 
 _STRIDE = 1 << 14
@@ -135,6 +135,22 @@ class Plan:
         if self.path.is_symlink() and not (self.path.exists() and file.is_relative_to(self.path.parent)):
             raise MaskdecodeError(f"{self.path} is a link that leads to no file in its folder. Remove it.")
         return file
+
+
+def provided_handlers(names: Collection[str], workspace: Any, plan: Any) -> dict[str, Callable[..., str]]:
+    """The handlers of a conversation's own tools, which must be among the catalog's `names`."""
+    handlers = {}
+    for option, kind, part in (("workspace", Workspace, workspace), ("plan", Plan, plan)):
+        if part is not None and not isinstance(part, kind):
+            raise MaskdecodeError(f"Pass {option}=maskdecode.agent.{kind.__name__}(folder), not {part!r}.")
+        for function in part.tools if part else ():
+            if function.__name__ not in names:
+                raise ToolError(
+                    f"The {option} needs its tool {function.__name__!r} in the catalog. Compile the guide "
+                    f"with [*tools, *{option}.tools]."
+                )
+            handlers[function.__name__] = function
+    return handlers
 
 
 def _make_folder(folder: str | os.PathLike[str]) -> Path:

@@ -1,0 +1,134 @@
+"""From a call to its result: whether it may run, and what runs it. An exception stands for a failure."""
+
+import asyncio
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
+from maskdecode.guide import Guide
+from maskdecode.spec.checks import require_callback
+from maskdecode.spec.reply import Call
+
+Handlers = Mapping[str, Callable[..., Any]]
+
+CLEARLY_STEERED = 0.9
+"""With this share of the model's probability masked, what was written is not what it meant."""
+
+_CUT_SHORT = "Not run: the call was closed early to fit the token limit. Call again with shorter arguments."
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call that may run."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+
+
+class Runner:
+    """The options of one run. `provided` are the handlers of the conversation's own tools."""
+
+    def __init__(
+        self,
+        handlers: Handlers | None,
+        provided: Handlers,
+        approve: Callable[[Call], Any] | None,
+        run_cut_short: bool,
+    ) -> None:
+        if handlers is not None and not (
+            isinstance(handlers, Mapping) and all(map(callable, handlers.values()))
+        ):
+            raise MaskdecodeError("handlers maps each tool's name to a function, as in {'add': add}.")
+        require_callback("approve", approve)
+        self._handlers, self._provided = handlers, provided
+        self._approve, self._run_cut_short = approve, run_cut_short
+
+    def result(self, call: Call, guide: Guide) -> Any:
+        job = self._job(call, guide)
+        if isinstance(job, Job) and self._approve:
+            job = _refusal(_not_async("approve", self._approve(call))) or job
+        if not isinstance(job, Job):
+            return job
+        try:
+            result = job.function(**job.arguments)
+        except Exception as error:
+            return error
+        return _not_async(f"The handler of {call.name!r}", result)
+
+    async def approved(self, call: Call, guide: Guide) -> Job | Exception:
+        job = self._job(call, guide)
+        if isinstance(job, Job) and self._approve:
+            return _refusal(await _off_loop(self._approve, call)) or job
+        return job
+
+    def _job(self, call: Call, guide: Guide) -> Job | Exception:
+        if call.errors:
+            return ValueError(f"Not run: {'; '.join(call.errors)}")
+        if call.cut_short and not self._run_cut_short:
+            return ValueError(_CUT_SHORT)
+        function = {**self._provided, **(self._handlers or {})}.get(call.name)
+        arguments = deepcopy(call.arguments)
+        if function is None and self._handlers is None:  # a tool left out of `handlers` is not meant to run
+            tool = next(tool for tool in guide.tools if tool.name == call.name)
+            try:
+                function, arguments = tool.function, tool.convert(arguments)
+            except Exception as error:  # a type's validator can raise anything
+                return error
+        if function is None:
+            return LookupError(f"Not run: {call.name} has no handler.")
+        if not self._approve:
+            _warn_if_steered(call)
+        return Job(function, arguments)
+
+
+async def perform(job: Job | Exception) -> Any:
+    if not isinstance(job, Job):
+        return job
+    try:
+        return await _off_loop(job.function, **job.arguments)
+    except Exception as error:
+        return error
+
+
+async def awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+async def _off_loop(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments, **keywords)
+    return await awaited(await asyncio.to_thread(function, *arguments, **keywords))
+
+
+def _not_async(owner: str, value: Any) -> Any:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise MaskdecodeError(f"{owner} is async, and run is not. Use `await conversation.arun(...)`.")
+    return value
+
+
+def _refusal(verdict: Any) -> Exception | None:
+    if verdict is True:
+        return None
+    if not isinstance(verdict, str | bool | None):
+        raise MaskdecodeError(
+            f"approve returns True, or the reason for a refusal as a str, not {verdict!r:.60}."
+        )
+    return PermissionError(f"Not run: {verdict or 'the call was not approved.'}")
+
+
+def _warn_if_steered(call: Call) -> None:
+    changes = [str(place) for place in call.steered if place.share >= CLEARLY_STEERED]
+    if (call.steering or 0) >= CLEARLY_STEERED:
+        changes.insert(0, f"the model wanted another tool, and the mask removed {call.steering:.0%}")
+    if changes:
+        warnings.warn(
+            f"Running a call of {call.name} that the mask changed: {'; '.join(changes)}. To decide on such "
+            "calls yourself, pass approve=.",
+            MaskdecodeWarning,
+            stacklevel=5,
+        )

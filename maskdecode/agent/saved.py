@@ -1,0 +1,209 @@
+"""A conversation as a JSON file. docs/saving.md defines the format, and every version must load for good.
+
+Each field is written out by name here, so that a change to a class never changes the format by accident.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from maskdecode.agent.ledger import Ledger
+from maskdecode.agent.observations import Variation
+from maskdecode.agent.policy import Event
+from maskdecode.agent.transcript import Transcript
+from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError, ToolError
+from maskdecode.guide import Guide
+from maskdecode.spec.checks import token_ids, whole_number
+from maskdecode.spec.reply import Call, Steered
+
+FORMAT, VERSION = "maskdecode.conversation", 1
+
+Document = dict[str, Any]
+
+
+def write(
+    path: str | os.PathLike[str], ledger: Ledger, options: Mapping[str, Any], variation: Variation | None
+) -> None:
+    """The file is replaced in one step: whatever happens, it is the old one or the new one."""
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "vocabulary": _vocabulary_digest(ledger.guide),
+        "tools": _definitions(ledger.guide),
+        "added_tools": ledger.added_tools,
+        "options": {name: value for name, value in options.items() if _is_json(value)},
+        "unsaved_options": [name for name, value in options.items() if not _is_json(value)],
+        "variation": variation and {"seed": variation.seed, "draws": variation.draws},
+        "messages": ledger.messages,
+        "events": list(map(_event_fields, ledger.events)),
+        "open_calls": list(map(_call_fields, ledger.open_calls)),
+        "notices": ledger.notices,
+        "noted_tools": ledger.noted_tools,
+        "steps": ledger.steps,
+        "ids": ledger.transcript.ids,
+        "ids_end_in": ledger.transcript.last,
+    }
+    document = json.loads(json.dumps(document))  # as a reader will see it
+    target = Path(os.path.realpath(path))
+    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=".maskdecode-", suffix=".tmp")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(json.dumps(document | {"checksum": _checksum(document)}).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> Document:
+    """The file's content, once it is known to be whole."""
+    try:
+        document = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, "it is not JSON") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise MaskdecodeError(f"{path} is not a saved conversation. Pass a file that `save` wrote.")
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise MaskdecodeError(
+            f"{path} is in version {version} of the format, and this release reads up to version {VERSION}. "
+            "Upgrade maskdecode."
+        )
+    if document.pop("checksum", None) != _checksum(document):
+        raise _damaged(path, "its checksum does not match")
+    return document
+
+
+def matching_guide(path: str | os.PathLike[str], document: Document, guide: Guide) -> Guide:
+    """`guide`, with any tools of `add_tools` that it lacks, once it is known to be the file's own."""
+    if document["vocabulary"] != _vocabulary_digest(guide):
+        raise TokenizerError(
+            f"{path} was saved with another tokenizer. Compile the guide with that one, or pass the file's "
+            '"messages" to a new Conversation.'
+        )
+    lacking = set(document["added_tools"]) - {tool.name for tool in guide.tools}
+    if lacking:
+        guide = guide.extend([tool for tool in document["tools"] if tool["name"] in lacking])
+    if difference := _catalog_difference(document["tools"], _definitions(guide)):
+        raise ToolError(
+            f"{path} was saved with another catalog: {difference}. Compile the guide from the same tools, "
+            'which the file has under "tools". For more, call add_tools after loading.'
+        )
+    return guide
+
+
+def read_options(document: Document, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The constructor's keywords: those that were saved, with `given` laid over them."""
+    options, system = {**document["options"], **given}, document["options"].get("system")
+    if "messages" in given or options.get("system") != system:
+        raise MaskdecodeError("A saved conversation has its own history: drop messages= and system=.")
+    if missing := [name for name in document["unsaved_options"] if name not in given]:
+        warnings.warn(
+            f"This conversation had {'= and '.join(missing)}=, which a file cannot hold, "
+            "and goes on without. Pass the same to load, or None to say that this is meant.",
+            MaskdecodeWarning,
+            stacklevel=3,
+        )
+    if (state := document["variation"]) is not None:
+        variation = options.setdefault("variation", Variation(state["seed"]))
+        if isinstance(variation, Variation) and variation.seed == state["seed"]:
+            while variation.draws < state["draws"]:
+                variation.lay_out("", "")
+    return options
+
+
+def read_ledger(document: Document, empty: Ledger) -> Ledger:
+    guide = empty.guide
+    ids = tuple(token_ids("ids", document["ids"], guide.vocab_size))
+    noted = document["noted_tools"]
+    ledger = Ledger(
+        guide,
+        Transcript(empty.transcript.template, ids, document["ids_end_in"]),
+        messages=tuple(document["messages"]),
+        events=tuple(map(_event, document["events"])),
+        open_calls=tuple(map(_call, document["open_calls"])),
+        steps=whole_number("steps", document["steps"], least=0),
+        noted_tools=None if noted is None else tuple(noted),
+        notices=tuple(document["notices"]),
+        added_tools=tuple(document["added_tools"]),
+    )
+    return ledger.with_results_held()
+
+
+def _damaged(path: str | os.PathLike[str], cause: str) -> MaskdecodeError:
+    return MaskdecodeError(f"{path} is damaged or was edited: {cause}. Load another copy.")
+
+
+def _is_json(value: Any) -> bool:
+    """Whether `value` can be stored and comes back meaning the same."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(map(_is_json, value))
+    return isinstance(value, str | int | float | None)
+
+
+def _checksum(document: Document) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _vocabulary_digest(guide: Guide) -> str:
+    spellings = guide.engine.codec.vocabulary.spellings
+    lines = (f"{token} {spelling.hex()}\n" for token, spelling in enumerate(spellings) if spelling)
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def _definitions(guide: Guide) -> list[Document]:
+    return [
+        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        for tool in guide.tools
+    ]
+
+
+def _catalog_difference(saved: Sequence[Document], given: Sequence[Document]) -> str | None:
+    old, new = (
+        {tool["name"]: (tool["description"], tool["parameters"]) for tool in each} for each in (saved, given)
+    )
+    for name in old | new:
+        if name not in new:
+            return f"the guide lacks {name!r}"
+        if name not in old:
+            return f"the guide also has {name!r}"
+        if old[name] != new[name]:
+            return f"the definition of {name!r} has changed"
+    return None
+
+
+def _event_fields(event: Event) -> Document:
+    fields = {"kind": event.kind, "tool": event.tool, "arguments": event.arguments, "result": event.result}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _event(fields: Document) -> Event:
+    return Event(
+        fields["kind"], fields.get("tool"), arguments=fields.get("arguments"), result=fields.get("result")
+    )
+
+
+def _call_fields(call: Call) -> Document:
+    return {
+        "id": call.id,
+        "name": call.name,
+        "arguments": call.arguments,
+        "errors": call.errors,
+        "cut_short": call.cut_short,
+        "steering": call.steering,
+        "steered": [{"path": each.path, "share": each.share, "wanted": each.wanted} for each in call.steered],
+    }
+
+
+def _call(fields: Document) -> Call:
+    return Call(
+        *(fields[key] for key in ("name", "arguments", "id", "errors", "cut_short", "steering")),
+        steered=[Steered(each["path"], each["share"], each["wanted"]) for each in fields["steered"]],
+    )
