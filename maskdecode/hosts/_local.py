@@ -1,20 +1,28 @@
 """What the agent frameworks share: one masked turn of a local model, from OpenAI-style messages."""
 
 import json
-import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Event
+from maskdecode.agent.observations import as_data
+from maskdecode.agent.worker import decode
 
 CATALOGS = 8
 """Compiled catalogs kept per model. Frameworks send their tools anew with every request."""
 
+CACHE_BYTES = 1 << 30
+"""Unless told otherwise, what the KV caches of the conversations that wait for their turn may take."""
+
 Chooser = Callable[[Sequence[Event]], Any]
 """A `Policy`, or a plain function in its place."""
+
+Deltas = list[dict[str, Any]]
+"""What one token settles, as `guide.stream` gives it."""
 
 
 @dataclass
@@ -23,6 +31,7 @@ class History:
 
     messages: list[dict[str, Any]] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    _arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the id of their call
 
     def system(self, text: str) -> None:
         if self.messages and self.messages[-1]["role"] == "system":  # most templates take only one
@@ -37,25 +46,54 @@ class History:
 
     def assistant(self, reply: md.Reply) -> None:
         self.messages.append(reply.to_message())
-        self.events += [Event("call", call.name) for call in reply.calls] or [Event("text")]
+        self._arguments |= {call.id: call.arguments for call in reply.calls}
+        calls = [Event("call", call.name, arguments=call.arguments) for call in reply.calls]
+        self.events += calls or [Event("text")]
 
-    def result(self, calls: Sequence[md.Call], text: str, *, failed: bool) -> None:
-        """The outcome of one call, or the joint outcome of several."""
+    def result(self, calls: Sequence[md.Call], text: str, *, failed: bool, data: Any = None) -> None:
+        """The outcome of one call, or the joint outcome of several. Of `calls`, ids and names are enough."""
         self.messages.append(
             {"role": "tool", "tool_call_id": calls[0].id, "name": calls[0].name, "content": text}
         )
-        self.events += [Event("failure" if failed else "success", call.name) for call in calls]
+        kind: Any = "failure" if failed else "success"
+        result = text if data is None else as_data(data)
+        self.events += [
+            Event(kind, call.name, arguments=self._arguments.get(call.id, {}), result=result)
+            for call in calls
+        ]
 
 
-class Answer(NamedTuple):
+@dataclass(frozen=True)
+class Ask:
+    """One request. `answer_tools` are those through which the framework takes an answer."""
+
+    history: History
+    tools: Sequence[Mapping[str, Any]]
+    choice: md.Choice
+    answer_tools: Collection[str] = ()
+    stop: Sequence[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)  # those of `Decoder.generate`
+
+
+class Outcome(NamedTuple):
     reply: md.Reply
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
 
+    @property
+    def details(self) -> dict[str, Any]:
+        """What the mask did, as plain JSON for a response's metadata."""
+
+        def of(part: md.Call | md.Reply) -> dict[str, Any]:
+            return {"steering": part.steering, "steered": list(map(asdict, part.steered))}
+
+        calls = {call.id: of(call) | {"cut_short": call.cut_short} for call in self.reply.calls}
+        return of(self.reply) | {"calls": calls}
+
 
 class LocalModel:
-    """A model and its KV cache, which keeps whatever each prompt has in common with the last."""
+    """A model and its KV caches, which keep whatever a prompt has in common with an earlier one."""
 
     def __init__(
         self,
@@ -66,6 +104,7 @@ class LocalModel:
         template_options: Mapping[str, Any] | None,
         max_new_tokens: int = 1024,
         finish: bool = False,
+        cache_bytes: int = CACHE_BYTES,
         **decoder_options: Any,
     ) -> None:
         if policy is not None and not callable(policy):
@@ -77,47 +116,36 @@ class LocalModel:
         self._tokenizer, self._policy = tokenizer, policy
         self._template_options = dict(template_options or {})
         self._catalog = lru_cache(CATALOGS)(self._compile)
-        self._lock = threading.Lock()  # concurrent runs take turns at the one cache
         plain = md.compile([], tokenizer, **(compile_options or {}))
-        self.decoder = Decoder(model, plain, **decoder_options)
-        self._compile_options = {**_fitted(model, plain), **(compile_options or {})}
+        self.decoder = Decoder(model, plain, cache_bytes=cache_bytes, **decoder_options)
+        self._compile_options = self.decoder.facts.compile_options(plain.eos_token_ids)
+        self._compile_options |= compile_options or {}
 
-    def answer(
-        self,
-        transcript: History,
-        tools: Sequence[Mapping[str, Any]],
-        choice: md.Choice,
-        answer_tools: Collection[str],
-        stop: Sequence[str] = (),
-        **options: Any,
-    ) -> Answer:
-        """Decodes under both `choice` and the policy. `options` are those of `Decoder.generate`."""
-        with self._lock:
-            guide = self._catalog(json.dumps(tools))
-            if tools and self._policy is not None:
-                if (wanted := self._policy(transcript.events)) is None:  # which would allow every tool
+    def answer(self, ask: Ask) -> Outcome:
+        with closing(self.stream(ask)) as items:
+            return next(item for item in items if isinstance(item, Outcome))
+
+    def stream(self, ask: Ask) -> Generator[Deltas | Outcome, None, None]:
+        """Decodes under both the request's choice and the policy's. Yields at each token; last the outcome.
+
+        It holds the model until then. So hand it to a framework through `worker.in_thread` or `off_loop`.
+        """
+        with self.decoder.lock:
+            yield []  # whoever gave up while waiting needs no prompt
+            guide, choice = self._catalog(json.dumps(ask.tools)), ask.choice
+            if ask.tools and self._policy is not None:
+                if (wanted := self._policy(ask.history.events)) is None:  # which would allow every tool
                     raise md.ChoiceError("The policy function returned None. Return a choice on every path.")
-                choice = _both(guide, choice, md.as_choice(wanted), answer_tools)
-            prompt = guide.prompt(transcript.messages, choice, **self._template_options)
+                choice = _both(guide, choice, md.as_choice(wanted), ask.answer_tools)
+            self.decoder.require_room_for("".join(message["content"] for message in ask.history.messages))
+            prompt = guide.prompt(ask.history.messages, choice, **self._template_options)
             before = self.decoder.stats
-            reply = self._decode(prompt, choice, stop, guide=guide, **self._budget | options)
+            progress = decode(self.decoder, prompt, choice, guide=guide, **{**self._budget, **ask.options})
+            with closing(progress):
+                reply = yield from _until(() if choice.answer else ask.stop, progress)
             after = self.decoder.stats
         written = after.forced + after.sampled - before.forced - before.sampled
-        return Answer(reply, len(prompt), after.reused - before.reused, written)
-
-    def _decode(self, prompt: list[int], choice: md.Choice, stop: Sequence[str], **options: Any) -> md.Reply:
-        """A stop sequence ends prose only. Inside a call it is an argument's text."""
-        pieces: list[str] = []
-        chunks = self.decoder.stream(prompt, choice, on_text=pieces.append, **options)
-        while True:
-            try:
-                next(chunks)
-            except StopIteration as end:
-                reply: md.Reply = end.value.reply
-                return reply
-            text = "".join(pieces) if stop else ""
-            if places := [text.index(sequence) for sequence in stop if sequence in text]:
-                return md.Reply(text=text[: min(places)])
+        yield Outcome(reply, len(prompt), after.reused - before.reused, written)
 
     def _compile(self, tools: str) -> md.Guide:
         guide = md.compile(json.loads(tools), self._tokenizer, **self._compile_options)
@@ -126,11 +154,31 @@ class LocalModel:
         return guide
 
 
-def _fitted(model: Any, plain: md.Guide) -> dict[str, Any]:
-    """The options for `compile` that the tokenizer alone does not tell."""
-    width, own = model.config.get_text_config().vocab_size, model.generation_config.eos_token_id
-    ends = [*plain.eos_token_ids, *([own] if isinstance(own, int) else own or ())]
-    return {"vocab_size": width, "eos_token_ids": [end for end in ends if 0 <= end < width]}
+def _until(stop: Sequence[str], progress: Generator[Any, None, None]) -> Generator[Deltas, None, md.Reply]:
+    """A stop sequence ends prose only: inside a call it is an argument's text. What may begin one waits."""
+    text, sent = "", 0
+    while isinstance(deltas := next(progress), list):
+        settled: Deltas = []
+        for delta in deltas:
+            text += delta.get("content", "")
+            places = [place for sequence in stop if (place := text.find(sequence, sent)) >= 0]
+            end = min(places) if places else _start_of_partial(stop, text, sent)
+            settled += [{"content": text[sent:end]}] if end > sent else []
+            sent = end
+            if places:
+                yield settled
+                return md.Reply(text=text[:end])
+            settled += [] if "content" in delta else [delta]
+        yield settled
+    yield [{"content": text[sent:]}] if text[sent:] else []
+    reply: md.Reply = deltas.reply
+    return reply
+
+
+def _start_of_partial(stop: Sequence[str], text: str, first: int) -> int:
+    """Where the end of `text` could be the start of a stop sequence; or else its length."""
+    places = range(first, len(text))
+    return next((at for at in places if any(sequence.startswith(text[at:]) for sequence in stop)), len(text))
 
 
 def _both(guide: md.Guide, asked: md.Choice, policy: md.Choice, answer_tools: Collection[str]) -> md.Choice:
@@ -139,19 +187,28 @@ def _both(guide: md.Guide, asked: md.Choice, policy: md.Choice, answer_tools: Co
     if _allows_text(policy):
         permitted |= set(answer_tools) & set(guide.allowed(md.auto(exclude=policy.exclude)))
     names = [name for name in guide.allowed(asked) if name in permitted]
+    if asked.values and policy.values and asked.values != policy.values:
+        raise md.ChoiceError("Both the tool_choice and the policy have values. Give them all in the policy.")
     if _allows_text(asked) and _allows_text(policy):
-        choice = md.auto(*names) if names else md.none()
+        if asked.answer and policy.answer and asked.answer.schema != policy.answer.schema:
+            raise _no_reply(asked, policy)
+        choice = replace(md.auto(*names) if names else md.none(), answer=asked.answer or policy.answer)
     elif names:
         choice = md.specified(*names)
     else:
-        raise md.ChoiceError(
-            f"The request asks for {asked} and the policy for {policy}, and no reply is both. "
-            "Loosen the tool_choice or the policy."
-        )
+        raise _no_reply(asked, policy)
     return replace(
         choice,
+        values=policy.values or asked.values,
         max_calls=_least(asked.max_calls, policy.max_calls),
         max_thinking=_least(asked.max_thinking, policy.max_thinking),
+    )
+
+
+def _no_reply(asked: md.Choice, policy: md.Choice) -> md.ChoiceError:
+    return md.ChoiceError(
+        f"The request asks for {asked} and the policy for {policy}, and no reply is both. "
+        "Loosen the tool_choice or the policy."
     )
 
 

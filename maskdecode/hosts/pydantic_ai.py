@@ -5,27 +5,24 @@ from maskdecode.hosts._extras import require
 
 require("pydantic_ai", extra="pydantic-ai")
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any
 
-from anyio import to_thread
 from pydantic_ai import messages as parts
-from pydantic_ai.models import (
-    CompletedStreamedResponse,
-    Model,
-    ModelRequestParameters,
-    StreamedResponse,
-    sendable_request_parts,
-)
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse, sendable_request_parts
 from pydantic_ai.settings import ModelSettings, ToolOrOutput
 from pydantic_ai.usage import RequestUsage
 
 import maskdecode as md
-from maskdecode.hosts._local import Chooser, History, LocalModel
+from maskdecode.agent.worker import off_loop
+from maskdecode.hosts._local import Ask, Chooser, Deltas, History, LocalModel, Outcome
 
 __all__ = ["MaskedModel"]
+
+PROVIDER = "maskdecode"
 
 
 class _Notice(parts.UserPromptPart):
@@ -39,7 +36,7 @@ class MaskedModel(Model):
     pydantic-ai's own model settings take precedence over them.
     """
 
-    unsupported_settings = frozenset({"presence_penalty", "frequency_penalty", "logit_bias", "seed"})
+    unsupported_settings = frozenset({"presence_penalty", "frequency_penalty", "logit_bias"})
 
     def __init__(
         self,
@@ -52,18 +49,21 @@ class MaskedModel(Model):
         template_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        # Under any other profile, pydantic-ai drops the `thinking` setting before we see it.
-        super().__init__(settings=settings, profile={"supports_thinking": True})
+        profile: Any = {
+            "supports_thinking": True,  # or pydantic-ai drops the `thinking` setting before we see it
+            "supports_json_schema_output": True,
+            "native_output_requires_schema_in_instructions": True,  # a mask cannot say what a field means
+        }
+        super().__init__(settings=settings, profile=profile)
         self._local = LocalModel(model, tokenizer, policy, compile_options, template_options, **options)
-        self._name = model.name_or_path
 
     @property
     def model_name(self) -> str:
-        return self._name
+        return self._local.decoder.facts.name
 
     @property
     def system(self) -> str:
-        return "maskdecode"
+        return PROVIDER
 
     @property
     def stats(self) -> Any:
@@ -99,7 +99,22 @@ class MaskedModel(Model):
         model_request_parameters: ModelRequestParameters,
     ) -> parts.ModelResponse:
         settings, parameters = self.prepare_request(model_settings, model_request_parameters)
-        return await to_thread.run_sync(self._respond, messages, settings or {}, parameters)
+        async with aclosing(self._decode(messages, settings or {}, parameters)) as items:
+            while not isinstance(outcome := await anext(items), Outcome):
+                pass
+        reply = outcome.reply
+        return parts.ModelResponse(
+            parts=[
+                *([parts.ThinkingPart(reply.thinking)] if reply.thinking else []),
+                *([parts.TextPart(reply.text)] if reply.text else []),
+                *(parts.ToolCallPart(call.name, call.arguments, call.id) for call in reply.calls),
+            ],
+            usage=_usage(outcome),
+            model_name=self.model_name,
+            provider_name=PROVIDER,
+            provider_details=outcome.details,
+            finish_reason=_finish_reason(reply),
+        )
 
     @asynccontextmanager
     async def request_stream(
@@ -109,14 +124,13 @@ class MaskedModel(Model):
         model_request_parameters: ModelRequestParameters,
         run_context: Any = None,
     ) -> AsyncIterator[StreamedResponse]:
-        """Lets streaming agents run. Each part arrives whole."""
         settings, parameters = self.prepare_request(model_settings, model_request_parameters)
-        response = await to_thread.run_sync(self._respond, messages, settings or {}, parameters)
-        yield CompletedStreamedResponse(response, model_request_parameters=parameters, replay_events=True)
+        async with aclosing(self._decode(messages, settings or {}, parameters)) as items:
+            yield _LiveResponse(parameters, self.model_name, items)
 
-    def _respond(
+    def _decode(
         self, messages: list[parts.ModelMessage], settings: ModelSettings, parameters: ModelRequestParameters
-    ) -> parts.ModelResponse:
+    ) -> AsyncGenerator[Deltas | Outcome, None]:
         tools = [
             {
                 "name": tool.name,
@@ -131,29 +145,90 @@ class MaskedModel(Model):
             choice = replace(choice, max_calls=1)
         if parameters.thinking is False:
             choice = replace(choice, max_thinking=0)
-        answer = self._local.answer(
-            _transcript(instructions, messages),
-            tools,
-            choice,
-            [tool.name for tool in parameters.output_tools],
-            **_decoding_options(settings),
+        if (
+            parameters.output_mode == "native"
+            and parameters.output_object
+            and choice.mode in ("auto", "none")
+        ):
+            choice = replace(choice, answer=parameters.output_object.json_schema)
+        outputs = [tool.name for tool in parameters.output_tools]
+        stop, options = settings.get("stop_sequences") or (), _decoding_options(settings)
+        return off_loop(
+            self._local.stream(Ask(_history(instructions, messages), tools, choice, outputs, stop, options))
         )
-        reply = answer.reply
-        return parts.ModelResponse(
-            parts=[
-                *([parts.ThinkingPart(reply.thinking)] if reply.thinking else []),
-                *([parts.TextPart(reply.text)] if reply.text else []),
-                *(parts.ToolCallPart(call.name, call.arguments, call.id) for call in reply.calls),
-            ],
-            usage=RequestUsage(
-                input_tokens=answer.prompt_tokens,
-                cache_read_tokens=answer.cached_tokens,
-                output_tokens=answer.output_tokens,
-            ),
-            model_name=self._name,
-            provider_name=self.system,
-            finish_reason="length" if reply.truncated else "tool_call" if reply.calls else "stop",
-        )
+
+
+@dataclass
+class _LiveResponse(StreamedResponse):
+    """The private members that it sets and overrides are those that pydantic-ai documents for subclasses."""
+
+    _name: str
+    _items: AsyncGenerator[Deltas | Outcome, None]
+    _began: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    async def _get_event_iterator(self) -> AsyncIterator[parts.ModelResponseStreamEvent]:
+        async for item in self._items:
+            if self.cancelled:
+                await self._items.aclose()
+                return
+            for delta in self._finish(item) if isinstance(item, Outcome) else item:
+                for event in self._events(delta):
+                    yield event
+
+    def _events(self, delta: Mapping[str, Any]) -> Iterator[parts.ModelResponseStreamEvent]:
+        manager = self._parts_manager
+        if thinking := delta.get("reasoning_content"):
+            yield from manager.handle_thinking_delta(vendor_part_id="thinking", content=thinking)
+        if text := delta.get("content"):
+            yield from manager.handle_text_delta(vendor_part_id="text", content=text)
+        for call in delta.get("tool_calls", ()):
+            yield from manager.handle_tool_call_delta_events(
+                vendor_part_id=call["index"],
+                tool_name=call["function"].get("name"),
+                args=call["function"]["arguments"],
+                tool_call_id=call.get("id"),
+            )
+
+    def _finish(self, outcome: Outcome) -> Deltas:
+        """A call that was cut off before its arguments would be run with none. Unfinished JSON is not run."""
+        self._usage, self.provider_details = _usage(outcome), outcome.details
+        self.finish_reason = _finish_reason(outcome.reply)
+        unfinished = self.get().tool_calls[len(outcome.reply.calls) :]
+        if not unfinished or unfinished[0].args:
+            return []
+        return [{"tool_calls": [{"index": len(outcome.reply.calls), "function": {"arguments": "{"}}]}]
+
+    async def close_stream(self) -> None:
+        if not self._items.ag_running:  # type: ignore[attr-defined]  # or else its reader closes it
+            await self._items.aclose()
+
+    @property
+    def model_name(self) -> str:
+        return self._name
+
+    @property
+    def provider_name(self) -> str:
+        return PROVIDER
+
+    @property
+    def provider_url(self) -> None:
+        return None
+
+    @property
+    def timestamp(self) -> datetime:
+        return self._began
+
+
+def _usage(outcome: Outcome) -> RequestUsage:
+    return RequestUsage(
+        input_tokens=outcome.prompt_tokens,
+        cache_read_tokens=outcome.cached_tokens,
+        output_tokens=outcome.output_tokens,
+    )
+
+
+def _finish_reason(reply: md.Reply) -> parts.FinishReason:
+    return "length" if reply.truncated else "tool_call" if reply.calls else "stop"
 
 
 def _choice(tool_choice: Any, parameters: ModelRequestParameters) -> md.Choice:
@@ -182,8 +257,8 @@ def _choice(tool_choice: Any, parameters: ModelRequestParameters) -> md.Choice:
 
 
 def _decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    names = {"max_tokens": "max_new_tokens", "stop_sequences": "stop"}
-    names |= {name: name for name in ("temperature", "top_p", "top_k")}
+    names = {"max_tokens": "max_new_tokens"}
+    names |= {name: name for name in ("temperature", "top_p", "top_k", "seed")}
     options = {ours: settings[theirs] for theirs, ours in names.items() if settings.get(theirs) is not None}
     if options.get("temperature") == 0:
         del options["temperature"]
@@ -193,29 +268,31 @@ def _decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _transcript(instructions: Sequence[str], messages: Sequence[parts.ModelMessage]) -> History:
-    transcript = History()
+def _history(instructions: Sequence[str], messages: Sequence[parts.ModelMessage]) -> History:
+    history = History()
     for text in instructions:
-        transcript.system(text)
+        history.system(text)
     for message in messages:
         if isinstance(message, parts.ModelResponse):
             calls = [
                 md.Call(call.tool_name, call.args_as_dict(), call.tool_call_id) for call in message.tool_calls
             ]
-            transcript.assistant(md.Reply(message.text or "", message.thinking or "", calls))
+            history.assistant(md.Reply(message.text or "", message.thinking or "", calls))
             continue
         for part in sendable_request_parts(message.parts):
             match part:
                 case parts.SystemPromptPart():
-                    transcript.system(part.content)
+                    history.system(part.content)
                 case parts.UserPromptPart():
-                    transcript.user(_text(part.content), from_framework=isinstance(part, _Notice))
+                    history.user(_text(part.content), from_framework=isinstance(part, _Notice))
                 case parts.ToolReturnPart() if not part.files:
                     call = md.Call(part.tool_name, {}, part.tool_call_id)
-                    transcript.result([call], part.model_response_str(), failed=part.outcome != "success")
+                    failed = part.outcome != "success"
+                    data = None if failed else part.content
+                    history.result([call], part.model_response_str(), failed=failed, data=data)
                 case _:
                     raise _not_text(part)
-    return transcript
+    return history
 
 
 def _text(content: str | Sequence[Any]) -> str:

@@ -6,20 +6,35 @@ from maskdecode.hosts._extras import require
 require("smolagents", extra="smolagents")
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from smolagents import ChatMessage, MessageRole, Model, TokenUsage, Tool
-from smolagents.models import get_tool_json_schema
+from smolagents.models import (
+    ChatMessageStreamDelta,
+    ChatMessageToolCallFunction,
+    ChatMessageToolCallStreamDelta,
+    get_tool_json_schema,
+)
 
 import maskdecode as md
-from maskdecode.hosts._local import Chooser, History, LocalModel
+from maskdecode.agent.worker import in_thread
+from maskdecode.hosts._local import Ask, Chooser, History, LocalModel, Outcome
 
 __all__ = ["MaskedModel"]
 
 CALLS_HEADING = "\nCalls: "
 """smolagents forgets a call that failed but keeps the reply's text, so the text ends in the calls."""
+
+
+_UNFINISHED = "The reply reached max_new_tokens before a call was complete."
+
+
+@dataclass
+class _LastDelta(ChatMessageStreamDelta):
+    raw: md.Reply | None = None  # as on a whole message
 
 
 class MaskedModel(Model):
@@ -42,7 +57,7 @@ class MaskedModel(Model):
         **options: Any,
     ) -> None:
         self._local = LocalModel(model, tokenizer, policy, compile_options, template_options, **options)
-        super().__init__(model_id=model.name_or_path)
+        super().__init__(model_id=self._local.decoder.facts.name)
         self._choice, self._parallel = md.as_choice(tool_choice), parallel_tool_calls
 
     @property
@@ -54,31 +69,45 @@ class MaskedModel(Model):
         self,
         messages: Sequence[ChatMessage | dict[str, Any]],
         stop_sequences: list[str] | None = None,
-        response_format: dict[str, str] | None = None,
+        response_format: dict[str, Any] | None = None,
         tools_to_call_from: list[Tool] | None = None,
         **options: Any,
     ) -> ChatMessage:
-        if response_format is not None:
-            raise md.MaskdecodeError("MaskedModel masks tool calls only: use a tool, not response_format.")
-        choice = md.as_choice(options.pop("tool_choice", self._choice))
-        if not self._parallel:
-            choice = replace(choice, max_calls=1)
-        tools = [_definition(tool) for tool in tools_to_call_from or ()]
-        if not tools:  # a plan, a summary or a CodeAgent's code
-            choice = md.none(max_thinking=choice.max_thinking)
-        answer = self._local.answer(
-            _transcript(messages), tools, choice, ["final_answer"], stop_sequences or (), **options
-        )
-        reply = answer.reply
-        calls = [{"name": call.name, "arguments": call.arguments, "id": call.id} for call in reply.calls]
-        runnable = [{"type": "function", "id": call["id"], "function": call} for call in calls]
+        ask = self._ask(messages, stop_sequences, response_format, tools_to_call_from, options)
+        outcome = self._local.answer(ask)
+        reply = outcome.reply
+        runnable = [{"type": "function", "id": call.id, "function": _fields(call)} for call in reply.calls]
         return ChatMessage(
             role=MessageRole.ASSISTANT,
-            content=reply.text + (CALLS_HEADING + json.dumps(calls, ensure_ascii=False) if calls else ""),
+            content=reply.text + _calls_text(reply),
             tool_calls=None if any(call.errors for call in reply.calls) else runnable or None,
             raw=reply,
-            token_usage=TokenUsage(answer.prompt_tokens, answer.output_tokens),
+            token_usage=TokenUsage(outcome.prompt_tokens, outcome.output_tokens),
         )
+
+    def generate_stream(
+        self,
+        messages: Sequence[ChatMessage | dict[str, Any]],
+        stop_sequences: list[str] | None = None,
+        response_format: dict[str, Any] | None = None,
+        tools_to_call_from: list[Tool] | None = None,
+        **options: Any,
+    ) -> Iterator[ChatMessageStreamDelta]:
+        """Text and arguments as they are decoded. The last delta has the usage, and the `Reply` as `raw`."""
+        ask = self._ask(messages, stop_sequences, response_format, tools_to_call_from, options)
+        begun = 0
+        with closing(in_thread(self._local.stream(ask))) as items:
+            while not isinstance(item := next(items), Outcome):
+                for delta in item:
+                    if delta.get("content"):
+                        yield ChatMessageStreamDelta(delta["content"])
+                    for call in delta.get("tool_calls", ()):
+                        begun = call["index"] + 1
+                        yield ChatMessageStreamDelta(
+                            tool_calls=[_piece(call["index"], call.get("id"), **call["function"])]
+                        )
+        usage = TokenUsage(item.prompt_tokens, item.output_tokens)
+        yield _LastDelta(_calls_text(item.reply), _withdrawals(item.reply, begun) or None, usage, item.reply)
 
     def parse_tool_calls(self, message: ChatMessage) -> ChatMessage:
         """Says why there is no call, which the agent shows the model. Prose is never searched for one."""
@@ -86,10 +115,69 @@ class MaskedModel(Model):
             return message
         reply = message.raw or md.Reply()
         if errors := [error for call in reply.calls for error in call.errors]:
-            raise md.MaskdecodeError(f"The arguments are invalid: {'; '.join(errors)}")
+            raise md.MaskdecodeError(_invalid(errors))
         if reply.truncated:
-            raise md.MaskdecodeError("The reply reached max_new_tokens before a call was complete.")
+            raise md.MaskdecodeError(_UNFINISHED)
         raise md.MaskdecodeError("The reply holds no tool call. To answer, call final_answer.")
+
+    def _ask(
+        self,
+        messages: Sequence[ChatMessage | dict[str, Any]],
+        stop: list[str] | None,
+        response_format: Any,
+        given_tools: list[Tool] | None,
+        options: dict[str, Any],
+    ) -> Ask:
+        choice = md.as_choice(options.pop("tool_choice", self._choice))
+        if not self._parallel:
+            choice = replace(choice, max_calls=1)
+        tools = [_definition(tool) for tool in given_tools or ()]
+        if not tools:  # a plan, a summary or a CodeAgent's code
+            choice = md.none(max_thinking=choice.max_thinking)
+        if (schema := _schema(response_format)) is not None and choice.mode in ("auto", "none"):
+            choice = replace(choice, answer=schema)
+        return Ask(_history(messages), tools, choice, ["final_answer"], stop or (), options)
+
+
+def _schema(response_format: Any) -> Any:
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return schema
+        case {"type": "json_object"}:
+            return {"type": "object", "additionalProperties": True}
+    raise md.ChoiceError(
+        f"Unknown response_format {response_format!r:.80}. Write "
+        '{"type": "json_schema", "json_schema": {"schema": ...}}.'
+    )
+
+
+def _fields(call: md.Call) -> dict[str, Any]:
+    return {"name": call.name, "arguments": call.arguments, "id": call.id}
+
+
+def _calls_text(reply: md.Reply) -> str:
+    return (
+        CALLS_HEADING + json.dumps(list(map(_fields, reply.calls)), ensure_ascii=False) if reply.calls else ""
+    )
+
+
+def _invalid(errors: Sequence[str]) -> str:
+    return f"The arguments are invalid: {'; '.join(errors)}"
+
+
+def _piece(
+    index: int, id: str | None = None, name: str = "", arguments: str = ""
+) -> ChatMessageToolCallStreamDelta:
+    return ChatMessageToolCallStreamDelta(index, id, "function", ChatMessageToolCallFunction(arguments, name))
+
+
+def _withdrawals(reply: md.Reply, begun: int) -> list[ChatMessageToolCallStreamDelta]:
+    """A streamed call cannot be taken back, only renamed. The agent then shows the model that name."""
+    reasons = [_invalid(call.errors) if call.errors else None for call in reply.calls]
+    reasons += [_UNFINISHED] * (begun - len(reasons))
+    return [_piece(index, name=f"(Not run. {reason})") for index, reason in enumerate(reasons) if reason]
 
 
 def _definition(tool: Tool) -> dict[str, Any]:
@@ -104,30 +192,30 @@ def _definition(tool: Tool) -> dict[str, Any]:
     return definition
 
 
-def _transcript(messages: Sequence[ChatMessage | dict[str, Any]]) -> History:
-    transcript = History()
+def _history(messages: Sequence[ChatMessage | dict[str, Any]]) -> History:
+    history = History()
     calls: list[md.Call] = []  # of the latest reply
     for given in messages:
         message = ChatMessage.from_dict(dict(given)) if isinstance(given, dict) else given
         text = _text(message.content)
         match message.role:
             case MessageRole.SYSTEM:
-                transcript.system(text)
+                history.system(text)
             case MessageRole.USER:
                 # The framework's own request to carry out a plan must not restart a policy.
-                transcript.user(text, from_framework=text == "Now proceed and carry out this plan.")
+                history.user(text, from_framework=text == "Now proceed and carry out this plan.")
             case MessageRole.TOOL_CALL if calls:
                 pass  # the same calls again, as a Python repr
             case MessageRole.ASSISTANT | MessageRole.TOOL_CALL:
                 reply = _reply(text)
-                transcript.assistant(reply)
+                history.assistant(reply)
                 calls = reply.calls
             case MessageRole.TOOL_RESPONSE if calls:
                 observation = text.removeprefix("Observation:\n")
-                transcript.result(calls, observation, failed=observation == text)
+                history.result(calls, observation, failed=observation == text)
             case _:
-                transcript.user(text, from_framework=True)
-    return transcript
+                history.user(text, from_framework=True)
+    return history
 
 
 def _reply(content: str) -> md.Reply:

@@ -79,10 +79,11 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
 @pytest.mark.parametrize("module", ["smolagents", "pydantic_ai", "vllm", "_local", "_request"])
 def test_adapters_use_only_the_public_api(module):
     public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
+    plumbing = ("maskdecode.agent.worker", "maskdecode.agent.observations")  # threads; results as JSON
     for node in ast.walk(ast.parse((Path(md.__file__).parent / "hosts" / f"{module}.py").read_text())):
         match node:
             case ast.ImportFrom(module=source) if source.startswith("maskdecode"):
-                if not source.startswith("maskdecode.hosts."):
+                if not source.startswith(("maskdecode.hosts.", *plumbing)):
                     assert {alias.name for alias in node.names} <= set(public.get(source, ()))
             case ast.Attribute(value=ast.Name(id="md")):
                 assert node.attr in md.__all__
