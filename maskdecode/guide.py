@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from maskdecode.compiler.fragments import Settings
 from maskdecode.compiler.program import compile_program
 from maskdecode.compiler.reports import report_unenforced
-from maskdecode.formats import format_named
+from maskdecode.formats import Format
 from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.devices import new_batch
 from maskdecode.runtime.engine import Engine
@@ -22,8 +22,9 @@ from maskdecode.spec.reply import Reply
 from maskdecode.spec.tools import Tool, read_tools
 from maskdecode.text.chat import encode_rendered, render
 from maskdecode.text.codec import Codec
+from maskdecode.text.detection import choose_format
 from maskdecode.text.parsing import parse
-from maskdecode.text.prompting import Prefill, prefill, warn_of_other_format
+from maskdecode.text.prompting import Prefill, prefill
 from maskdecode.text.streaming import Stream
 from maskdecode.text.turns import open_turn
 from maskdecode.text.verdicts import judge
@@ -41,7 +42,7 @@ def compile(
     tools: Any,
     tokenizer: Any,
     *,
-    format: str = "hermes",
+    format: str | Format = "auto",
     vocab_size: int | None = None,
     eos_token_ids: int | Iterable[int] | None = None,
     undeclared_keys: Literal["forbid", "allow"] = "forbid",
@@ -50,21 +51,22 @@ def compile(
 ) -> Guide:
     """Compile a catalog, once. Which of its tools are allowed is chosen later, turn by turn.
 
-    `vocab_size` is the width of the model's logits, and `eos_token_ids` are the ids that end its turn; both
-    default to what the tokenizer says. With `strict`, a keyword that the mask cannot enforce is an error.
+    `format` is read from the chat template, unless it is a name or a `Format`. `vocab_size` is the width of
+    the model's logits, and `eos_token_ids` are the ids that end its turn; both default to what the tokenizer
+    says. With `strict`, a keyword that the mask cannot enforce is an error, and so is an unknown format.
 
     >>> guide = md.compile([{"name": "get_time"}], tokenizer)
     """
     require_option("undeclared_keys", undeclared_keys, ("forbid", "allow"))
     require_option("key_order", key_order, ("any", "declared"))
-    catalog, wire, vocabulary = read_tools(tools), format_named(format), read_vocabulary(tokenizer)
-    template = ChatTemplate(tokenizer)
+    catalog, vocabulary, template = read_tools(tools), read_vocabulary(tokenizer), ChatTemplate(tokenizer)
+    wire = choose_format(format, template, vocabulary, strict=strict)
     width = width_of(vocabulary, vocab_size)
-    ends = end_ids_of(vocabulary, eos_token_ids, width, template.owner)
-    settings = Settings(wire, vocabulary.thinks, vocabulary.adds_space, undeclared_keys, key_order)
+    ends = end_ids_of(vocabulary, wire, eos_token_ids, width, template.owner)
+    missing_bytes = vocabulary.missing_bytes if wire.xml or wire.keywords else b""
+    settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order)
     program = compile_program(catalog, settings)
     report_unenforced(program.unenforced, strict, _SEE_UNENFORCED)
-    warn_of_other_format(template, wire)
     return Guide(Codec(program, vocabulary, template, width, ends), tokenizer, strict)
 
 

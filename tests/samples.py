@@ -139,10 +139,10 @@ def streamed(guide, ids, chunk_size, **options):
     return stream.reply, message
 
 
-def assert_stream_agrees(guide, ids, chunk_size):
+def assert_stream_agrees(guide, ids, chunk_size, after=()):
     """Stream and parse give one reply, and the deltas add up to it. Returns that reply."""
-    reply, message = streamed(guide, ids, chunk_size)
-    assert reply == guide.parse(ids)
+    reply, message = streamed(guide, ids, chunk_size, after=after or None)
+    assert reply == guide.parse([*after, *ids])
     assert (message["content"], message["reasoning_content"]) == (reply.text, reply.thinking)
     assert len(message["tool_calls"]) - len(reply.calls) in (0, reply.truncated)
     for call, sent in zip(reply.calls, message["tool_calls"], strict=False):

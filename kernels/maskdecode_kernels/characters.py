@@ -1,4 +1,4 @@
-"""Bytes to characters, through UTF-8 and JSON's escapes.
+"""Bytes to characters, through UTF-8 and the escapes of JSON and Python.
 
 A character in progress is a `Pending` stage and the bits read so far. An automaton is asked which code
 points that could still become, so a mask never starts a character that cannot be finished.
@@ -10,10 +10,17 @@ from maskdecode_kernels.jit import constants, shared
 @constants
 class Byte:
     BACKSPACE, TAB, NEWLINE, FORM_FEED, RETURN = b"\b\t\n\f\r"
-    SPACE, QUOTE, COMMA, COLON, SLASH, BACKSLASH, TILDE, GREATER = b' ",:/\\~>'
+    SPACE, QUOTE, APOSTROPHE, COMMA, COLON, SLASH, BACKSLASH, TILDE = b" \"',:/\\~"
     OPEN_BRACE, CLOSE_BRACE, OPEN_BRACKET, CLOSE_BRACKET = b"{}[]"
-    ZERO, NINE, A, B, F, N, R, T, U, Z = b"09abfnrtuz"
+    ZERO, NINE, A, B, F, N, R, T, U, X, Z = b"09abfnrtuxz"
     NON_ASCII = 0x80
+
+
+@constants
+class Escapes:
+    NONE = 0
+    JSON = 1
+    PYTHON = 2  # JSON's, with \' and \x. A control character needs none.
 
 
 @constants
@@ -33,15 +40,15 @@ ASTRAL, LAST_CODE_POINT = 0x10000, 0x10FFFF
 
 
 @shared
-def decode(pending: int, code: int, byte: int, escapes: bool) -> tuple[int, int]:
+def decode(pending: int, code: int, byte: int, escapes: int) -> tuple[int, int]:
     """The stage and code after one more byte. The caller deals with a closing quote."""
     if pending != Pending.NOTHING or byte >= Byte.NON_ASCII:
         if pending <= Pending.UTF8 + 3:
             return _decode_utf8(pending, code, byte)
-        return _decode_escape(pending, code, byte)
+        return _decode_escape(pending, code, byte, escapes)
     if escapes and byte == Byte.BACKSLASH:
         return Pending.BACKSLASH, 0
-    if escapes and byte < Byte.SPACE:
+    if escapes == Escapes.JSON and byte < Byte.SPACE:
         return Pending.INVALID, 0
     return Pending.NOTHING, byte
 
@@ -63,11 +70,14 @@ def _decode_utf8(pending: int, code: int, byte: int) -> tuple[int, int]:
 
 
 @shared
-def _decode_escape(pending: int, code: int, byte: int) -> tuple[int, int]:
+def _decode_escape(pending: int, code: int, byte: int, escapes: int) -> tuple[int, int]:
     if pending == Pending.BACKSLASH:
         if byte == Byte.U:
             return Pending.HEX + 4, 0
-        character = _short_escape(byte)
+        if escapes == Escapes.PYTHON and byte == Byte.X:
+            return Pending.HEX + 2, 0
+        is_apostrophe = escapes == Escapes.PYTHON and byte == Byte.APOSTROPHE
+        character = byte if is_apostrophe else _short_escape(byte)
         return (Pending.NOTHING if character else Pending.INVALID), character
     if pending >= Pending.LOW_U:
         wanted = Byte.U if pending == Pending.LOW_U else Byte.BACKSLASH
@@ -147,8 +157,9 @@ def is_letter_or_digit(character: int) -> bool:
 
 
 @shared
-def is_needless_escape(pending: int, character: int) -> bool:
+def is_needless_escape(pending: int, character: int, quote: int) -> bool:
     """Whether a character that is `pending` as an escape has a plainer spelling in printable ASCII."""
     if pending <= Pending.HEX or not Byte.SPACE <= character <= Byte.TILDE:
         return False
-    return pending != Pending.BACKSLASH or character not in (Byte.QUOTE, Byte.BACKSLASH)
+    is_quote = character == Byte.QUOTE or (quote != 0 and character == Byte.APOSTROPHE)
+    return pending != Pending.BACKSLASH or not (is_quote or character == Byte.BACKSLASH)

@@ -28,6 +28,11 @@ def open_group(state: Words) -> int:
 
 
 @shared
+def open_style(tables: Words, state: Words) -> int:
+    return tables[open_group(state) + Group.STYLE] if state[State.DEPTH] else 0
+
+
+@shared
 def _member(tables: Words, group: int, slot: int) -> int:
     return tables[group + Group.MEMBERS] + slot * tables[group + Group.MEMBER_WORDS]
 

@@ -26,6 +26,7 @@ from maskdecode_kernels.layout import (
     Markup,
     Node,
     Phase,
+    Role,
     Row,
     State,
     Token,
@@ -101,15 +102,23 @@ def _usual_byte(tables: Words, state: Words) -> int:
 
 
 @shared
+def _is_layout(before: Words, after: Words, byte: int) -> bool:
+    """Whether the step was over whitespace that the machine counts, and so can do without."""
+    is_whitespace = byte in (Byte.SPACE, Byte.NEWLINE, Byte.TAB)
+    is_counted = after[State.PHASE] < Phase.BARE and after[State.LENGTH] > 0
+    return is_whitespace and is_counted and before[State.PHASE] != Phase.NAME
+
+
+@shared
 def _step_if_forced(tables: Words, state: Words, allowed: Words, trial: Words) -> int:
     """Take the only byte that the template could write next, and return it; or return -1."""
-    only = _usual_byte(tables, state)
-    if only < 0 and state[State.PHASE] != Phase.MARKUP:
+    only, phase = _usual_byte(tables, state), state[State.PHASE]
+    if only < 0 and (phase != Phase.MARKUP or tables[state[State.NODE] + Markup.ROLE] > Role.NAME_FOLLOWS):
         classes = expected_classes(tables, state)
         for byte in range(256):
             if classes >> byte_class(byte) & 1:
                 copy(trial, state, state[State.TOP])
-                if step(tables, trial, allowed, byte):
+                if step(tables, trial, allowed, byte) and not _is_layout(state, trial, byte):
                     if only >= 0:
                         return -1
                     only = byte

@@ -14,6 +14,8 @@ MAX_SHAPES = 63  # the bits of a non-negative word
 REMEMBERED_KEYS = 64  # undeclared keys whose hashes are kept, over all open objects
 UNBOUNDED = 1 << 60
 NO_TOKEN = -1
+MAX_SPACING = 16  # whitespace in a row, in markup. An indent may have this much, and more at each depth
+INDENT = 4
 
 SET_SHIFT = 5  # sets of keys, tools and tokens have 32 members to a word
 
@@ -35,14 +37,20 @@ class Header:
     STATE_WORDS = 0  # the most that a state can need
     NAMES = 1  # Lexeme whose leaves are the tools
     TOOLS = 2  # a Member with one Need for each leaf of NAMES
-    ARGUMENTS_PHASE = 3  # VALUE, VALUE_OR_SPACE or RAW_KEY
-    AFTER_NAME = 4  # Markup, as are the next three
+    ARGUMENTS_PHASE = 3  # VALUE or VALUE_OR_SPACE; FIRST_KEY or RAW_KEY if the markup has opened them
+    AFTER_NAME = 4  # Markup, as are the next five
     AFTER_CALL = 5
     AFTER_LAST_CALL = 6
     AFTER_XML_VALUE = 7
-    FRAME_WORDS = 8  # the most that one byte can add to a state
-    ANSWER = 9  # a Member with one Need, in the tables of a choice that has an answer
-    SIZE = 10
+    AFTER_RAW_VALUE = 8  # which has read its own closing tag
+    AFTER_NAME_AGAIN = 9  # where a format writes the name twice
+    FRAME_WORDS = 10  # the most that one byte can add to a state
+    # A raw value whose closing tag is misplaced ends within the next tag, in one of these texts. Each is up
+    # to seven bytes, the last one lowest, or 0.
+    KEY_START = 11
+    END_START = 12
+    ANSWER = 13  # a Member with one Need, in the tables of a choice that has an answer
+    SIZE = 14
 
 
 @constants
@@ -62,7 +70,7 @@ class Markup:
     EDGES = 0
     ROLE = 1
     MAY_END = 2
-    FREE = 3  # whether every token that completes no tag is legal
+    SLICE = 3  # in free text, PROSE or NEAR_TAG
     USUAL_BYTE = 4  # the one byte that the model's template would write next, or -1
     HURRIED = 5  # while thinking: where to go on once the budget is spent
     SIZE = 6
@@ -73,8 +81,8 @@ class Role:
     TAG = 0
     PROSE = 1
     THINKING = 2
-    NAME_FOLLOWS = 3
-    ARGUMENTS_FOLLOW = 4
+    NAME_FOLLOWS = 3  # its edges are the name's rivals, which are followed beside it
+    ARGUMENTS_FOLLOW = 4  # with this and the next, at the first byte that has no edge
     KEY_FOLLOWS = 5
 
 
@@ -133,7 +141,7 @@ class Outlook:
 class Kind:
     """A Value is one Branch for each of these."""
 
-    STRING = 0  # in XML arguments, every scalar
+    STRING = 0  # under Style.RAW_SCALARS, every scalar
     BARE = 1  # numbers, true, false and null
     OBJECT = 2
     ARRAY = 3
@@ -164,7 +172,22 @@ class Group:
     CLOSER = 7  # in XML arguments, the leaf that ends them; else -1
     KEY_CLASSES = 8  # of undeclared keys. No key is in two.
     VARIANTS = 9  # of an object
-    SIZE = 10
+    STYLE = 10
+    COMMA = 11  # the byte between its members
+    BRACKET = 12  # the byte that closes it
+    SIZE = 13
+
+
+@constants
+class Style:
+    """The bits by which a Group's syntax differs from JSON's. "Raw" text holds its own delimiters."""
+
+    RAW_KEYS = 1
+    RAW_SCALARS = 2
+    PYTHON = 4  # strings and keys may have single quotes, and Python's escapes
+    COMPACT = 8  # the template writes no space after a comma or a colon
+    XML = 16  # markup follows each value, and a leaf among the keys closes the group
+    TYPED = 32  # an array or object is opened by a raw word that ends in its bracket
 
 
 @constants
@@ -210,8 +233,10 @@ class State:
     NODE = 7  # Node or Markup. This and the rest are zero between lexemes, so equal states look equal.
     LEXEME = 8
     SHAPES = 9
-    LENGTH = 10
-    REMAINDER = 11
+    LENGTH = 10  # of the lexeme, or of the whitespace so far
+    REMAINDER = 11  # of a number
+    QUOTE = 11  # of a string or key under Style.PYTHON
+    RIVAL = 11  # of a name: the Markup that the same bytes have led to
     PENDING = 12  # see characters.py
     CODE = 13
     KEY_HASH = 14
@@ -240,7 +265,7 @@ class Phase:
     MARKUP = 2
     FIRST_KEY = 3
     KEY_OR_SPACE = 4
-    KEY_QUOTE = 5
+    KEY_START = 5
     COLON = 6
     FIRST_ITEM = 7
     VALUE_OR_SPACE = 8
@@ -250,7 +275,7 @@ class Phase:
     BARE = 11
     KEY = 12
     STRING = 13
-    # These have no quotes or escapes, and end with a terminator that is part of their language.
+    # These have no escapes. They end where their automaton does, or as BARE does: at a byte that it refuses.
     NAME = 14
     RAW_KEY = 15
     RAW_VALUE = 16
@@ -286,9 +311,10 @@ class Slice:
 
     NONE = 0
     PROSE = 1
-    STRING = 2
-    RAW = 3
-    COUNT = 4
+    NEAR_TAG = 2  # prose that ends in the start of a tag
+    STRING = 3
+    RAW = 4
+    COUNT = 5
 
     # A token's cost in a slice is the number of characters that it begins, or one of these.
     TRY = -1

@@ -5,7 +5,9 @@ a shape that can still be completed.
 """
 
 from maskdecode_kernels.characters import (
+    LAST_CODE_POINT,
     Byte,
+    Escapes,
     Pending,
     decode,
     is_letter_or_digit,
@@ -13,13 +15,28 @@ from maskdecode_kernels.characters import (
     paired_span,
     span,
 )
-from maskdecode_kernels.containers import admitting_variants
+from maskdecode_kernels.containers import admitting_variants, is_repeated_key
 from maskdecode_kernels.jit import Words, shared
-from maskdecode_kernels.layout import SET_SHIFT, Allowed, Edge, Guard, Lexeme, Node, Outlook, Phase, State
+from maskdecode_kernels.layout import (
+    SET_SHIFT,
+    Allowed,
+    Edge,
+    Frame,
+    Guard,
+    Header,
+    Lexeme,
+    Member,
+    Need,
+    Node,
+    Outlook,
+    Phase,
+    State,
+)
 
 # A multiply-with-carry hash, which stays below 2**62 and so means the same in Python, on a CPU and on a GPU.
 HASH_MULTIPLIER, HASH_SPLIT = 4_193_549, 40
 ENDS_IN_WORD = 1 << 62  # added to the hash of a JSON key whose last character is an ASCII letter or digit
+TOOL_WORDS = Member.SIZE + Need.SIZE
 
 
 @shared
@@ -101,10 +118,19 @@ def _any_allowed(allowed: Words, first: int, end: int) -> bool:
 
 
 @shared
+def has_live_name(tables: Words, state: Words, allowed: Words, first: int, end: int) -> bool:
+    """Among the leaves from `first` to `end`. Where a format repeats the name, only the same one is live."""
+    member = state[state[State.FRAME] + Frame.MEMBER]
+    if member:
+        return first * TOOL_WORDS <= member - tables[Header.TOOLS] < end * TOOL_WORDS
+    return _any_allowed(allowed, first, end)
+
+
+@shared
 def has_live_leaf(tables: Words, state: Words, allowed: Words, node: int) -> bool:
     slot, end = tables[node + Node.FIRST_LEAF], tables[node + Node.END_LEAF]
     if state[State.PHASE] == Phase.NAME:
-        return _any_allowed(allowed, slot, end)
+        return has_live_name(tables, state, allowed, slot, end)
     while slot < end and not admitting_variants(tables, state, slot):
         slot += 1
     return slot < end
@@ -117,7 +143,8 @@ def can_become(tables: Words, state: Words, allowed: Words, first: int, last: in
     edge = first_edge_from(tables, node, first)
     while first <= last and edge < edges_end(tables, node) and tables[edge + Edge.FIRST] <= last:
         target = node + tables[edge + Edge.TARGET]
-        if not (is_listed and is_needless_escape(state[State.PENDING], tables[edge + Edge.FIRST])) and (
+        is_needless = is_needless_escape(state[State.PENDING], tables[edge + Edge.FIRST], state[State.QUOTE])
+        if not (is_listed and is_needless) and (
             _live_shapes(tables, state, target, state[State.LENGTH] + 1, state[State.REMAINDER])
             or has_live_leaf(tables, state, allowed, target)
         ):
@@ -142,22 +169,59 @@ def begin_lexeme(tables: Words, state: Words, phase: int, lexeme: int, shapes: i
 
 
 @shared
+def _hash_key(state: Words, character: int) -> None:
+    carry, low = state[State.KEY_HASH] >> HASH_SPLIT, state[State.KEY_HASH] & (1 << HASH_SPLIT) - 1
+    state[State.KEY_HASH] = low * HASH_MULTIPLIER + carry + character + 1
+
+
+@shared
+def _has_other_way(tables: Words, node: int, character: int) -> bool:
+    """Whether an undeclared key can go on from `node` with another character."""
+    edge, end = node + Node.SIZE, edges_end(tables, node)
+    while edge < end and (
+        tables[edge + Edge.FIRST] == tables[edge + Edge.LAST] == character
+        or not tables[node + tables[edge + Edge.TARGET] + Node.REACHES]
+    ):
+        edge += Edge.SIZE
+    return edge < end
+
+
+@shared
+def _repeats_raw_key(tables: Words, state: Words, allowed: Words, character: int) -> bool:
+    """Whether `character` would settle that the key is a repeat, where another character need not.
+
+    What the automaton leaves no choice in is not hashed, so a key has its hash before its closing tag ends.
+    """
+    if not _has_other_way(tables, state[State.NODE], character):
+        return False
+    _hash_key(state, character)
+    if not is_repeated_key(tables, state):
+        return False
+    pending = state[State.PENDING]
+    first, last = span(pending, state[State.CODE]) if pending else (0, LAST_CODE_POINT)
+    return can_become(tables, state, allowed, first, character - 1) or can_become(
+        tables, state, allowed, character + 1, last
+    )
+
+
+@shared
 def _read_character(tables: Words, state: Words, allowed: Words, character: int) -> bool:
     lexeme, source = state[State.LEXEME], state[State.NODE]
     node = follow(tables, source, character)
-    if not node or (tables[lexeme + Lexeme.LISTED] and is_needless_escape(state[State.PENDING], character)):
+    is_needless = is_needless_escape(state[State.PENDING], character, state[State.QUOTE])
+    if not node or (tables[lexeme + Lexeme.LISTED] and is_needless):
         return False
     length, remainder = state[State.LENGTH] + 1, state[State.REMAINDER]
     if tables[lexeme + Lexeme.MODULUS] > 1 and Byte.ZERO <= character <= Byte.NINE:
         remainder = (remainder * 10 + character - Byte.ZERO) % tables[lexeme + Lexeme.MODULUS]
     shapes = _live_shapes(tables, state, node, length, remainder)
+    if shapes and state[State.PHASE] == Phase.RAW_KEY and _repeats_raw_key(tables, state, allowed, character):
+        shapes = 0
     if not shapes and not has_live_leaf(tables, state, allowed, node):
         return False
-    is_raw_key = state[State.PHASE] == Phase.RAW_KEY and character not in (Byte.GREATER, Byte.NEWLINE)
-    if shapes and (state[State.PHASE] == Phase.KEY or is_raw_key):
-        carry, low = state[State.KEY_HASH] >> HASH_SPLIT, state[State.KEY_HASH] & (1 << HASH_SPLIT) - 1
-        state[State.KEY_HASH] = low * HASH_MULTIPLIER + carry + character + 1
-        if not is_raw_key and is_letter_or_digit(character):
+    if shapes and state[State.PHASE] == Phase.KEY:
+        _hash_key(state, character)
+        if is_letter_or_digit(character) and not state[State.QUOTE]:
             state[State.KEY_HASH] |= ENDS_IN_WORD
     state[State.NODE] = node
     state[State.SHAPES] = shapes
@@ -169,8 +233,10 @@ def _read_character(tables: Words, state: Words, allowed: Words, character: int)
 
 @shared
 def read_byte(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
-    """Take a byte of the lexeme's own text. A refused ASCII byte between characters changes nothing."""
-    escapes = state[State.PHASE] in (Phase.KEY, Phase.STRING)
+    """Take a byte of the lexeme's text. A name or value is unchanged by a refused ASCII character."""
+    escapes = Escapes.NONE
+    if state[State.PHASE] in (Phase.KEY, Phase.STRING):
+        escapes = Escapes.PYTHON if state[State.QUOTE] else Escapes.JSON
     pending, code = decode(state[State.PENDING], state[State.CODE], byte, escapes)
     if pending == Pending.NOTHING:
         return _read_character(tables, state, allowed, code)

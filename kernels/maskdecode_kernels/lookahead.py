@@ -1,21 +1,23 @@
 """What a driver can know about a state without stepping, so that it steps through few tokens."""
 
 from maskdecode_kernels.characters import Byte, Pending
-from maskdecode_kernels.containers import key_hashes
+from maskdecode_kernels.containers import key_hashes, open_group, open_style
 from maskdecode_kernels.jit import Words, shared
 from maskdecode_kernels.layout import (
     UNBOUNDED,
     Edge,
     Frame,
+    Group,
     Guard,
-    Header,
     Lexeme,
     Markup,
     Node,
     Outlook,
     Phase,
+    Role,
     Slice,
     State,
+    Style,
 )
 from maskdecode_kernels.lexemes import ENDS_IN_WORD, edges_end
 
@@ -38,11 +40,12 @@ def _classes(text: bytes) -> int:
 
 
 ALL_CLASSES = (1 << 63) - 1
+WHITESPACE = _classes(b" \n\t")
 IN_QUOTES = _classes(b'"\\')
-AFTER_VALUE = _classes(b",]}")
-BEFORE_KEY = _classes(b' "}')
-BEFORE_VALUE = _classes(b' "{[]-0123456789tfn')
-AFTER_KEY = _classes(b":")
+APOSTROPHE = _classes(b"'")
+BEFORE_KEY = _classes(b'"}') | WHITESPACE
+BEFORE_VALUE = _classes(b'"{[]-0123456789tfn') | WHITESPACE
+AFTER_KEY = _classes(b":") | WHITESPACE
 
 
 @shared
@@ -58,37 +61,53 @@ def _edge_classes(tables: Words, node: int) -> int:
 
 
 @shared
+def _after_value_classes(tables: Words, state: Words) -> int:
+    if state[State.DEPTH] == 0 or open_style(tables, state) & Style.XML:
+        return ALL_CLASSES
+    comma, bracket = tables[open_group(state) + Group.COMMA], tables[open_group(state) + Group.BRACKET]
+    return 1 << byte_class(comma) | 1 << byte_class(bracket) | WHITESPACE
+
+
+@shared
+def _lexeme_classes(tables: Words, state: Words) -> int:
+    phase, node = state[State.PHASE], state[State.NODE]
+    if state[State.PENDING] != Pending.NOTHING:
+        is_utf8 = state[State.PENDING] <= Pending.HEX and not (phase == Phase.NAME and state[State.RIVAL])
+        return 1 << NON_ASCII_CLASS if is_utf8 else ALL_CLASSES
+    may_end = tables[node + Node.ACCEPTS] != 0
+    if tables[node + Node.FREE] or (phase == Phase.NAME and (may_end or state[State.RIVAL] != 0)):
+        return ALL_CLASSES
+    classes = _edge_classes(tables, node)
+    if phase in (Phase.KEY, Phase.STRING):
+        return classes | IN_QUOTES | (APOSTROPHE if state[State.QUOTE] else 0)
+    return classes | _after_value_classes(tables, state) if may_end else classes
+
+
+@shared
 def expected_classes(tables: Words, state: Words) -> int:
     """A set of byte classes that holds every byte which `step` would take, and few others."""
     phase, node = state[State.PHASE], state[State.NODE]
     if phase >= Phase.BARE:
-        if state[State.PENDING] != Pending.NOTHING:
-            return ALL_CLASSES if state[State.PENDING] > Pending.HEX else 1 << NON_ASCII_CLASS
-        if tables[node + Node.FREE]:
-            return ALL_CLASSES
-        endings = AFTER_VALUE if phase == Phase.BARE else IN_QUOTES if phase < Phase.NAME else 0
-        return endings | _edge_classes(tables, node)
-    if phase <= Phase.MARKUP:
-        return _edge_classes(tables, node) if phase == Phase.MARKUP else 0
+        return _lexeme_classes(tables, state)
+    if phase == Phase.MARKUP:
+        return ALL_CLASSES if tables[node + Markup.ROLE] > Role.NAME_FOLLOWS else _edge_classes(tables, node)
+    if phase < Phase.MARKUP:
+        return 0
     if phase == Phase.AFTER_VALUE:
-        return AFTER_VALUE
+        return _after_value_classes(tables, state)
     if phase == Phase.COLON:
         return AFTER_KEY
-    if phase <= Phase.KEY_QUOTE:
-        return BEFORE_KEY
-    return (
-        ALL_CLASSES
-        if phase == Phase.VALUE and tables[Header.ARGUMENTS_PHASE] == Phase.RAW_KEY
-        else BEFORE_VALUE
-    )
+    if open_style(tables, state) & ~Style.COMPACT:
+        return ALL_CLASSES
+    return BEFORE_KEY if phase <= Phase.KEY_START else BEFORE_VALUE
 
 
 @shared
 def slice_of(tables: Words, state: Words) -> tuple[int, int]:
     """The Slice that applies, and the greatest cost at which its tokens are legal."""
     phase, node = state[State.PHASE], state[State.NODE]
-    if phase == Phase.MARKUP and tables[node + Markup.FREE]:
-        return Slice.PROSE, UNBOUNDED
+    if phase == Phase.MARKUP and tables[node + Markup.SLICE]:
+        return tables[node + Markup.SLICE], UNBOUNDED
     if phase not in (Phase.STRING, Phase.KEY, Phase.RAW_VALUE) or state[State.PENDING] != Pending.NOTHING:
         return Slice.NONE, 0
     lexeme, free = state[State.LEXEME], state[State.SHAPES] & tables[node + Node.FREE]

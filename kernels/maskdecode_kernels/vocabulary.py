@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from maskdecode_kernels.characters import Byte, Pending, decode
+from maskdecode_kernels.characters import Pending, decode
 from maskdecode_kernels.jit import Words, constants, kernel, word
 from maskdecode_kernels.layout import SET_SHIFT, Slice, set_words
 from maskdecode_kernels.lookahead import byte_class
@@ -64,19 +64,20 @@ def build_trie(
     return trie[: (count + 1) * Twig.SIZE].copy()
 
 
-@kernel("void(uint8[::1], int32[::1], int32[::1], boolean, int32[::1])")
-def count_characters(spellings: Words, offsets: Words, tokens: Words, quoted: bool, costs: Words) -> None:
-    """Each token's cost in a JSON string, or in a raw one, whose closing tag runs from a newline to a `>`."""
+@kernel("void(uint8[::1], int32[::1], int32[::1], int64, uint8[::1], int32[::1])")
+def count_characters(
+    spellings: Words, offsets: Words, tokens: Words, escapes: int, stops: Words, costs: Words
+) -> None:
+    """Each token's cost in a string. `stops[byte]`: whether a character that starts so may help end it."""
     for token in tokens:
         pending = code = cost = 0
         for position in range(offsets[token], offsets[token + 1]):
             byte = word(spellings[position])
-            may_close = byte == Byte.QUOTE if quoted else byte in (Byte.NEWLINE, Byte.GREATER)
-            if may_close and pending == Pending.NOTHING:
+            if stops[byte] and pending == Pending.NOTHING:
                 cost = Slice.TRY
                 break
             cost += pending == Pending.NOTHING
-            pending, code = decode(pending, code, byte, quoted)
+            pending, code = decode(pending, code, byte, escapes)
             if pending == Pending.INVALID:
                 cost = Slice.NEVER
                 break

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-thinking", type=_at_least(0, int), metavar="N", help="at most this many tokens of thinking")
     add("--max-new-tokens", type=_at_least(1, int), default=256, metavar="N", help="default: %(default)s")
     add("--system", metavar="TEXT", help="a system prompt")
-    add("--format", choices=list(FORMATS), help="default: what the chat template writes, else hermes")
+    add("--format", choices=["auto", *FORMATS], default="auto", help="default: what the chat template writes")
     add("--temperature", type=_at_least(0, float), default=0, metavar="T", help="default: 0, which is greedy")
     add("--device", default="cpu", help="a torch device; default: %(default)s")
     add("--trace", action="store_true", help="show each token and what the mask did, on stderr")

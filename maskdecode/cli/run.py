@@ -11,8 +11,6 @@ from maskdecode.cli.terminal import note, paint, progress, safe
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
 from maskdecode.spec.reply import Reply, Steered
-from maskdecode.text.prompting import template_format
-from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import read_vocabulary
 
 DEFAULT_PROMPT = "Give one short example."
@@ -47,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
         guide = maskdecode.compile(
             tools,
             tokenizer,
-            format=options.format or template_format(ChatTemplate(tokenizer)) or "hermes",
+            format=options.format,
             vocab_size=config.vocab_size,
             eos_token_ids=ends,
             undeclared_keys=options.undeclared_keys,

@@ -7,8 +7,8 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from maskdecode.compiler.markup import CompiledMarkup, compile_markup
+from maskdecode.compiler.syntax import JSON, Syntax, syntax_of
 from maskdecode.compiler.tables import Tables
-from maskdecode.compiler.xml import raw_syntax
 from maskdecode.formats import Format
 from maskdecode.schema.normal import SHARED_VALUES, normalise
 from maskdecode.schema.shapes import Unenforced, Value
@@ -25,9 +25,9 @@ _SHAPE_BYTES = 16  # about what the normal form takes for each byte of its schem
 class Settings(NamedTuple):
     """All that tables depend on, beside the tools."""
 
-    wire: Format
-    thinks: bool = False  # the vocabulary has think tags
-    adds_space: bool = False  # it may put a space after a control token
+    wire: Format  # fitted to the vocabulary
+    adds_space: bool = False  # the vocabulary may put a space after a control token
+    missing_bytes: bytes = b""  # those that it has no token for, if the format writes raw text
     undeclared_keys: str = "forbid"
     key_order: str = "any"
 
@@ -38,6 +38,7 @@ class Prelude:
 
     settings: Settings
     markup: CompiledMarkup
+    syntax: Syntax
     tables: Tables
 
 
@@ -81,12 +82,13 @@ FRAGMENTS: Recent[tuple[Prelude, Source], Fragment] = Recent(KEPT_BYTES)
 
 @lru_cache(maxsize=32)
 def prelude_of(settings: Settings) -> Prelude:
-    markup = compile_markup(settings.wire, settings.thinks, settings.adds_space)
+    markup = compile_markup(settings.wire, settings.adds_space)
+    syntax = syntax_of(settings.wire, settings.missing_bytes)
     tables = Tables("", ordered=settings.key_order == "declared")
     tables.append(markup.words)
     for value in SHARED_VALUES:
-        tables.add_value(value)
-    return Prelude(settings, markup, tables)
+        tables.add_value(value, JSON if syntax.top.is_respelled else syntax)
+    return Prelude(settings, markup, syntax, tables)
 
 
 def fragment_of(tool: Tool, prelude: Prelude) -> Fragment:
@@ -122,12 +124,11 @@ def _compile(source: Source, prelude: Prelude) -> Fragment:
         narrowing=narrowing,
         is_answer=is_answer,
     )
-    written, raw = root, raw_syntax(settings.wire.xml) if settings.wire.xml and not is_answer else None
-    if raw:
-        written, relaxed = raw.rewrite(source.name, root)
-        unenforced += relaxed
+    syntax = JSON if is_answer else prelude.syntax
+    written, relaxed = syntax.rewrite(source.name, root)
+    unenforced += relaxed
     tables = prelude.tables.behind(source.name)
     if written.shapes:
-        unenforced += tables.add_value(written, raw)
+        unenforced += tables.add_value(written, syntax)
     closes = settings.undeclared_keys == "forbid"
     return Fragment(source, closes, root, tables.words, tables.links, tables.widest_frame, tuple(unenforced))

@@ -1,197 +1,271 @@
 """A format's prose, thinking, tags and separators as one automaton over bytes: the Markup records.
 
-A state is the set of the ways in which the turn may go on. Names and arguments are the kernels' own work, so
-the automaton stops where one of those follows, and the kernels come back to it afterwards.
+Names and arguments are the kernels' own work, so the automaton hands over where one of those follows, and the
+kernels come back to it afterwards.
 """
 
-from __future__ import annotations
-
-import string
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import groupby
 from typing import Literal, NamedTuple
 
-from maskdecode.formats import ID_CHARACTER, THINK_CLOSE, THINK_OPEN, Format
-from maskdecode_kernels.layout import Edge, Header, Markup, Role
+from maskdecode.compiler.free_text import Pattern, exact_pattern, free_text, loose_pattern
+from maskdecode.compiler.sites import MarkupWriter, Site, either, exact, gap, run
+from maskdecode.formats import Format, Markers
+from maskdecode.formats.prose import (
+    banned_in_text,
+    banned_in_thinking,
+    closer,
+    opener,
+    openings,
+    raw_endings,
+    signature,
+)
+from maskdecode.formats.spelling import HASH, MARKER, NAME, SLOT, SPACING, loose, parts, slot_text
+from maskdecode_kernels.layout import Header, Phase, Role
 
 Body = Literal["calls", "text or calls", "text"]
 
-_SPACE, _NEWLINE, _ID = b" \n" + ID_CHARACTER.encode()
-_ID_BYTES = (string.ascii_letters + string.digits).encode()
-_THINK_OPEN, _THINK_CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
-
-
-@dataclass(frozen=True)
-class _Text:
-    """Fixed text. Unless it is `exact`, a space is optional and `#` is a letter or digit."""
-
-    text: bytes
-    then: _Ways
-    exact: bool = False
-
-
-@dataclass(frozen=True)
-class _Padding:
-    """Up to `most` of one byte, which are never left for what follows."""
-
-    byte: int
-    most: int
-    then: _Ways
-
-
-@dataclass(frozen=True)
-class _Free:
-    """Prose or thinking: any text, until it completes a tag. `exit_tag` leads on, and no other is legal."""
-
-    role: int
-    exit_tag: bytes
-    then: _Ways
-    recent: bytes = b""  # the end of the text, as far as it begins a tag
-    at_start: bool = False  # whether `exit_tag` counts only because `recent` is all of the text
-
-
-_Ways = frozenset[_Text | _Padding | _Free | int | None]
-"""An integer is a Role in which the kernels take over, and None is the end of the turn."""
-
-_NO_WAY: _Ways = frozenset()
-
 
 class CompiledMarkup(NamedTuple):
-    words: array  # a Header, with the addresses of Markup filled in, and then the Markup
+    words: array  # a Header, with the format's fields filled in, and then the Markup
     starts: dict[tuple[Body, bool], int]  # by what the turn may hold, and whether it may think first
-    tags: tuple[bytes, ...]  # the texts that end prose or thinking
+    tags: tuple[bytes, ...]  # a token that neither holds nor completes one of these ends no prose or thinking
     name_end: str  # the part of the format's `middle` that the trie of names reads
+    name_followers: frozenset[int]  # with no `name_end`: the bytes that show that a name has ended
+    reserved: tuple[bytes, ...]  # the texts that may stand where a name does, and open a block
     space_before_name: bool
 
 
 @lru_cache(maxsize=32)
-def compile_markup(wire: Format, thinks: bool, adds_space: bool) -> CompiledMarkup:
-    """`thinks`: the vocabulary has think tags. `adds_space`: it may put a space after a control token."""
-    opening = wire.opening.encode()
-    tags = (opening,) * wire.prose_first + (_THINK_OPEN, _THINK_CLOSE) * thinks
-    first = " " * (adds_space and not wire.lead.startswith(" ")) + wire.lead + wire.head
-    calls = _text(first.rstrip(" "), frozenset({Role.NAME_FOLLOWS}))
-    bodies: dict[Body, _Ways] = {
-        "calls": frozenset({_Text(opening, calls, exact=True)}),
-        "text or calls": frozenset({_Free(Role.PROSE, opening, calls, at_start=not wire.prose_first)}),
-        "text": frozenset({_Free(Role.PROSE, opening, _NO_WAY, at_start=not wire.prose_first)}),
-    }
-    writer = _Writer(wire, tags)
-    starts = {}
-    for name, body in bodies.items():
-        thinking = _Free(Role.THINKING, _THINK_CLOSE, frozenset({_Padding(_NEWLINE, 2, body)}))
-        think_first = frozenset({_Text(_THINK_OPEN, frozenset({thinking}), exact=True)} if thinks else ())
-        for may_think, ways in ((False, body), (True, body | think_first)):
-            starts[name, may_think] = writer.add(
-                frozenset({_Padding(_SPACE, 1, ways)}) if adds_space else ways
-            )
+def compile_markup(wire: Format, adds_space: bool) -> CompiledMarkup:
+    """`wire` is fitted to its vocabulary. `adds_space`: that may put a space after a control token."""
+    turn, writer = _Turn(wire, adds_space), MarkupWriter()
+    starts = {key: writer.add(site) for key, site in turn.starts().items()}
+    call = _Call(wire)
+    for field, site in call.returns().items():
+        writer.words[field] = writer.add(site)
+    writer.words[Header.ARGUMENTS_PHASE] = _arguments_phase(wire)
+    if wire.xml and (texts := raw_endings(wire.xml).starts):
+        writer.words[Header.KEY_START], writer.words[Header.END_START] = map(_packed, texts)
 
-    name_end = wire.middle[0] + wire.middle[1:].partition(" ")[0]
-    before_arguments = wire.middle.removeprefix(name_end).rstrip(" ")
-    ending = _text(wire.closing, frozenset({None}))
-    between = "" if wire.separator is None else wire.separator + wire.head
-    another = _text(between.rstrip(" "), frozenset({Role.NAME_FOLLOWS})) if between else _NO_WAY
-    for field, ways in {
-        Header.AFTER_NAME: _text(before_arguments, frozenset({Role.ARGUMENTS_FOLLOW})),
-        Header.AFTER_CALL: _text(wire.tail, ending | another),
-        Header.AFTER_LAST_CALL: _text(wire.tail, ending),
-        Header.AFTER_XML_VALUE: _text(
-            wire.xml.value_close if wire.xml else "", frozenset({Role.KEY_FOLLOWS})
-        ),
-    }.items():
-        writer.words[field] = writer.add(ways)
-    ends_prose = tags if wire.prose_first else (opening, *tags)
-    return CompiledMarkup(
-        array("q", writer.words), starts, ends_prose, name_end, first.endswith(" ") or between.endswith(" ")
-    )
+    first, between = wire.lead + wire.head, (wire.separator or "") + wire.head
+    has_space = first.endswith(" ") or between.endswith(" ") or (adds_space and not first)
+    words, tags = array("q", writer.words), tuple(sorted(turn.endings))
+    return CompiledMarkup(words, starts, tags, call.name_end, call.followers, call.reserved, has_space)
 
 
-def _text(text: str, then: _Ways) -> _Ways:
-    return frozenset({_Text(text.encode(), then)}) if text else then
+def _arguments_phase(wire: Format) -> int:
+    if wire.xml or wire.keywords:
+        return Phase.RAW_KEY if wire.xml else Phase.FIRST_KEY
+    return Phase.VALUE_OR_SPACE if wire.middle.endswith(" ") else Phase.VALUE
 
 
-class _Writer:
-    def __init__(self, wire: Format, tags: tuple[bytes, ...]) -> None:
-        self.words = [0] * Header.SIZE
-        self._tags, self._tag_bytes = tags, {*wire.opening.encode(), *_THINK_CLOSE}
-        self._nodes: dict[_Ways, int] = {}
-        # Every other byte behaves as NUL does, which saves trying them all.
-        texts = (wire.opening, wire.lead, wire.head, wire.middle, wire.tail, wire.separator, wire.closing)
-        written = "".join(filter(None, (*texts, wire.xml.value_close if wire.xml else None, THINK_CLOSE)))
-        self._special = {*written.encode(), *_ID_BYTES, _SPACE, _NEWLINE}
-
-    def add(self, ways: _Ways) -> int:
-        """The address of this state's Markup."""
-        if ways in self._nodes:
-            return self._nodes[ways]
-        handover = next((way for way in ways if isinstance(way, int)), None)
-        edges = self._edges(ways) if handover is None else []
-        self._nodes[ways] = node = len(self.words)
-        self.words += [0] * (Markup.SIZE + len(edges) * Edge.SIZE)
-        free = next((way for way in _unpadded(ways) if isinstance(way, _Free)), None)
-        self.words[node + Markup.EDGES] = len(edges)
-        self.words[node + Markup.ROLE] = handover or (free.role if free else Role.TAG)
-        self.words[node + Markup.MAY_END] = None in ways or bool(free and free.role == Role.PROSE)
-        self.words[node + Markup.FREE] = free is not None
-        self.words[node + Markup.USUAL_BYTE] = _usual_byte(ways)
-        if free and free.role == Role.THINKING:
-            closing = _Text(_THINK_CLOSE.removeprefix(free.recent), free.then, exact=True)
-            self.words[node + Markup.HURRIED] = self.add(frozenset({closing}))
-        for index, (first, last, onward) in enumerate(edges):
-            edge = node + Markup.SIZE + index * Edge.SIZE
-            self.words[edge : edge + Edge.SIZE] = first, last, self.add(onward) - node
-        return node
-
-    def _edges(self, ways: _Ways) -> list[tuple[int, int, _Ways]]:
-        other = self._after(ways, 0)
-        targets = [self._after(ways, byte) if byte in self._special else other for byte in range(256)]
-        runs = [(onward, list(run)) for onward, run in groupby(range(256), targets.__getitem__) if onward]
-        return [(run[0], run[-1], onward) for onward, run in runs]
-
-    def _after(self, ways: _Ways, byte: int) -> _Ways:
-        onward = _NO_WAY
-        for way in ways:
-            match way:
-                case _Text(text, then, exact):
-                    rest = frozenset({_Text(text[1:], then, exact)}) if text[1:] else then
-                    if byte in _ID_BYTES if text[0] == _ID and not exact else byte == text[0]:
-                        onward |= rest
-                    elif text[0] == _SPACE and not exact:
-                        onward |= self._after(rest, byte)
-                case _Padding(padding, most, then) if byte == padding:
-                    onward |= frozenset({_Padding(padding, most - 1, then)}) if most > 1 else then
-                case _Padding(then=then):
-                    onward |= self._after(then, byte)
-                case _Free():
-                    onward |= self._after_free(way, byte)
-        return onward
-
-    def _after_free(self, way: _Free, byte: int) -> _Ways:
-        recent = way.recent + bytes([byte]) if byte in self._tag_bytes else b""
-        at_start = way.at_start and bool(recent) and way.exit_tag.startswith(recent)
-        while not (at_start or not recent or any(tag.startswith(recent) for tag in self._tags)):
-            recent = recent[1:]
-        if recent == way.exit_tag:
-            return way.then
-        if recent in self._tags:
-            return _NO_WAY
-        return frozenset({_Free(way.role, way.exit_tag, way.then, recent, at_start)})
+def _packed(text: str) -> int:
+    return int.from_bytes(text.encode(), "big")
 
 
-def _unpadded(ways: _Ways) -> Iterator[object]:
-    for way in ways:
-        yield from way.then if isinstance(way, _Padding) else [way]
+def _literal(text: str, then: Site, *, is_usual: bool = True) -> Site:
+    """Text with slots, whose whitespace is free."""
+    for position, part in reversed(list(enumerate(parts(text)))):
+        if position % 2:
+            then = run(*slot_text(part), then)
+            continue
+        pieces = loose(part)
+        for index in reversed(range(len(pieces))):
+            if index % 2:
+                then = exact(pieces[index], then, is_usual=is_usual)
+            elif pieces[index] or 0 < index < len(pieces) - 1:
+                then = gap(pieces[index], then, is_usual=is_usual)
+    return then
 
 
-def _usual_byte(ways: _Ways) -> int:
-    """Templates write every optional space of a call, and none before a turn."""
-    usual = set()
-    for way in ways:
-        if isinstance(way, _Padding) and way.byte == _SPACE:
-            usual.add(_usual_byte(way.then))
-        else:
-            usual.add(way.text[0] if isinstance(way, _Text) and (way.exact or way.text[0] != _ID) else -1)
-    return usual.pop() if len(usual) == 1 else -1
+def _spaced(text: str, then: Site, *, is_usual: bool = True) -> Site:
+    """The same, behind any whitespace."""
+    body = text.lstrip(SPACING)
+    return gap(text.removesuffix(body), _literal(body, then, is_usual=is_usual), is_usual=is_usual)
+
+
+def _to_name(text: str, *, spaced: bool, is_usual: bool = True) -> Site:
+    """No gap comes right before a name, where the kernels could not bound it. The trie takes one space."""
+    body = text.rstrip(SPACING)
+    then = exact(text.removeprefix(body).rstrip(" "), Site(role=Role.NAME_FOLLOWS), is_usual=is_usual)
+    return (_spaced if spaced and body else _literal)(body, then, is_usual=is_usual)
+
+
+def _is_marker(text: str, wire: Format) -> bool:
+    return text in wire.tags or MARKER.fullmatch(text) is not None
+
+
+class _Turn:
+    """From the start of a turn to its first name, or to its end."""
+
+    def __init__(self, wire: Format, adds_space: bool) -> None:
+        self._wire, self._adds_space = wire, adds_space
+        self.endings: set[bytes] = set()
+        self._end = Site(may_end=True)
+        self._to_names = [
+            _to_name(rest, spaced=_is_marker(trigger, wire), is_usual=index == 0)
+            for index, (trigger, rest, _) in enumerate(openings(wire))
+        ]
+
+    def starts(self) -> dict[tuple[Body, bool], Site]:
+        wire, starts = self._wire, {}
+        first = self.bodies(after_thinking=False)
+        later = first if wire.prose_first else self.bodies(after_thinking=True)
+        for name, body in first.items():
+            starts[name, False] = body
+            starts[name, True] = either(body, *self._thinking(wire.thinking, later[name]))
+        return starts
+
+    def bodies(self, after_thinking: bool) -> dict[Body, Site]:
+        """What a turn may hold behind its thinking."""
+        wire = self._wire
+        if wire.text:
+            calls = self._calls()
+            return {
+                "calls": self._wrapped_calls(calls),
+                "text or calls": either(self._indented(calls), *self._blocks(wire.text, calls)),
+                "text": either(*self._blocks(wire.text, None)),
+            }
+        # A call that has no tag must start the turn, or else any text that began like it would be one.
+        indent = SPACING if after_thinking or wire.prose_first else " " if self._adds_space else ""
+        calls = self._calls()
+        if indent == " ":
+            calls = Site({ord(" "): (calls,)}, skips=(calls,), usual=calls.usual)
+        return {
+            "calls": self._indented(calls) if indent == SPACING else calls,
+            "text or calls": self._prose(indent, may_call=True),
+            "text": self._prose(indent, may_call=False),
+        }
+
+    def _calls(self) -> Site:
+        ways = []
+        for index, (opening, then) in enumerate(zip(openings(self._wire), self._to_names, strict=True)):
+            if opening.anywhere or (index == 0 and self._wire.text):
+                ways.append(exact(opening.trigger, then, is_usual=index == 0))
+            else:
+                ways.append(_literal(opening.trigger.replace("#", HASH), then, is_usual=index == 0))
+        return either(*ways)
+
+    def _indented(self, calls: Site, *, is_usual: bool = True) -> Site:
+        wire = self._wire
+        if not (wire.opening + wire.lead + wire.head).strip(SPACING):
+            return calls
+        return gap("" if wire.margin.strip() else wire.margin, calls, is_usual=is_usual)
+
+    def _wrapped_calls(self, calls: Site) -> Site:
+        """Some templates write an empty text before the calls."""
+        wire = self._wire
+        is_written = bool(wire.margin.strip())
+        ways = [self._indented(calls, is_usual=not is_written)]
+        if wire.preamble:
+            trigger, rest = closer(wire, wire.preamble)
+            closing = exact(trigger, _literal(rest, self._indented(calls)))
+            ways.append(self._opened(wire.preamble, closing, is_usual=is_written))
+        return either(*ways)
+
+    def _opened(self, block: Markers, then: Site, *, is_usual: bool = True) -> Site:
+        indent = block.open.removesuffix(block.open.lstrip(SPACING))
+        return gap(indent, exact(opener(block), then, is_usual=is_usual), is_usual=is_usual)
+
+    def _blocks(self, text: Markers, calls: Site | None) -> list[Site]:
+        """Text that ends the turn, and text that calls follow. They may open alike."""
+        wire = self._wire
+        exits: dict[str, tuple[Markers, list[tuple[Pattern, Site | None]]]] = {}
+        for block, then in ((text, gap("", self._end)), (wire.preamble, calls and self._indented(calls))):
+            if block and then:
+                trigger, rest = closer(wire, block)
+                _, found = exits.setdefault(opener(block), (block, []))
+                found += [(exact_pattern(trigger), _literal(rest, then))] if trigger else []
+        return [self._opened(block, self._text(found, SPACING)) for block, found in exits.values()]
+
+    def _prose(self, indent: str, may_call: bool) -> Site:
+        exits = []
+        for (trigger, _, anywhere), then in zip(openings(self._wire), self._to_names, strict=True):
+            at_start = loose_pattern(trigger.replace("#", HASH), anywhere=False, indent=indent)
+            exits.append((exact_pattern(trigger) if anywhere else at_start, then if may_call else None))
+        return self._text(exits, SPACING)
+
+    def _text(self, exits: list[tuple[Pattern, Site | None]], indent: str) -> Site:
+        patterns = exits + self._bans(banned_in_text(self._wire), exits)
+        if tagless := signature(self._wire):
+            indent = "" if tagless.anywhere else indent
+            patterns.append((loose_pattern(tagless.text, anywhere=tagless.anywhere, indent=indent), None))
+        self.endings.update(pattern.ending for pattern, _ in patterns)
+        return free_text(Role.PROSE, patterns)
+
+    def _thinking(self, block: Markers | None, body: Site) -> list[Site]:
+        if not block:
+            return []
+        trigger, rest = closer(self._wire, block)
+        # The body takes the whitespace. Only the model knows how much of it there is.
+        rest = rest.rstrip(SPACING)
+        hurried = [_literal(rest, body) if rest else Site(skips=(body,))]
+        for byte in reversed(trigger.encode()):
+            hurried.insert(0, Site({byte: (hurried[0],)}, usual=byte))
+        exits: list[tuple[Pattern, Site | None]] = [(exact_pattern(trigger), hurried[-1])]
+        patterns = exits + self._bans(banned_in_thinking(self._wire), exits)
+        self.endings.update(pattern.ending for pattern, _ in patterns)
+        ways = [self._opened(block, free_text(Role.THINKING, patterns, hurried))]
+        return [*ways, gap("", hurried[0])] if self._wire.thinking_closes_alone else ways
+
+    @staticmethod
+    def _bans(texts: Iterable[str], exits: list[tuple[Pattern, Site | None]]) -> list[tuple[Pattern, None]]:
+        """What is part of an exit cannot be banned."""
+        ways_out = [pattern.ending for pattern, _ in exits]
+        kept = (text for text in sorted(texts) if not any(text.encode() in ending for ending in ways_out))
+        return [(exact_pattern(text), None) for text in kept]
+
+
+class _Call:
+    """From a name to the next name, or to the end of the turn."""
+
+    def __init__(self, wire: Format) -> None:
+        self._wire = wire
+        before_name = (wire.opening + wire.lead + wire.head).encode()
+        openers = [opener(block).encode() for block in wire.blocks] if wire.text else []
+        self.reserved = tuple(
+            text.removeprefix(before_name) for text in openers if text.startswith(before_name)
+        )
+        # The trie can read on into the markup only if every name is followed by the same.
+        is_fixed = not (wire.other_middles or NAME in wire.middle or self.reserved)
+        fixed = SLOT.split(wire.middle)[0].replace(HASH, "#") if is_fixed else ""
+        self.name_end = fixed[:1] + fixed[1:].partition(" ")[0]
+        followers = [wire.middle, wire.middle.partition(NAME)[2], *wire.other_middles]
+        if wire.xml and not wire.middle.strip():
+            followers += wire.xml.key_open.lstrip(SPACING), wire.xml.end.lstrip(SPACING), " ", "\n"
+        self.followers = frozenset(() if self.name_end else (text.encode()[0] for text in followers if text))
+
+    def returns(self) -> dict[int, Site]:
+        """By field of the Header: where the kernels come back to the markup."""
+        wire = self._wire
+        middle = wire.middle.removeprefix(self.name_end.replace("#", HASH))
+        first, repeats, second = middle.partition(NAME)
+        others = [self._to_arguments(text, is_usual=False) for text in wire.other_middles]
+        after_name = _to_name(first, spaced=False) if repeats else either(self._to_arguments(first), *others)
+
+        ending = _spaced(wire.closing, gap("", Site(may_end=True)))
+        onward = ending
+        if wire.separator is not None:
+            onward = either(ending, _to_name(wire.separator + wire.head, spaced=True))
+        after_arguments = _literal if parts(wire.tail)[0] != wire.tail or not wire.tail else _spaced
+        returns = {
+            Header.AFTER_NAME: after_name,
+            Header.AFTER_CALL: after_arguments(wire.tail, onward),
+            Header.AFTER_LAST_CALL: after_arguments(wire.tail, ending),
+        }
+        if repeats:
+            returns[Header.AFTER_NAME_AGAIN] = self._to_arguments(second)
+        if xml := wire.xml:
+            tag = xml.value_close.strip(SPACING)
+            before, _, after = xml.value_close.partition(tag)
+            returns[Header.AFTER_RAW_VALUE] = to_key = gap(after, Site(role=Role.KEY_FOLLOWS))
+            returns[Header.AFTER_XML_VALUE] = gap(before, exact(tag, to_key))
+        return returns
+
+    def _to_arguments(self, text: str, *, is_usual: bool = True) -> Site:
+        arguments = Site(role=Role.ARGUMENTS_FOLLOW)
+        if self._wire.xml and not text.endswith(tuple(SPACING)):
+            arguments = gap("", arguments)
+        return _literal(text if self._wire.xml else text.rstrip(" "), arguments, is_usual=is_usual)

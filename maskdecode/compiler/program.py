@@ -1,5 +1,6 @@
 """Links tools' fragments into the tables that the kernels read. Nothing here depends on token ids."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,19 +11,15 @@ import numpy as np
 
 from maskdecode.compiler.fragments import Fragment, Settings, fragment_of, prelude_of
 from maskdecode.compiler.lexemes import leaf_lexeme, with_optional_space
-from maskdecode.compiler.markup import CompiledMarkup
+from maskdecode.compiler.markup import Body, CompiledMarkup
+from maskdecode.compiler.syntax import Syntax
 from maskdecode.errors import ChoiceError, ToolError
 from maskdecode.formats import Format, written_name
 from maskdecode.schema.shapes import Unenforced
 from maskdecode.spec.choice import Choice, select
 from maskdecode.spec.tools import Tool
-from maskdecode_kernels.layout import (
-    Header,
-    Member,
-    Need,
-    Phase,
-    state_words,
-)
+from maskdecode_kernels.layout import Frame, Header, Member, Need, State, state_words
+from maskdecode_kernels.machine import enter_markup
 
 _TOOL_WORDS = Member.SIZE + Need.SIZE
 
@@ -42,6 +39,10 @@ class Program:
     @property
     def wire(self) -> Format:
         return self.settings.wire
+
+    @property
+    def syntax(self) -> Syntax:
+        return prelude_of(self.settings).syntax
 
     @property
     def state_words(self) -> int:
@@ -69,8 +70,17 @@ class Program:
     def errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
         """What the tool's whole schema finds wrong with a call, or else what its Python types do."""
         found = self.fragments[name].validator.errors(arguments)
-        declared = self.tools[self._indices[name]].declared
+        declared = self.tools[self.indices[name]].declared
         return declared.errors(arguments) if declared and not found else found
+
+    def first_state(self, body: Body, *, may_think: bool) -> array:
+        """Where a turn begins, with no limit on its thinking or its calls."""
+        state = array("q", bytes(8 * self.state_words))
+        state[State.FRAME], state[State.TOP] = State.SIZE, State.SIZE + Frame.SIZE
+        state[State.SIZE + Frame.ALIVE] = 1
+        state[State.THINKING_LEFT] = state[State.CALLS_LEFT] = -1
+        enter_markup(self.tables.data, state, self.markup.starts[body, may_think])
+        return state
 
     @cached_property
     def indices(self) -> dict[str, int]:
@@ -89,7 +99,7 @@ def compile_program(
         for name, fragment in fragments.items()
         if fragment.words
     )
-    _refuse_ambiguous_names(spelled, wire)
+    _refuse_ambiguous_names(spelled, wire, markup)
     names = leaf_lexeme([spelling for spelling, _ in spelled])
     if markup.space_before_name and not any(name.startswith(" ") for _, name in spelled):
         names = with_optional_space(names)
@@ -101,8 +111,6 @@ def compile_program(
     tables[Header.NAMES] = first_member - len(names)
     tables[first_member:] = tables[members[:, None] + np.arange(_TOOL_WORDS)].ravel()
     _make_room(tables, prelude.tables.widest_frame, placed)
-    spaced = Phase.VALUE_OR_SPACE if wire.middle.endswith(" ") else Phase.VALUE
-    tables[Header.ARGUMENTS_PHASE] = Phase.RAW_KEY if wire.xml else spaced
     tables.flags.writeable = False
     leaves = {name: leaf for leaf, (_, name) in enumerate(spelled)}
     return Program(tuple(tools), settings, markup, tables, fragments, leaves)
@@ -143,7 +151,24 @@ def _make_room(tables: np.ndarray, frame_words: int, fragments: list[Fragment]) 
     tables[Header.STATE_WORDS] = state_words(widest)
 
 
-def _refuse_ambiguous_names(spelled: list[tuple[str, str]], wire: Format) -> None:
-    for (shorter, name), (longer, other) in pairwise(spelled):
-        if longer.startswith(shorter):
-            raise ToolError(f"In the {wire.name} format, {other!r} reads as a call to {name!r}. Rename one.")
+def _refuse_ambiguous_names(spelled: list[tuple[str, str]], wire: Format, markup: CompiledMarkup) -> None:
+    names = {spelling.encode(): name for spelling, name in spelled}
+    if markup.name_end:
+        pairs = [(shorter, longer) for shorter, longer in pairwise(names) if longer.startswith(shorter)]
+    else:  # a name ends at the first byte of the markup behind it
+        starts = (
+            (longer[:at], longer)
+            for longer in (*names, *markup.reserved)
+            for at, byte in enumerate(longer)
+            if byte in markup.name_followers
+        )
+        pairs = [(shorter, longer) for shorter, longer in starts if shorter in names]
+    for shorter, longer in pairs:
+        name = names[shorter]
+        if longer not in names:
+            raise ToolError(
+                f"In the {wire.name} format, a call to {name!r} reads as a message. Rename the tool."
+            )
+        raise ToolError(
+            f"In the {wire.name} format, {names[longer]!r} reads as a call to {name!r}. Rename one."
+        )

@@ -11,16 +11,16 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
+from maskdecode.compiler.delimiters import Delimiters
 from maskdecode.compiler.lexemes import leaf_lexeme, value_lexeme
+from maskdecode.compiler.syntax import JSON, Syntax
 from maskdecode.compiler.tracks import track_of
-from maskdecode.compiler.xml import RAW_STOPS, RawSyntax
 from maskdecode.schema.automata import Effort, TooManyStates
 from maskdecode.schema.key_classes import KeyClass, one_class, shared_classes
 from maskdecode.schema.limits import Budget
-from maskdecode.schema.normal import ANY_VALUE
 from maskdecode.schema.numbers import MAX_MULTIPLE
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
-from maskdecode.schema.unions import cover, value_at
+from maskdecode.schema.unions import value_at
 from maskdecode_kernels.layout import (
     MAX_SHAPES,
     REMEMBERED_KEYS,
@@ -32,6 +32,7 @@ from maskdecode_kernels.layout import (
     Kind,
     Member,
     Need,
+    Style,
     Variant,
     set_words,
 )
@@ -72,10 +73,9 @@ class Tables:
         tables._unions, tables._branches = self._unions.copy(), self._branches.copy()
         return tables
 
-    def add_value(self, root: Value, raw: RawSyntax | None = None) -> list[Unenforced]:
-        """Write `root` and then a Member for it, and return what was relaxed. `raw` is its syntax."""
-        self._raw, self._relaxed = raw, list[Unenforced]()
-        self._raw_root = root.shapes if raw else []
+    def add_value(self, root: Value, syntax: Syntax = JSON) -> list[Unenforced]:
+        """Write `root`, which `syntax` has rewritten, and then a Member for it. Returns what was relaxed."""
+        self._syntax, self._root, self._relaxed = syntax, root, list[Unenforced]()
         address, ((shapes, depth),) = self._union((root,), False, "")
         while self._unwritten:
             self._unwritten.pop()()
@@ -158,10 +158,7 @@ class Tables:
 
     def _cover(self, shapes: list[Shape], stand_ins: _StandIns, is_raw: bool) -> None:
         if shapes:
-            wider = cover(shapes, ANY_VALUE)
-            if is_raw and self._raw and isinstance(wider, Text | Number):
-                wider = self._raw.terminated(wider) or wider
-            stand_ins.update(dict.fromkeys(shapes, wider))
+            stand_ins.update(dict.fromkeys(shapes, self._syntax.cover(shapes, is_raw)))
 
     def _report(self, path: str, keyword: str, reason: str) -> None:
         self._relaxed.append(Unenforced(self._budget.tool, path, keyword, reason))
@@ -184,7 +181,7 @@ class Tables:
         tracks = []
         for index, shape in enumerate(shapes):
             if isinstance(shape, Text | Number):
-                tracks.append((track_of(shape, RAW_STOPS if is_raw else ""), 1 << index))
+                tracks.append((track_of(shape, self._syntax.top.stops if is_raw else ""), 1 << index))
             else:
                 listed = shape.values if isinstance(shape, Strings) else shape.spellings
                 if shape in self._listed:  # an enum is written again beside each of its rivals
@@ -207,9 +204,9 @@ class Tables:
         slots = max(len(shape.prefix) for shape in shapes)
         self._budget.spend(slots * (len(shapes) - 1) // 16, path)
         items = [shape.prefix + [shape.rest] * (slots + 1 - len(shape.prefix)) for shape in shapes]
-        members = []
+        members, style = [], self._syntax.nested.style
         for column in zip(*items, strict=True):
-            address, needs = self._union(column, False, path)
+            address, needs = self._union(column, bool(style & Style.RAW_SCALARS), path)
             members.append(address)
             for shape, (wanted, depth) in zip(shapes, needs, strict=True):
                 keeps_apart = shape.unique and not slots and wanted.bit_count() == len(shape.rest.shapes)
@@ -218,6 +215,7 @@ class Tables:
                 members += wanted, depth, Need.ONCE if keeps_apart else -1
         counts = [(shape.min_items, shape.max_items) for shape in shapes]
         self._write_group(group, slots, members, counts, shapes)
+        self._write_style(group, style, ",", "]")
         self.words[group + Group.COUNT_CAP] = max(self.words[group + Group.COUNT_CAP], slots)
         if any(shape.unique for shape in shapes):
             self.words[group + Group.SEEN_WORDS] = 1
@@ -226,14 +224,15 @@ class Tables:
                 self._link(group + Group.SIZE + variant * Variant.SIZE + Variant.REQUIRED, [0])
 
     def _write_objects(self, group: int, shapes: list[Object], path: str) -> None:
-        raw = self._raw if shapes[0] in self._raw_root else None
+        delimiters = self._syntax.top if shapes[0] in self._root.shapes else self._syntax.nested
         keys = sorted({key for shape in shapes for key in shape.properties})
         slot_of = {key: slot for slot, key in enumerate(keys)}
         self._budget.spend(len(keys) * (len(shapes) - 1) // 16, path)
         columns = [[value_at(shape, key) for shape in shapes] for key in keys]
-        lexeme, classes = self._keys(keys, shapes, raw, path)
+        lexeme, classes = self._keys(keys, shapes, delimiters, path)
         columns += [[value for _, value in found] for found in classes]
-        unions = [self._union(tuple(column), bool(raw), path) for column in columns]
+        is_raw = bool(delimiters.style & Style.RAW_SCALARS)
+        unions = [self._union(tuple(column), is_raw, path) for column in columns]
 
         ranks = [
             {key: rank for rank, key in enumerate(s.properties)} if self._ordered else {} for s in shapes
@@ -256,7 +255,8 @@ class Tables:
         words[group + Group.VARIANTS] = len(shapes)
         words[group + Group.SEEN_WORDS] = seen_words
         words[group + Group.ORDERED] = self._ordered
-        words[group + Group.CLOSER] = slot_of[raw.closer] if raw else -1
+        words[group + Group.CLOSER] = slot_of[delimiters.closer] if delimiters.closer else -1
+        self._write_style(group, delimiters.style, delimiters.comma, delimiters.bracket)
         for variant, shape in enumerate(shapes):
             rules = group + Group.SIZE + variant * Variant.SIZE
             self._link(rules + Variant.REQUIRED, bit_set([slot_of[k] for k in shape.required], seen_words))
@@ -268,7 +268,7 @@ class Tables:
         self.widest_frame = max(self.widest_frame, Frame.SIZE + seen_words + counted_keys)
 
     def _keys(
-        self, keys: list[str], shapes: list[Object], raw: RawSyntax | None, path: str
+        self, keys: list[str], shapes: list[Object], delimiters: Delimiters, path: str
     ) -> tuple[array, list[KeyClass]]:
         """The Lexeme of the declared `keys` and of all others, and the classes that it sorts those into."""
 
@@ -277,7 +277,7 @@ class Tables:
             for bit, (text, _) in enumerate(chain.from_iterable(classes)):
                 if text:
                     bits[text] |= 1 << bit
-            tracks = tuple((track_of(text, RAW_STOPS if raw else ""), found) for text, found in bits.items())
+            tracks = tuple((track_of(text, ""), found) for text, found in bits.items())
             return leaf_lexeme(keys, tracks, effort)
 
         try:
@@ -286,8 +286,12 @@ class Tables:
         except TooManyStates as error:
             keyword = "patternProperties" if any(len(s.extras) > 1 for s in shapes) else "propertyNames"
             self._report(path, keyword, f"with the keys beside it, {error}")
-            classes = [one_class(shapes, raw.any_key if raw else Text())]
+            classes = [one_class(shapes, delimiters.any_key)]
             return lexeme(classes, None), classes
+
+    def _write_style(self, group: int, style: int, comma: str, bracket: str) -> None:
+        self.words[group + Group.STYLE] = style
+        self.words[group + Group.COMMA], self.words[group + Group.BRACKET] = ord(comma), ord(bracket)
 
     def _write_group(
         self,

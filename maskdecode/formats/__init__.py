@@ -1,7 +1,7 @@
 """Wire formats. Each is a description that the one machine and the one parser both follow."""
 
 from maskdecode.formats.known import FORMATS, HERMES, LLAMA3, MISTRAL, MISTRAL_V13, QWEN_XML, format_named
-from maskdecode.formats.record import Block, Format, KeywordArguments, XmlArguments
+from maskdecode.formats.record import Format, KeywordArguments, Markers, XmlArguments
 from maskdecode.formats.spelling import ID_CHARACTER, ID_MEMBER, written_name
 from maskdecode.formats.writing import write_calls
 
@@ -18,9 +18,9 @@ __all__ = [
     "QWEN_XML",
     "THINK_CLOSE",
     "THINK_OPEN",
-    "Block",
     "Format",
     "KeywordArguments",
+    "Markers",
     "XmlArguments",
     "format_named",
     "write_calls",

@@ -1,7 +1,7 @@
 """The formats that have names. Every other is read from a chat template, or written by the user."""
 
 from maskdecode.errors import MaskdecodeError
-from maskdecode.formats.record import Block, Format, XmlArguments
+from maskdecode.formats.record import Format, Markers, XmlArguments
 from maskdecode.formats.spelling import ID_CHARACTER
 
 HERMES = Format(
@@ -88,9 +88,9 @@ HARMONY = Format(
         " <|constrain|>json<|message|>",
         "<|message|>",
     ),
-    thinking=Block("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
-    text=Block("<|channel|>final<|message|>", ""),
-    preamble=Block("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
+    thinking=Markers("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+    text=Markers("<|channel|>final<|message|>", ""),
+    preamble=Markers("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
     ends=("<|call|>", "<|return|>"),
     headers=("<|start|>assistant",),
 )

@@ -10,14 +10,14 @@ from maskdecode.formats.spelling import HASH, ID_CHARACTER, ID_MEMBER, NAME, SLO
 JSON_TYPES = ("string", "number", "boolean", "null", "object", "array")
 
 
-class Block(NamedTuple):
+class Markers(NamedTuple):
     """The markers around free text, with the whitespace that the template writes beside them."""
 
     open: str
     close: str
 
 
-KNOWN_THINKING = (Block("<think>", "</think>"), Block("[THINK]", "[/THINK]"))
+KNOWN_THINKING = (Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]"))
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class XmlArguments:
             return "give each text of `xml` a visible character"
         if key_open.startswith(end) or end.startswith(key_open):
             return "let neither of `key_open` and `end` begin the other"
-        if self.value_close.rstrip(SPACING)[-1] in "{[" or self.value_close[0].isalnum():
+        if self.value_close.rstrip(SPACING)[-1] in "{[" or not _is_sign(self.value_close[0]):
             return "start and end `value_close` with signs that no value holds there"
         if self.types and (len(self.types) != len(JSON_TYPES) or self.quoted):
             return f"give `types` a text for each of {', '.join(JSON_TYPES)}, and leave strings raw"
@@ -72,6 +72,11 @@ class KeywordArguments:
     nested: bool = False  # True: objects and strings are written so at every depth. False: as Python or JSON
     python: bool = False  # whether the template writes True and None. Both spellings are read
 
+    @property
+    def string_endings(self) -> tuple[str, ...]:
+        """What a raw string cannot hold. A quote of one character ends it only before `comma` or `end`."""
+        return (self.quote,) if len(self.quote) > 1 else (self.quote + self.comma, self.quote + self.end)
+
     def fault(self) -> str | None:
         signs = self.end + self.comma
         if len(self.end) != 1 or len(self.comma) != 1 or not _is_punctuation(signs) or self.end == self.comma:
@@ -87,8 +92,12 @@ class KeywordArguments:
         return None
 
 
+def _is_sign(character: str) -> bool:
+    return not character.isalnum() and character not in ".-+"
+
+
 def _is_punctuation(signs: str) -> bool:
-    return all("!" <= sign <= "~" and not sign.isalnum() and sign not in "\"'\\.-+" for sign in signs)
+    return all("!" <= sign <= "~" and _is_sign(sign) and sign not in "\"'\\" for sign in signs)
 
 
 @dataclass(frozen=True)
@@ -119,10 +128,10 @@ class Format:
     margin: str = ""  # what the template writes before `opening` in a turn without text
     other_openings: tuple[str, ...] = ()  # further spellings of `opening lead head`
     other_middles: tuple[str, ...] = ()
-    thinking: Block | None = None  # None: a well-known pair, if the vocabulary has one
+    thinking: Markers | None = None  # None: a well-known pair, if the vocabulary has one
     thinking_closes_alone: bool = False  # whether a turn may start with the closer, for no thinking
-    text: Block | None = None  # around the text that ends a turn. None: text is bare
-    preamble: Block | None = None  # around text that calls follow, where `text` is set
+    text: Markers | None = None  # around the text that ends a turn. None: text is bare
+    preamble: Markers | None = None  # around text that calls follow, where `text` is set
     ends: tuple[str, ...] = ()  # tokens that end a turn, beside the vocabulary's own
     headers: tuple[str, ...] = ()  # what a prompt ends in before a turn. None given: ask the template
 
@@ -143,7 +152,7 @@ class Format:
             wanted = "a tuple of texts"
         elif field in ("thinking", "text", "preamble"):
             if value is None or (is_texts and len(value) == 2):
-                return value and Block(*value)
+                return value and Markers(*value)
             wanted = "a pair of texts, which open and close"
         elif field in ("xml", "keywords"):
             kind = XmlArguments if field == "xml" else KeywordArguments
@@ -187,7 +196,7 @@ class Format:
         return None
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[Markers]:
         return [block for block in (self.thinking, self.text, self.preamble) if block]
 
     def literals(self) -> Iterator[str]:

@@ -15,7 +15,7 @@ from maskdecode.text.codec import Codec
 from maskdecode.text.streaming import Stream
 from maskdecode.tokens.lexicon import Reading, read_lexicon
 from maskdecode_kernels.jit import load_kernels
-from maskdecode_kernels.layout import Allowed, Frame, Phase, State, set_words
+from maskdecode_kernels.layout import Allowed, State, Style, set_words
 
 KEPT_CHOICES = 512
 KEPT_BYTES = 32 << 20
@@ -50,8 +50,10 @@ class Engine:
         load_kernels()
         vocabulary = codec.vocabulary
         tag_ids = frozenset({vocabulary.markup.get(tag, -1) for tag in codec.tags} & vocabulary.control)
+        syntax, prose_tags = self.program.syntax, self.program.markup.tags
+        has_python = bool((syntax.top.style | syntax.nested.style) & Style.PYTHON)
         self._reading = Reading(
-            codec.vocab_size, codec.end_ids, tag_ids, self.program.markup.tags, codec.wire.xml is not None
+            codec.vocab_size, codec.end_ids, tag_ids, prose_tags, syntax.top.stops, has_python
         )
         self.index, self.lexicon = read_lexicon(vocabulary, self._reading)
         self._serial = next(_serials)
@@ -92,12 +94,7 @@ class Engine:
             report_unenforced(unenforced, self.strict, "`parse` checks a turn in full, given its choice.")
         leaves = [program.leaves[name] for name in program.allowed(choice)]
         body: Body = "text" if not leaves else "text or calls" if choice.mode == "auto" else "calls"
-        state = array("q", bytes(8 * program.state_words))
-        state[State.PHASE] = Phase.MARKUP
-        state[State.FRAME] = State.SIZE
-        state[State.TOP] = State.SIZE + Frame.SIZE
-        state[State.SIZE + Frame.ALIVE] = 1
-        state[State.NODE] = program.markup.starts[body, choice.max_thinking != 0]
+        state = program.first_state(body, may_think=choice.max_thinking != 0)
         state[State.THINKING_LEFT] = -1 if choice.max_thinking is None else choice.max_thinking
         state[State.CALLS_LEFT] = choice.max_calls or -1
         allowed = array("q", [0] * Allowed.SIZE + bit_set(leaves, set_words(len(program.leaves))))

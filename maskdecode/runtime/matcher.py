@@ -17,6 +17,7 @@ from maskdecode.spec.checks import token_id, whole_number
 from maskdecode_kernels.cpu import Verdict, accept, address_of_row, fill, forced_bytes
 from maskdecode_kernels.jit import unchecked
 from maskdecode_kernels.layout import Markup, Phase, Role, State
+from maskdecode_kernels.machine import enter_markup
 
 Part = Literal["text", "thinking", "markup", "name", "arguments", "end"]
 
@@ -101,7 +102,7 @@ class Matcher:
             return "end"
         if state[State.DEPTH] or state[State.PHASE] != Phase.MARKUP:
             return "name" if state[State.PHASE] == Phase.NAME else "arguments"
-        return _ROLE_PARTS[self._start.program.tables[state[State.NODE] + Markup.ROLE]]
+        return _ROLE_PARTS.get(self._start.program.tables[state[State.NODE] + Markup.ROLE], "markup")
 
     @property
     def position(self) -> Start:
@@ -199,7 +200,7 @@ class Matcher:
         """What the prompt has written is no thinking of the model's, so the budget starts after it."""
         state, tables = self._state, self._start.program.tables
         budget, state[State.THINKING_LEFT] = state[State.THINKING_LEFT], -1
-        state[State.NODE] = self._start.thinking_node
+        enter_markup(tables.data, state, self._start.thinking_node)
         for position, token in enumerate(prefill):
             if self._accept(token_id(token, self.engine.vocab_size)) != _ACCEPTED:
                 written = self.engine.codec.vocabulary.spell(prefill[: position + 1])

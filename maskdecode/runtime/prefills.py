@@ -1,6 +1,6 @@
 """The part of a prefill that is safe to fix in a prompt's tokens. Only the mask can tell which that is."""
 
-from maskdecode.formats import THINK_CLOSE, THINK_OPEN
+from maskdecode.formats.prose import closer, opener
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.choice import Choice
@@ -30,7 +30,8 @@ def prefill_ids(engine: Engine, choice: Choice, prompt: list[int]) -> list[int]:
 
 
 def _may_think(codec: Codec, choice: Choice, written: list[int]) -> bool:
-    if not codec.vocabulary.thinks:
+    wire = codec.wire
+    if not wire.thinking:
         return False
-    turn = codec.layout.spell(written)
-    return THINK_CLOSE.encode() not in turn and (choice.max_thinking != 0 or THINK_OPEN.encode() in turn)
+    turn, (closing, _) = codec.layout.spell(written).decode(errors="replace"), closer(wire, wire.thinking)
+    return closing not in turn and (choice.max_thinking != 0 or opener(wire.thinking) in turn)

@@ -93,8 +93,9 @@ def multiple_hints(shape: Number) -> list[tuple[bool, int]]:
                 any_digit |= some[target]
                 each_digit &= every[target]
                 digits += last - first + 1
-        # In XML a number ends with a closing tag, which starts on a new line.
-        may_end = state in language.accepting or language.edges[state][0][0] == ord("\n")
+        # In XML a number ends with a closing tag.
+        has_tag = any(chr(first) not in "-.0123456789" for first, _, _ in language.edges[state])
+        may_end = state in language.accepting or has_tag
         some[state] = any_digit << 1 | may_end
         every[state] = (each_digit if digits == 10 else 0) << 1 | may_end
     hints = [(a != b, b.bit_length() - 1) for a, b in zip(some, every, strict=True)]

@@ -11,8 +11,10 @@ from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Str
 from maskdecode.schema.unions import value_at
 
 Validate = Callable[[dict[str, Any]], list[str]]
+Read = Callable[[str], tuple[Any, list[str]]]
+"""From a value as the format spells it to what `read_json` returns."""
 
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+_NOT_NUMBERS = ("true", "false", "null")
 
 
 def read_json(written: str) -> tuple[Any, list[str]]:
@@ -56,15 +58,17 @@ def is_always_string(alternatives: list[Object], key: str) -> bool:
     )
 
 
-def type_raw_values(raw: dict[str, str], alternatives: list[Object], validate: Validate) -> dict[str, Any]:
+def type_raw_values(
+    raw: dict[str, str], alternatives: list[Object], validate: Validate, read: Read
+) -> dict[str, Any]:
     """Decide which of the raw values are strings and which are JSON: `5` may be either."""
-    readings = [_read_as(alternative, raw, validate) for alternative in alternatives] or [dict(raw)]
+    readings = [_read_as(alternative, raw, validate, read) for alternative in alternatives] or [dict(raw)]
     if len(readings) == 1:
         return readings[0]
     return min(readings, key=lambda one: (len(validate(one)), sum(isinstance(v, str) for v in one.values())))
 
 
-def faults_of_unread_json(arguments: dict[str, Any], alternatives: list[Object]) -> list[str]:
+def faults_of_unread_json(arguments: dict[str, Any], alternatives: list[Object], read: Read) -> list[str]:
     """Why an object or array was left as text, where text will not do. "Not an object" would mislead."""
     faults = []
     for key, value in arguments.items():
@@ -72,18 +76,18 @@ def faults_of_unread_json(arguments: dict[str, Any], alternatives: list[Object])
             shapes = [shape for one in alternatives for shape in value_at(one, key).shapes]
             takes_json = any(isinstance(shape, Array | Object) for shape in shapes)
             if takes_json and not any(_admits_string(shape, value) for shape in shapes):
-                faults += [f"{pointer('', key)}: {fault}" for fault in read_json(value)[1]]
+                faults += [f"{pointer('', key)}: {fault}" for fault in read(value)[1]]
     return faults
 
 
-def _read_as(alternative: Object, raw: dict[str, str], validate: Validate) -> dict[str, Any]:
+def _read_as(alternative: Object, raw: dict[str, str], validate: Validate, read: Read) -> dict[str, Any]:
     preferred: dict[str, Any] = dict(raw)
     ambiguous = []
     for key, written in raw.items():
         shapes = value_at(alternative, key).shapes
         if all(isinstance(shape, Strings | Text) for shape in shapes):
             continue
-        value, errors = read_json(_PYTHON_LITERALS.get(written.strip(), written))
+        value, errors = read(written)
         if errors or not any(_is_of_kind(value, shape) for shape in shapes):
             continue
         if not any(_admits_string(shape, written) for shape in shapes):
@@ -108,7 +112,7 @@ def _is_of_kind(value: Any, shape: Shape) -> bool:
     if value is None or isinstance(value, bool):
         return isinstance(shape, Literals) and json.dumps(value) in shape.spellings
     if isinstance(value, int | float):
-        listed = isinstance(shape, Literals) and not shape.spellings.issubset(_PYTHON_LITERALS.values())
+        listed = isinstance(shape, Literals) and not shape.spellings.issubset(_NOT_NUMBERS)
         return listed or isinstance(shape, Number)
     if isinstance(value, list):
         return isinstance(shape, Array)

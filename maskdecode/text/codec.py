@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from maskdecode.compiler.program import Program
-from maskdecode.formats import THINK_CLOSE, THINK_OPEN, Format
+from maskdecode.formats import Format
 from maskdecode.text.headers import TurnLayout
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import Vocabulary
@@ -35,8 +35,8 @@ class Codec:
     @cached_property
     def tags(self) -> tuple[str, ...]:
         """The markup tokens that a turn may hold."""
-        return (*self.wire.tags, THINK_OPEN, THINK_CLOSE)
+        return self.wire.tags
 
     @cached_property
     def layout(self) -> TurnLayout:
-        return TurnLayout(self.vocabulary, self.template, self.tags, self.end_ids, self.vocab_size)
+        return TurnLayout(self.vocabulary, self.template, self.wire, self.end_ids, self.vocab_size)

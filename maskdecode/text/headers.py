@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from maskdecode.formats import THINK_OPEN
+from maskdecode.formats import Format
 from maskdecode.spec.checks import token_ids
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import Vocabulary
@@ -39,20 +39,23 @@ class TurnLayout:
         self,
         vocabulary: Vocabulary,
         template: ChatTemplate,
-        tags: Sequence[str],
+        wire: Format,
         ends: Sequence[int],
         vocab_size: int,
     ) -> None:
         self.vocabulary, self.ends, self.vocab_size = vocabulary, frozenset(ends), vocab_size
         self.padding = vocabulary.pad_id
-        self.boundaries = vocabulary.control - {vocabulary.markup.get(tag) for tag in tags} | self.ends
-        self.header_texts = _header_texts(template, vocabulary)
+        self.boundaries = vocabulary.control - {vocabulary.markup.get(tag) for tag in wire.tags} | self.ends
+        self.header_texts = _header_texts(template, vocabulary, wire)
         self.headers = [self._split(text) for text in self.header_texts]
+        self.has_inner_headers = any(header.marker not in (None, *self.boundaries) for header in self.headers)
 
     def _split(self, header: str) -> _Header:
-        for found in reversed(list(self.vocabulary.markup_pattern.finditer(header))):
-            if (marker := self.vocabulary.markup[found[0]]) in self.boundaries:
-                return _Header(header[: found.start()].encode(), marker, header[found.end() :].encode())
+        tokens = [
+            (self.vocabulary.markup[at[0]], at) for at in self.vocabulary.markup_pattern.finditer(header)
+        ]
+        for marker, found in [pair for pair in tokens if pair[0] in self.boundaries][-1:] or tokens[-1:]:
+            return _Header(header[: found.start()].encode(), marker, header[found.end() :].encode())
         return _Header(b"", None, header.encode())
 
     def stretches(self, ids: Any) -> Iterator[tuple[int, int]]:
@@ -73,21 +76,41 @@ class TurnLayout:
     def behind_header(self, ids: Any, start: int, stop: int) -> list[int] | None:
         """What a stretch holds after its assistant header, or None if it has no such header."""
         boundary = int(ids[start - 1]) if start else None
-        for before, marker, after in self.headers:
-            if marker is None:
+        for header in self.headers:
+            turn = None
+            if header.marker is None:
                 tokens = ids_between(ids, start, stop)
-                if (found := self.spell(tokens).rfind(after)) >= 0:
-                    return self.skip(tokens, found + len(after))
-            elif marker == boundary:
-                earlier = self.spell(ids_between(ids, max(start - 1 - len(before), 0), start - 1))
-                later = self.spell(ids_between(ids, start, min(start + len(after) + 1, stop)))
-                if not earlier.endswith(before):
-                    continue
-                # Some tokenizers add a space after each control token, and some strip what follows one.
-                spellings = (after, b" " + after, after.lstrip()) if after else (after,)
-                if (length := next((len(s) for s in spellings if later.startswith(s)), None)) is not None:
-                    return self.skip(ids_between(ids, start, stop), length)
+                if (found := self.spell(tokens).rfind(header.after)) >= 0:
+                    turn = self.skip(tokens, found + len(header.after))
+            elif header.marker == boundary:
+                if (length := self._length_behind(header, ids, start, stop)) is not None:
+                    turn = self.skip(ids_between(ids, start, stop), length)
+            elif header.marker not in self.boundaries:
+                turn = self._behind_inner_header(header, ids, start, stop)
+            if turn is not None:
+                return turn
         return None
+
+    def _length_behind(self, header: _Header, ids: Any, start: int, stop: int) -> int | None:
+        """If the marker before `start` is this header's, how many more bytes that has."""
+        before, _, after = header
+        earlier = self.spell(ids_between(ids, max(start - 1 - len(before), 0), start - 1))
+        later = self.spell(ids_between(ids, start, min(start + len(after) + 1, stop)))
+        # Some tokenizers add a space after each control token, and some strip what follows one.
+        spellings = (after, b" " + after, after.lstrip()) if after else (after,)
+        fitting = (len(spelling) for spelling in spellings if later.startswith(spelling))
+        return next(fitting, None) if earlier.endswith(before) else None
+
+    def _behind_inner_header(self, header: _Header, ids: Any, start: int, stop: int) -> list[int] | None:
+        """A turn of several messages repeats its header. It starts at the first behind another role's."""
+        tokens, first, has_prompt = ids_between(ids, start, stop), None, start > 0
+        for at in reversed([at for at, token in enumerate(tokens) if token == header.marker]):
+            if (length := self._length_behind(header, ids, start + at + 1, stop)) is not None:
+                first, has_prompt = (at + 1, length), has_prompt or at == 0
+            elif header.after.strip() and (at == 0 or tokens[at - 1] in self.vocabulary.control):
+                has_prompt = True
+                break
+        return self.skip(tokens[first[0] :], first[1]) if first and has_prompt else None
 
     def skip(self, tokens: list[int], length: int) -> list[int]:
         """`tokens` less their first `length` bytes. A token that straddles the cut is spelled anew."""
@@ -124,12 +147,15 @@ class TurnLayout:
         return self.up_to_end(last) if last else WrittenTurn(b"", ended=len(runs) > 1)
 
 
-def _header_texts(template: ChatTemplate, vocabulary: Vocabulary) -> list[str]:
+def _header_texts(template: ChatTemplate, vocabulary: Vocabulary, wire: Format) -> list[str]:
     known = [text for text in _KNOWN_HEADERS if vocabulary.markup_pattern.match(text)]
-    own = _generation_prompt(template).partition(THINK_OPEN)[0].lstrip()
-    if any(own.startswith(text) for text in known) or not own:
-        return known
-    return [own, *known]
+    own = list(wire.headers)
+    if not own:
+        prompt = _generation_prompt(template)
+        for marker in wire.thinking or ():
+            prompt = prompt.partition(marker.strip())[0]
+        own = [prompt.lstrip()]
+    return [text for text in own if text and not text.startswith(tuple(known))] + known
 
 
 def _generation_prompt(template: ChatTemplate) -> str:

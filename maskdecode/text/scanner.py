@@ -5,7 +5,7 @@ next chunk. That lets the parser be ordinary top-down code whose result cannot d
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -68,21 +68,34 @@ class Scanner:
         return found
 
     def sees_markup(self, markup: str) -> Waiting[bool]:
-        """Whether `markup`, whose spaces are optional, comes next. The text may not stop inside it."""
+        """Whether `markup` comes next, whatever its whitespace. The text may not stop inside it."""
+        seen = yield from self.sees_pieces(_WORD_OR_SIGN.findall(markup))
+        if seen is None:
+            raise Stopped
+        return seen
+
+    def sees_pieces(self, pieces: Sequence[str], spacing: str = WHITESPACE) -> Waiting[bool | None]:
+        """Whether these come next, with any `spacing` between them. None if the text stops inside them."""
         ahead = 0
-        for character in markup:
-            while self._at + ahead == len(self._text):
-                if not self.closed:
+        for index, piece in enumerate(pieces):
+            matched = 0
+            while matched < len(piece):
+                while self._at + ahead == len(self._text):
+                    if self.closed:
+                        return None if ahead else False
                     yield
-                elif ahead:
-                    raise Stopped
-                else:
+                character = self._text[self._at + ahead]
+                if character == piece[matched]:
+                    matched += 1
+                elif matched or not index or character not in spacing:
                     return False
-            if self._text[self._at + ahead] == character:
                 ahead += 1
-            elif character != " ":
-                return False
         return True
+
+    def has_more(self) -> Waiting[bool]:
+        while not self.closed and self._at == len(self._text):
+            yield
+        return self._at < len(self._text)
 
     def stops_inside(self, literal: str) -> bool:
         return self.closed and self._at < len(self._text) and self._holds_only_start_of(literal)
@@ -97,13 +110,35 @@ class Scanner:
                 self.take(1)
 
     def whitespace(self) -> Waiting[str]:
+        return self.word(_WHITESPACE_RUN)
+
+    def word(self, characters: re.Pattern[str]) -> Waiting[str]:
         pieces: list[str] = []
-        yield from self._run(_WHITESPACE_RUN, pieces.append)
+        yield from self.run(characters, pieces.append)
+        return "".join(pieces)
+
+    def name(self, followers: Iterable[str], known: Iterable[str]) -> Waiting[str]:
+        """An unquoted name or key, up to a markup that may follow it. A `known` one may hold that."""
+        # A space is optional, so only the text before it is sure to follow.
+        afters = [follower.lstrip(" ").partition(" ")[0] for follower in followers]
+        stops = {after: after.strip() or after for after in afters if after}
+        holding_a_stop = [
+            (word, after)
+            for word in known
+            for after, stop in stops.items()
+            if (word + after).find(stop) < len(word)
+        ]
+        for word, after in sorted(holding_a_stop, key=lambda pair: -len(pair[0])):
+            if (yield from self.sees(word + after)):
+                return self.take(len(word))
+        pieces: list[str] = []
+        if not (yield from self.until(tuple(stops.values()), pieces.append)):
+            raise Stopped
         return "".join(pieces)
 
     def until(self, stops: tuple[str, ...], sink: Sink) -> Waiting[str | None]:
         """Pass on the text before the first of `stops`, and return that one unread: None if none comes."""
-        pattern = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+        pattern = re.compile("|".join(map(re.escape, sorted(stops, key=len))) or "(?!)")
         while not (match := pattern.search(self._text, self._at)):
             held = 0 if self.closed else max(map(self._overlap, stops), default=0)
             sink(self.take(len(self._text) - self._at - held))
@@ -116,7 +151,7 @@ class Scanner:
     def json_string(self, sink: Sink) -> Waiting[None]:
         """Pass on the inside of a JSON string as written, leaving the closing quote unread."""
         while True:
-            yield from self._run(_STRING_RUN, sink)
+            yield from self.run(_STRING_RUN, sink)
             if (yield from self.peek()) == '"':
                 return
             sink(self.take(1))
@@ -140,9 +175,9 @@ class Scanner:
                 depth += 1 if character in "{[" else -1
                 if depth == 0:
                     return
-            yield from self._run(_BETWEEN_BRACKETS, sink)
+            yield from self.run(_BETWEEN_BRACKETS, sink)
 
-    def _run(self, characters: re.Pattern[str], sink: Sink) -> Waiting[None]:
+    def run(self, characters: re.Pattern[str], sink: Sink) -> Waiting[None]:
         while True:
             match = characters.match(self._text, self._at)
             if match and match.end() > self._at:

@@ -20,7 +20,7 @@ class Stream:
 
     def __init__(self, codec: Codec, *, after: Any = None, choice: Choice | None = None) -> None:
         self._codec, self._choice = codec, choice
-        self._parser = TurnParser(codec)
+        self._parser = TurnParser(codec.program)
         self._reply: Reply | None = None
         if after is not None:
             self._read(open_turn(codec, after))

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from maskdecode.errors import MaskError
-from maskdecode.formats import THINK_OPEN, written_name
+from maskdecode.formats.prose import opener, openings
+from maskdecode.formats.spelling import filled
 from maskdecode.text.codec import Codec
 from maskdecode.text.headers import TurnLayout, WrittenTurn, ids_between
+from maskdecode.text.prompting import up_to_name
 
 
 def open_turn(codec: Codec, ids: Any) -> list[int]:
@@ -41,11 +43,11 @@ def _trailing_prefill(codec: Codec, ids: Any, start: int) -> list[int]:
     tokens = ids_between(ids, max(start, len(ids) - reach), len(ids))
     tail = layout.spell(tokens)
     found = tail.rfind(wire.opening.encode())
-    if found < 0:
+    if found < 0 or not wire.opening:
         return []
-    written = tail[found + len(wire.opening) :].replace(b" ", b"")  # the format's spaces are optional
+    written = tail[found:].replace(b" ", b"")  # the format's spaces are optional
     for tool in codec.program.tools:
-        whole = wire.lead + wire.head + written_name(tool.name, wire.middle) + wire.middle
+        whole = up_to_name(wire, tool.name) + filled(wire.middle, name=tool.name)
         if whole.encode().replace(b" ", b"").startswith(written):
             return layout.skip(tokens, found)
     return []
@@ -57,6 +59,10 @@ def _last_turn_of_text(codec: Codec, text: str) -> WrittenTurn:
     ends = [spellings[token].decode(errors="replace") for token in layout.ends if token < len(spellings)]
     ends = [end for end in ends if end]
     starts = [found + len(header) for header in layout.header_texts if (found := text.rfind(header)) >= 0]
+    if layout.has_inner_headers:
+        vocabulary = codec.vocabulary
+        pieces = vocabulary.markup_pattern.split(text.encode(errors="replace").decode())
+        return last_turn(codec, vocabulary.encode_template(pieces, first=False))
     if starts and not _is_bare(codec, text):
         text = text[max(starts) :]
 
@@ -68,10 +74,11 @@ def _last_turn_of_text(codec: Codec, text: str) -> WrittenTurn:
 
 def _is_bare(codec: Codec, text: str) -> bool:
     """Whether `text` is output alone. A prompt has a control token before any call."""
-    layout = codec.layout
-    if text.lstrip().startswith((codec.wire.opening, THINK_OPEN)):
+    layout, wire = codec.layout, codec.wire
+    starts = [*(way.trigger for way in openings(wire) if way.trigger), *map(opener, wire.blocks)]
+    if text.lstrip().startswith(tuple(starts)):
         return True
-    before, opening, _ = text.partition(codec.wire.opening)
+    before, opening, _ = text.partition(wire.opening) if wire.opening else ("", "", "")
     if not opening or any(header.marker is None for header in layout.headers):
         return False
     vocabulary = layout.vocabulary

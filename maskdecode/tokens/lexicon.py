@@ -11,9 +11,12 @@ import numpy as np
 
 from maskdecode.errors import MaskdecodeWarning
 from maskdecode.tokens.vocabulary import Vocabulary
+from maskdecode_kernels.characters import Escapes
 from maskdecode_kernels.context import Lexicon, SliceArrays
 from maskdecode_kernels.layout import Slice, Token
 from maskdecode_kernels.vocabulary import build_trie, count_characters, masks_by_cost
+
+_PYTHON_STOPS = "\"'\\" + "".join(map(chr, range(0x20)))  # what Python and JSON read differently
 
 
 class Reading(NamedTuple):
@@ -23,7 +26,8 @@ class Reading(NamedTuple):
     end_ids: tuple[int, ...]
     tag_ids: frozenset[int]  # the control tokens that the format reads as text
     prose_tags: tuple[bytes, ...]  # the texts that end prose or thinking
-    is_xml: bool
+    raw_stops: str = ""  # the characters that may help to end a raw string, if the format has those
+    has_python: bool = False  # whether strings may have Python's quotes and escapes
 
 
 class TokenIndex:
@@ -41,6 +45,7 @@ class TokenIndex:
         self._text = self._sorted[self._is_text[self._sorted]]
         self._twins = np.full(len(spellings), -1, np.int32)
         self.lexicon = lru_cache(maxsize=16)(self._lexicon)
+        self._counted = lru_cache(maxsize=8)(self._count)
         self.spell = lru_cache(maxsize=1 << 15)(self._spell)
         singles = self._text[self._lengths[self._text] == 1].tolist()
         self.byte_tokens = {spellings[token][0]: token for token in singles}
@@ -74,11 +79,13 @@ class TokenIndex:
             costs[tags] = Slice.TRY
             return part._replace(costs=costs, horizon=max([part.horizon, *self._lengths[tags].tolist()]))
 
+        in_strings = self._counted(Escapes.JSON, _PYTHON_STOPS if reading.has_python else '"')
         slices = {
             Slice.NONE: self._every_token,
-            Slice.PROSE: self._prose(reading.prose_tags),
-            Slice.STRING: self._in_strings,
-            Slice.RAW: self._in_raw_strings if reading.is_xml else self._in_strings,
+            Slice.PROSE: self._prose(reading.prose_tags, is_near_tag=False),
+            Slice.NEAR_TAG: self._prose(reading.prose_tags, is_near_tag=True),
+            Slice.STRING: in_strings,
+            Slice.RAW: self._counted(Escapes.NONE, reading.raw_stops) if reading.raw_stops else in_strings,
         }
         return Lexicon(
             kinds,
@@ -103,23 +110,16 @@ class TokenIndex:
     def _every_token(self) -> SliceArrays:
         return self._slice(np.where(self._is_text, Slice.TRY, Slice.NEVER).astype(np.int32))
 
-    @cached_property
-    def _in_strings(self) -> SliceArrays:
-        return self._counted(quoted=True)
-
-    @cached_property
-    def _in_raw_strings(self) -> SliceArrays:
-        return self._counted(quoted=False)
-
-    def _counted(self, quoted: bool) -> SliceArrays:
-        costs = np.full(len(self._spellings), Slice.NEVER, np.int32)
-        count_characters(self._bytes, self._offsets, self._text, quoted, costs)
+    def _count(self, escapes: int, stops: str) -> SliceArrays:
+        costs, is_stop = np.full(len(self._spellings), Slice.NEVER, np.int32), np.zeros(256, np.uint8)
+        is_stop[[stop.encode()[0] for stop in stops]] = 1
+        count_characters(self._bytes, self._offsets, self._text, escapes, is_stop, costs)
         return self._slice(costs)
 
-    def _prose(self, tags: tuple[bytes, ...]) -> SliceArrays:
+    def _prose(self, tags: tuple[bytes, ...], is_near_tag: bool) -> SliceArrays:
         """A token is free unless it could complete a tag: it holds one, or starts with the end of one."""
         costs = np.where(self._is_text, 0, Slice.NEVER).astype(np.int32)
-        endings = tuple(tag[start:] for tag in tags for start in range(len(tag)))
+        endings = tuple(tag[start:] for tag in tags for start in range(len(tag))) if is_near_tag else ()
         for token in self._holding(bytes(tag[-1] for tag in tags)):
             spelling = self._spellings[token]
             if self._is_text[token] and (spelling.startswith(endings) or any(t in spelling for t in tags)):

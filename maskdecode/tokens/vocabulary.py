@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
-from maskdecode.formats import THINK_CLOSE, THINK_OPEN
+from maskdecode.formats.spelling import MARKER
 from maskdecode.tokens.encoder import Encoder
 from maskdecode.tokens.markers import END_OF_TURN, TAG, USUAL_BOS, USUAL_EOS, any_of
 from maskdecode.tokens.readers import plain, reader_of
@@ -66,7 +66,11 @@ class Vocabulary:
         control = self._by_text(self.control)
         # By text: the control tokens, and tags such as <tool_call> and <think>
         self.markup = {text: token for text, token in added.items() if TAG.fullmatch(text)} | control
-        self.thinks = THINK_OPEN in self.markup and THINK_CLOSE in self.markup
+        # The same, and any other added token that a format may use as a marker
+        self.marker_ids = {
+            text: token for text, token in added.items() if MARKER.fullmatch(text)
+        } | self.markup
+        self.markers = frozenset(self.marker_ids)
         self.own_size = len(self.spellings) - len(added)  # a model may lack some of the added tokens
         self._encoder = Encoder(contents, added | control, self.markup)
 
@@ -96,6 +100,14 @@ class Vocabulary:
     def markup_pattern(self) -> re.Pattern[str]:
         """Finds the text of any markup token, as its one group."""
         return any_of(self.markup)
+
+    @cached_property
+    def missing_bytes(self) -> bytes:
+        """The bytes of UTF-8 that are no token by themselves."""
+        singles = {
+            text for token, text in enumerate(self.spellings) if len(text) == 1 and token not in self.control
+        }
+        return bytes(byte for byte in (*range(0xC0), *range(0xC2, 0xF5)) if bytes([byte]) not in singles)
 
     def spell(self, ids: Iterable[int]) -> bytes:
         """Logits may be wider than the vocabulary. An id past its end spells nothing."""

@@ -176,7 +176,7 @@ def test_run_makes_even_a_random_model_call_the_allowed_tool(command, catalog, r
     lines = [line for line in err.splitlines() if line.startswith("\x1b")]
     assert any(line.startswith("\x1b[2m'<tool_call>'") and line.endswith("in the prompt") for line in lines)
     assert lines[-1].startswith(("\x1b[31m'<|done|>'", "\x1b[31m'<|im_end|>'"))
-    assert lines[-1].split()[2:4] == ["2", "blocked"]
+    assert lines[-1].split()[2:4] in (["5", "blocked"], ["2", "blocked"])  # the ends, and any whitespace
 
 
 def test_run_needs_no_prompt_and_says_where_the_mask_steered(command, catalog, scripted):

@@ -167,7 +167,7 @@ def test_a_matcher_goes_on_from_the_prompts_prefill(guide):
         (["*"], "", '<tool_call>\n{"name": "'),
         (["browser_*"], "", '<tool_call>\n{"name": "browser'),
         (["browser_open"], "", '<tool_call>\n{"name": "browser_open", "arguments": {"'),
-        (["ping"], "", '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'),
+        (["ping"], "", '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call'),
         (["*"], '<tool_call>\n{"name": "browser_open", "arguments": {"', "url"),
         (["*"], '<tool_call>\n{"name": "browser_open", "arguments": {"url": "a', ""),
     ],

@@ -1,16 +1,13 @@
 import copy
 import json
-import warnings
 
 import pytest
 from tiny import CHAT_TEMPLATE, build_tiny_tokenizer
 
 import maskdecode as md
-from maskdecode.errors import ChoiceError, MaskdecodeError, MaskdecodeWarning, TokenizerError
+from maskdecode.errors import ChoiceError, MaskdecodeError, TokenizerError
 from maskdecode.formats import FORMATS
-from maskdecode.text.prompting import warn_of_other_format
 from maskdecode.text.turns import open_turn
-from maskdecode.tokens.template import ChatTemplate
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
 TOOLS = [
@@ -211,25 +208,3 @@ def test_a_tokenizer_without_a_template(mistral_tokenizer):
     assert ids == mistral_tokenizer.apply_chat_template(ASK, tools=TOOLS, chat_template=template)["input_ids"]
     prefill = guide.prompt(ASK, md.specified("get_file"), chat_template=template)[len(ids) :]
     assert spell(guide, prefill).replace(" ", "") == '[TOOL_CALLS][{"name":"get_file'
-
-
-@pytest.mark.parametrize(
-    ("template", "written"),
-    [
-        (CHAT_TEMPLATE, "hermes"),
-        ("<tool_call>\n<function={{ call.name }}>\n<parameter={{ key }}>", "qwen-xml"),
-        ({"default": "[INST]", "tool_use": '[TOOL_CALLS][{"name"'}, "mistral"),
-        ("[TOOL_CALLS]{{ call.name }}[ARGS]", "mistral-v13"),
-        ('<|start_header_id|>{"name": "{{ call.name }}", "parameters": ', "llama3"),
-        (PLAIN_TEMPLATE, None),
-        (None, None),
-    ],
-)
-def test_the_warning_names_the_templates_format(template, written):
-    tokenizer = build_tiny_tokenizer(chat_template=template)
-    for wire in FORMATS.values():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", MaskdecodeWarning)
-            warn_of_other_format(ChatTemplate(tokenizer), wire)
-        expected = [] if written in (None, wire.name) else [f"format={written!r}."]
-        assert [str(warning.message).split()[-1] for warning in caught] == expected

@@ -24,7 +24,11 @@ def test_the_tiny_vocabulary_is_what_its_builder_says(tiny_tokenizer):
     vocabulary = read_vocabulary(tiny_tokenizer)
     assert vocabulary.spellings[: 256 + len(PIECES)] == [bytes([byte]) for byte in range(256)] + PIECES
     assert [vocabulary.spellings[token] for token in vocabulary.end_ids] == [b"<|im_end|>", b"<|endoftext|>"]
-    assert (vocabulary.thinks, vocabulary.adds_space, len(vocabulary.control)) == (True, False, 3)
+    assert ("<think>" in vocabulary.markers, vocabulary.adds_space, len(vocabulary.control)) == (
+        True,
+        False,
+        3,
+    )
 
 
 def test_spellings_agree_with_the_tokenizers_decoder(tokenizer):
@@ -80,7 +84,7 @@ def test_duplicate_spellings_keep_their_ids(mistral_tokenizer):
     vocabulary = read_vocabulary(mistral_tokenizer)
     ids = mistral_tokenizer.convert_tokens_to_ids(["▁", "<0x20>", "<0xFF>"])
     assert [vocabulary.spellings[token] for token in ids] == [b" ", b" ", b"\xff"]
-    assert (vocabulary.adds_space, vocabulary.thinks, vocabulary.end_ids) == (True, False, (2,))
+    assert (vocabulary.adds_space, "<think>" in vocabulary.markers, vocabulary.end_ids) == (True, False, (2,))
 
 
 def sentencepiece(normalizer=None, pre_tokenizer=None, fallback=True):

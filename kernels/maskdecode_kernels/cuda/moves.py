@@ -17,7 +17,7 @@ from maskdecode_kernels.cuda.memory import atomic_swap, region
 from maskdecode_kernels.cuda.records import Block, Cache, Grammar, Move
 from maskdecode_kernels.cuda.rows import copy_state, place_of, tables_of
 from maskdecode_kernels.jit import Words, shared, word
-from maskdecode_kernels.layout import Allowed, Lexeme, Phase, State, Token
+from maskdecode_kernels.layout import Allowed, Lexeme, Markup, Phase, State, Token
 from maskdecode_kernels.lexemes import follow
 from maskdecode_kernels.machine import advance, end_turn
 
@@ -41,7 +41,8 @@ def spell(grammar: Grammar, token: int) -> Spelled:
 def _stays_in_place(grammar: Grammar, state: Words, allowed: Words, text: Spelled, thread: int) -> bool:
     """Whether the token changes nothing but a count of characters or of thinking tokens."""
     tables, node, is_string = tables_of(allowed), state[State.NODE], state[State.PHASE] == Phase.STRING
-    if not (is_string or state[State.PHASE] == Phase.MARKUP) or state[State.PENDING] != Pending.NOTHING:
+    is_prose = state[State.PHASE] == Phase.MARKUP and tables[node + Markup.SLICE] != 0
+    if not (is_string or is_prose) or state[State.PENDING] != Pending.NOTHING or state[State.QUOTE]:
         return False
     length = state[State.LENGTH] + text.end - text.start
     stays = not is_string or length <= tables[state[State.LEXEME] + Lexeme.ROOMY]

@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from typing import Any
 
+from maskdecode.formats.spelling import SPACING
 from maskdecode.runtime.finishing.automata import characters, distances, edges, plainness, way_to_leaf
-from maskdecode.runtime.finishing.stepper import Snapshot, Stepper, words_of
+from maskdecode.runtime.finishing.stepper import Snapshot, Stepper, snapshot_of, words_of
 from maskdecode_kernels.characters import Pending
-from maskdecode_kernels.containers import admitting_variants, has, is_repeated_key
+from maskdecode_kernels.containers import admitting_variants, has, is_repeated_key, open_group, open_style
 from maskdecode_kernels.jit import Words
 from maskdecode_kernels.layout import (
     UNBOUNDED,
     Frame,
     Group,
     Guard,
+    Header,
     Lexeme,
     Markup,
     Member,
@@ -29,9 +32,11 @@ from maskdecode_kernels.layout import (
     Phase,
     Role,
     State,
+    Style,
     Variant,
 )
 from maskdecode_kernels.lexemes import matched_shapes
+from maskdecode_kernels.machine import begin_key, end_name, leave_markup
 
 Move = tuple[bytes, Snapshot]
 
@@ -50,7 +55,7 @@ def _each(text: Iterable[int]) -> list[bytes]:
 
 _SCALAR_STARTS = _each(b'"0123456789-ntf')
 _RAW_STARTS = _each(byte for byte in [*b"\n", *range(32, 256), *range(32)] if byte not in b"[{")
-_ESCAPES = _each(b'"\\/nrtbfu0123456789acde')
+_ESCAPES = _each(b"\"'\\/nrtbfu0123456789acde")
 _CONTINUATIONS = _each(range(0x80, 0xC0))
 
 
@@ -68,15 +73,28 @@ class Moves:
             rest = self._taken(at, _ESCAPES if state[State.PENDING] > Pending.HEX else _CONTINUATIONS)
             is_listed = self._tables[state[State.LEXEME] + Lexeme.LISTED]
             return list(rest if is_listed else islice(rest, 1))
+        tables, style = self._tables, open_style(self._tables, state)
         match state[State.PHASE]:
             case Phase.MARKUP:
-                return list(self._taken(at, self._markup(state[State.NODE])))
+                moves = list(self._taken(at, self._markup(state[State.NODE])))
+                role = tables[state[State.NODE] + Markup.ROLE]
+                return moves + self._behind(at, leave_markup, role) if role > Role.NAME_FOLLOWS else moves
             case Phase.NAME:
-                return list(self._taken(at, self._listed(state)))
+                rivals = self._markup(state[State.RIVAL]) if state[State.RIVAL] else ()
+                moves = list(self._taken(at, [*rivals, *self._listed(state)]))
+                is_whole = tables[state[State.NODE] + Node.ACCEPTS] == Node.IS_LEAF
+                return moves + self._behind(at, end_name, self.stepper.start.allowed) if is_whole else moves
+            case Phase.FIRST_KEY if style & Style.RAW_KEYS:
+                return self._first(at, self._signs(state)[0]) or self._behind(at, begin_key, Phase.RAW_KEY)
+            case Phase.KEY_OR_SPACE | Phase.KEY_START if style & Style.RAW_KEYS:
+                space = self._first(at, b" ") if state[State.PHASE] == Phase.KEY_OR_SPACE else []
+                return self._behind(at, begin_key, Phase.RAW_KEY) + space
             case Phase.FIRST_KEY:
                 return self._first(at, b"}", b'"')
-            case Phase.KEY_OR_SPACE | Phase.KEY_QUOTE:
+            case Phase.KEY_OR_SPACE:
                 return list(self._taken(at, [b'"', b' "']))
+            case Phase.KEY_START:
+                return self._first(at, b'"')
             case Phase.KEY | Phase.RAW_KEY:
                 return self._key(at, state)
             case Phase.COLON:
@@ -86,12 +104,28 @@ class Moves:
             case Phase.VALUE_OR_SPACE | Phase.VALUE:
                 return self._value(at, state)
             case Phase.AFTER_VALUE:
-                return self._first(at, b"}", b"]", b",")
-            case Phase.STRING if matched_shapes(self._tables, state):
-                return self._first(at, b'"')
-            case Phase.BARE if matched_shapes(self._tables, state):
-                return self._first(at, b"}", b"]", b",")
+                return self._first(at, *self._signs(state))
+            case Phase.STRING if matched_shapes(tables, state):
+                return self._first(at, _quote(state))
+            case Phase.BARE | Phase.RAW_VALUE if matched_shapes(tables, state):
+                return self._first(at, *self._signs(state))
         return self._scalar(at, state)
+
+    def _signs(self, state: Words) -> list[bytes]:
+        """What may follow a value in the open container, its end first."""
+        tables, group = self._tables, open_group(state)
+        if open_style(tables, state) & Style.XML:
+            xml = self.stepper.engine.program.wire.xml
+            return _each(xml.value_close.encode()[:1]) if xml else []
+        return _each([tables[group + Group.BRACKET], tables[group + Group.COMMA]])
+
+    def _behind(self, at: Snapshot, hand_over: Callable[..., Any], argument: Any) -> list[Move]:
+        """The moves of the part that the machine would hand the next byte over to."""
+        state = array("q", at + bytes(8 * self._tables[Header.FRAME_WORDS]))
+        if hand_over(self._tables, state, argument) is False:
+            return []
+        moves = self(snapshot_of(state))
+        return [(text, after) for text, after in moves if self.stepper.after_text(at, text)]
 
     def _taken(self, at: Snapshot, texts: Iterable[bytes]) -> Iterator[Move]:
         return ((text, after) for text in texts if (after := self.stepper.after_text(at, text)))
@@ -100,30 +134,30 @@ class Moves:
         return list(islice(self._taken(at, texts), 1))
 
     def _markup(self, node: int) -> Iterator[bytes]:
-        """The shortest ways on, and any optional space, which may complete a longer token."""
+        """The shortest ways on, and the template's whitespace, which may complete a longer token."""
         tables, known = self._tables, self._markup_distances
 
         def toll(goal: int) -> int | None:
             if tables[goal + Markup.ROLE] == Role.NAME_FOLLOWS:
                 return CALL_TOLL
-            return 0 if tables[goal + Markup.MAY_END] or not tables[goal + Markup.EDGES] else None
+            return (
+                0 if tables[goal + Markup.MAY_END] or tables[goal + Markup.ROLE] > Role.NAME_FOLLOWS else None
+            )
 
         if node not in known:
             known |= distances(tables, node, toll)
         for first, last, target in edges(tables, node):
-            is_space = first == last == ord(" ") and target != node
+            is_space = first == last == tables[node + Markup.USUAL_BYTE] and chr(first) in SPACING
             if known.get(target, UNBOUNDED) < known[node] + is_space:
                 yield characters(first, last, 1)[0].encode("latin-1")
 
     def _value(self, at: Snapshot, state: Words) -> list[Move]:
         """Scalars and empty containers if there are any, and else the shallowest containers."""
-        tables = self._tables
-        is_raw = (
-            state[State.DEPTH] == 1 and tables[state[state[State.FRAME] + Frame.GROUP] + Group.CLOSER] >= 0
-        )
+        is_raw = open_style(self._tables, state) & Style.RAW_SCALARS
         starts: dict[Snapshot, bytes] = {}
         for text, after in self._taken(at, _RAW_STARTS if is_raw else _SCALAR_STARTS):
-            starts.setdefault(after, text)
+            if text not in b" \n\t" or words_of(after)[State.PHASE] != Phase.VALUE:  # no mere layout
+                starts.setdefault(after, text)
         moves = [(text, after) for after, text in starts.items()] + list(self._taken(at, [b"[]", b"{}"]))
         if not moves:
             opened = [(*self._shallowest(after), text) for text, after in self._taken(at, [b"[", b"{"])]
@@ -156,7 +190,7 @@ class Moves:
             depths = {slot: self._depth(state, slot) for slot in [*below, *classes]}
             least = min(depths.values(), default=UNBOUNDED)
             slots = [slot for slot, depth in depths.items() if depth == least < UNBOUNDED][:ALTERNATIVES]
-        quote = b'"' * (state[State.PHASE] == Phase.KEY)
+        quote = _quote(state) if state[State.PHASE] == Phase.KEY else b""
         texts = [_written(way_to_leaf(tables, node, s), state) + quote for s in slots if s < undeclared]
         moves = list(self._taken(at, texts))
         aimed = array("q", at)
@@ -194,7 +228,7 @@ class Moves:
         tables, frame = self._tables, state[State.FRAME]
         is_repeat, is_free = is_repeated_key(tables, state), tables[state[State.NODE] + Node.FREE]
         may_close = state[State.PHASE] == Phase.KEY and not is_repeat and matched_shapes(tables, state)
-        if may_close and (closed := self._first(at, b'"')):
+        if may_close and (closed := self._first(at, _quote(state))):
             return closed
         hashes = frame + Frame.SIZE + tables[state[frame + Frame.GROUP] + Group.SEEN_WORDS]
         keys = state[State.TOP] - hashes
@@ -228,7 +262,7 @@ class Moves:
     def _to_multiples(self, state: Words) -> Iterator[bytes]:
         """The shortest runs of digits that end in a multiple, each with what ends the number."""
         tables = self._tables
-        closers = [b"\n"] if state[State.PHASE] == Phase.RAW_VALUE else [b"}", b"]", b","]
+        closers = self._signs(state)
         for digits in range(21):
             for guard in _guards(tables, state):
                 if (multiple := tables[guard + Guard.MULTIPLE]) > 1:
@@ -291,6 +325,12 @@ def _guards(tables: Words, state: Words) -> Iterator[int]:
     return (guard for guard in guards if tables[guard + Guard.SHAPE] & state[State.SHAPES])
 
 
+def _quote(state: Words) -> bytes:
+    return bytes([state[State.QUOTE] or ord('"')])
+
+
 def _written(text: str, state: Words) -> bytes:
-    is_quoted = state[State.PHASE] in (Phase.KEY, Phase.STRING)
-    return (json.dumps(text, ensure_ascii=False)[1:-1] if is_quoted else text).encode()
+    if state[State.PHASE] not in (Phase.KEY, Phase.STRING):
+        return text.encode()
+    escaped = json.dumps(text, ensure_ascii=False)[1:-1]
+    return (escaped.replace("'", "\\'") if _quote(state) == b"'" else escaped).encode()

@@ -37,8 +37,6 @@ SLACK = 24
 
 NOTICEABLE_SHARE = 0.1
 
-_NEWLINE = {(ord("\n"), ord("\n"))}  # may begin a closing tag, so no plain token of raw text holds one
-
 
 class Squeeze(NamedTuple):
     """What the budget did to one row of scores."""
@@ -127,15 +125,20 @@ class Pace(NamedTuple):
         if part == Slice.NONE or state[State.PHASE] == Phase.KEY:
             return None
         node, shapes, spare = state[State.NODE], state[State.SHAPES], self.left - self.witness.length - SLACK
-        if part == Slice.PROSE:
+        if state[State.PHASE] == Phase.MARKUP:
             spare += SLACK * tables[node + Markup.MAY_END] - 1
         else:
             exits = {(first, last) for first, last, target in edges(tables, node) if target != node}
-            if exits - (_NEWLINE if part == Slice.RAW else set()) or shapes.bit_count() > 1:
+            if exits - (self._raw_stops() if part == Slice.RAW else set()) or shapes.bit_count() > 1:
                 return None
             spare -= max(tables[state[State.LEXEME] + Lexeme.SETTLED] - state[State.LENGTH], 0)
         costs: np.ndarray = self.routes.stepper.engine.lexicon.slices[part].costs
         return costs >= 0 if spare >= 0 else None
+
+    def _raw_stops(self) -> set[tuple[int, int]]:
+        """As edges. They may begin a closing tag, so no plain token of raw text holds one."""
+        syntax = self.routes.stepper.engine.program.syntax
+        return {(ord(stop), ord(stop)) for stop in syntax.top.stops}
 
 
 class Finisher:

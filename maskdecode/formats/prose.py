@@ -1,0 +1,130 @@
+"""What ends free text, or may not stand in it. The mask and the parser take the same answers from here."""
+
+import re
+from functools import lru_cache
+from os.path import commonprefix
+from typing import NamedTuple
+
+from maskdecode.formats.record import Format, Markers, XmlArguments
+from maskdecode.formats.spelling import HASH, MARKER, NAME, SLOT, SPACING, leading_tag, parts, squeezed
+
+_DISTINCTIVE = 5  # characters, from which a fixed text is unlikely to be prose
+
+
+class Opening(NamedTuple):
+    """One way to the first name of a turn: `trigger` settles that a call has begun, and `rest` follows."""
+
+    trigger: str
+    rest: str
+    anywhere: bool  # then the trigger is exact. Otherwise it starts the turn, and its whitespace is free
+
+
+class Signature(NamedTuple):
+    """The text around a name that gives a call away when its opening is missing. Slots stand for words."""
+
+    text: str
+    anywhere: bool
+
+
+@lru_cache(maxsize=64)
+def openings(wire: Format) -> tuple[Opening, ...]:
+    """The format's own comes first."""
+    found = [Opening(wire.opening, wire.lead + wire.head, wire.prose_first and not wire.text)]
+    for text in wire.other_openings:
+        tag = "" if wire.text else leading_tag(text, wire.tags)
+        trigger = tag or SLOT.split(text)[0].rstrip(SPACING + '"')
+        anywhere = not wire.text and (bool(tag) or wire.prose_first)
+        found.append(Opening(trigger.replace(HASH, "#"), text.removeprefix(trigger), anywhere))
+    # A model that drops the outer tag goes on with the call's own, which can open the call as well.
+    head = wire.head.lstrip(SPACING)
+    trigger = leading_tag(head, wire.tags) or (SLOT.split(head)[0].rstrip(SPACING) if head[:1] == "<" else "")
+    is_apart = wire.opening not in trigger and trigger not in wire.opening and HASH not in trigger
+    if found[0].anywhere and len(trigger) >= _DISTINCTIVE and is_apart:
+        found.append(Opening(trigger, head.removeprefix(trigger), anywhere=True))
+    return tuple(found)
+
+
+def opener(block: Markers) -> str:
+    """The exact text that opens a block. Whitespace is part of it where nothing else ends its last word."""
+    text = block.open.strip(SPACING)
+    return block.open.lstrip(SPACING) if text[-1].isalnum() else text
+
+
+def closer(wire: Format, block: Markers) -> tuple[str, str]:
+    """The text that ends a block, and the markup that follows it."""
+    text = block.close.lstrip(SPACING)
+    trigger = leading_tag(text, wire.tags) or text.rstrip(SPACING)
+    return trigger, text.removeprefix(trigger).replace("#", HASH)
+
+
+def closing_marker(wire: Format) -> str | None:
+    """The marker that each call ends in, if there is one."""
+    ending = ((wire.xml.end if wire.xml else "") + parts(wire.tail)[-1]).rstrip(SPACING)
+    markers = (*wire.tags, *MARKER.findall(ending))
+    return max((marker for marker in markers if ending.endswith(marker)), key=len, default=None)
+
+
+def banned_in_thinking(wire: Format) -> set[str]:
+    """A model may draft a call while it thinks, but it closes the block before it makes one."""
+    banned = set(wire.tags) if wire.text else set()
+    if openings(wire)[0].anywhere:
+        banned.add(wire.opening)
+    return banned | _thinking_markers(wire)
+
+
+def banned_in_text(wire: Format) -> set[str]:
+    """The markers that belong to calls and to thinking, unless they lead on from the text."""
+    ending = closing_marker(wire) or next(iter(MARKER.findall(wire.tail + wire.closing)), None)
+    closers = [closer(wire, block)[0] for block in wire.blocks]
+    triggers = [opening.trigger for opening in openings(wire) if opening.anywhere]
+    banned = {*wire.tags, ending, *closers, *triggers, *_thinking_markers(wire)}
+    return {text for text in banned if text}
+
+
+def _thinking_markers(wire: Format) -> set[str]:
+    if not wire.thinking:
+        return set()
+    text = opener(wire.thinking)
+    return {leading_tag(text, wire.tags) or text, closer(wire, wire.thinking)[0]}
+
+
+def signature(wire: Format) -> Signature | None:
+    """None where a marker that is banned in text gives every call away."""
+    before, _, after = (wire.head + NAME + wire.middle).rpartition(NAME)
+    if not wire.head and NAME not in wire.middle:
+        before = wire.opening.replace("#", HASH) + wire.lead
+    markers = re.compile("|".join([*map(re.escape, wire.tags), MARKER.pattern]))
+    before, after = markers.split(before)[-1].strip(SPACING), markers.split(after)[0]
+    after = SLOT.split(after)[0].strip(SPACING)
+    if after and len(squeezed(before)) >= _DISTINCTIVE:
+        return Signature(before + NAME + after, anywhere=True)
+    if after and wire.keywords:
+        before = wire.lead.strip(SPACING) + before if wire.head else before
+        return Signature(before + NAME + after + NAME + wire.keywords.assign.strip(SPACING), anywhere=False)
+    return None
+
+
+class RawEndings(NamedTuple):
+    """How a raw value ends between XML tags."""
+
+    usual: str
+    misplaced: tuple[str, ...]  # the closing tag without the whitespace before it, and then one of `starts`
+    starts: tuple[str, ...]  # none, or as much of `key_open` and of `end` as tells them from all else
+    banned: tuple[str, ...]  # what shows that the closing tag was dropped
+
+
+@lru_cache(maxsize=64)
+def raw_endings(xml: XmlArguments) -> RawEndings:
+    usual, tag = xml.value_close.rstrip(SPACING), xml.value_close.strip(SPACING)
+    key_open, end = xml.key_open.lstrip(SPACING), xml.end.lstrip(SPACING)
+    banned = (key_open,) if len(key_open) >= _DISTINCTIVE and not key_open[0].isalnum() else ()
+
+    def start(text: str, rival: str) -> str:
+        return text[: max(len(commonprefix([text, other])) for other in (rival, tag)) + 1]  # noqa: RUF071
+
+    starts = start(key_open, end), start(end, key_open)
+    are_apart = len({text[-1] for text in (*starts, usual)}) == 3 and {key_open, end}.isdisjoint(starts)
+    if usual == tag or not are_apart or not all(text.isascii() and len(text) < 8 for text in starts):
+        return RawEndings(usual, (), (), banned)
+    misplaced = tuple(tag + spacing + text for spacing in ("", " ", "\n", "\n\n") for text in starts)
+    return RawEndings(usual, misplaced, starts, banned)

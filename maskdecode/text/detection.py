@@ -1,0 +1,146 @@
+"""Finds the format that a chat template writes, and proves it with the mask and the parser."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from maskdecode.compiler.fragments import Settings
+from maskdecode.compiler.program import Program, compile_program
+from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError
+from maskdecode.formats import HERMES, Format, format_named
+from maskdecode.formats.derivation import DERIVED, derive
+from maskdecode.formats.probes import KEYS, TEXT, THINKING_ON, THOUGHT, TOOL, Calls, Prober, Underivable
+from maskdecode.formats.surroundings import Surroundings
+from maskdecode.spec.recent import Recent
+from maskdecode.spec.tools import Tool
+from maskdecode.text.parsing import TurnParser
+from maskdecode.tokens.template import ChatTemplate
+from maskdecode.tokens.vocabulary import Vocabulary
+from maskdecode_kernels.layout import Allowed
+from maskdecode_kernels.machine import may_end, step
+
+KEPT_BYTES = 4 << 20
+
+_TYPES = ("string", "object", "boolean", "array", "integer")
+_ITEMS = {"type": ["string", "boolean", "null"]}
+_SCHEMA: dict[str, Any] = {key: {"type": kind} for key, kind in zip(KEYS, _TYPES, strict=False)}
+_SCHEMA[KEYS[1]] |= {"properties": {"n": {"type": "integer"}}, "additionalProperties": False}
+_SCHEMA[KEYS[3]] |= {"items": _ITEMS}
+_TOOL = Tool(TOOL, "", {"type": "object", "properties": _SCHEMA})
+_HARD: Calls = [(TOOL, dict(zip(KEYS, ('"a" it\'s\n\\ é<&', {"n": -1}, True, ["b", None]), strict=False)))]
+_SIMPLE: Calls = [(TOOL, {KEYS[4]: 1})]
+
+
+class Finding(NamedTuple):
+    """With neither, the template writes no calls."""
+
+    wire: Format | None = None
+    trouble: str | None = None  # why no format was found for the calls that it writes
+
+
+_FINDINGS: Recent[tuple[Any, ...], Finding] = Recent(KEPT_BYTES)
+
+
+def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary, *, strict: bool) -> Format:
+    """The format for `compile`'s argument, fitted to the vocabulary."""
+    if isinstance(given, Format):
+        return given.fitted(vocabulary.markers)
+    named = None if isinstance(given, str) and given == "auto" else format_named(given)
+    wire, trouble = detect(template, vocabulary)
+    own = f"The chat template of {template.owner}"
+    if wire and named and wire.name != named.name:
+        kind = "a format of its own" if wire.name == DERIVED else f"the {wire.name!r} format"
+        better = "auto" if wire.name == DERIVED else wire.name
+        _warn(
+            f"{own} writes calls in {kind}, but the guide is compiled for {named.name!r}. Pass "
+            f"format={better!r}."
+        )
+    elif wire:
+        if wire.keywords and len(endings := wire.keywords.string_endings) > 1 and not wire.keywords.escaped:
+            _warn(
+                f"{own} does not escape quotes, so a string argument ends at the first {endings[0]} or "
+                f"{endings[1]} in it. If the model does escape them, pass a Format that says so."
+            )
+        return wire
+    elif trouble and not named:
+        advice = "Describe its calls with format=maskdecode.formats.Format(...)"
+        if strict:
+            raise TokenizerError(f"{own} {trouble}. {advice}, or leave out strict=True to use 'hermes'.")
+        _warn(f"{own} {trouble}. The guide uses 'hermes', which the model may not know. {advice}.")
+    return (named or HERMES).fitted(vocabulary.markers)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, MaskdecodeWarning, stacklevel=4)
+
+
+def detect(template: ChatTemplate, vocabulary: Vocabulary) -> Finding:
+    """It runs once for a template and the tokens that matter to it."""
+    source = template.source
+    if not source:
+        return Finding()
+    ends = tuple(vocabulary.spell([token]).decode(errors="replace") for token in vocabulary.end_ids)
+    key = source, template.eos_token, vocabulary.markers, ends, vocabulary.adds_space
+    if (finding := _FINDINGS.get(key)) is None:
+        finding = _detect(template, vocabulary, ends)
+        _FINDINGS.put(key, finding, len(source))
+    return finding
+
+
+def _detect(template: ChatTemplate, vocabulary: Vocabulary, ends: tuple[str, ...]) -> Finding:
+    prober = Prober(template.render)
+    if (call := prober.find_a_call()) is None:
+        if prober.error and "tool_calls" in template.source:
+            return Finding(trouble=f"fails to write a call ({prober.error})")
+        return Finding()
+    try:
+        around = Surroundings(prober, vocabulary.markers, ends)
+        wire = derive(around).fitted(vocabulary.markers)
+        program = compile_program([_TOOL], Settings(wire, vocabulary.adds_space))
+        if _is_proved(program, prober, around):
+            return Finding(wire)
+    except (Underivable, MaskdecodeError):
+        pass
+    return Finding(trouble=f"writes a call as {call.strip()[:400]!r}, which no format reproduces")
+
+
+class _Proof(NamedTuple):
+    turn: str
+    calls: Calls = ()
+    text: str = ""
+    thinking: str = ""
+
+
+def _proofs(wire: Format, prober: Prober, around: Surroundings) -> Iterator[_Proof]:
+    calls = _HARD if wire.separator is None else [*_HARD, (TOOL, {})]
+    yield _Proof(around.whole(prober.turn(calls)), calls)
+    yield _Proof(around.whole(prober.turn(text=TEXT)), text=TEXT)
+    # DeepSeek's first template forgets to close a list of one call, and then to end the turn.
+    one, last = around.whole(rendered := prober.turn(_SIMPLE)), wire.closing.strip()
+    if last in one or not (rendered or "").endswith(one) or not wire.ends:
+        yield _Proof(one, _SIMPLE)
+    thought = prober.turn(_SIMPLE, thought=THOUGHT, **THINKING_ON) or ""
+    if THOUGHT in thought and wire.thinking and wire.thinking.open.strip() in thought:
+        yield _Proof(around.whole(thought), _SIMPLE, thinking=THOUGHT)
+
+
+def _is_proved(program: Program, prober: Prober, around: Surroundings) -> bool:
+    """Whether the template's own turns pass the mask and parse back, and a wrong name does not pass."""
+    proofs = list(_proofs(program.wire, prober, around))
+    for turn, calls, text, thinking in proofs:
+        parser = TurnParser(program)
+        parser.feed(turn.encode())
+        reply = parser.close(ended=True)
+        read = [(call.name, call.arguments) for call in reply.calls if not call.errors]
+        if (read, reply.thinking.strip(), reply.truncated) != (list(calls), thinking, False):
+            return False
+        if not reply.text.lstrip().startswith(text) or not _passes(program, turn, must_call=bool(calls)):
+            return False
+    return not _passes(program, proofs[0].turn.replace(TOOL, TOOL[:-1]), must_call=True)
+
+
+def _passes(program: Program, turn: str, must_call: bool) -> bool:
+    """The step function as plain Python: a few hundred bytes need neither a vocabulary nor a kernel."""
+    tables, allowed = program.tables.tolist(), [0] * Allowed.SIZE + [1]
+    state = program.first_state("calls" if must_call else "text or calls", may_think=True).tolist()
+    return all(step(tables, state, allowed, byte) for byte in turn.encode()) and may_end(tables, state)

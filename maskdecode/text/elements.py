@@ -1,0 +1,126 @@
+"""Reads arguments that stand one in each XML element."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from maskdecode.formats import XmlArguments
+from maskdecode.formats.prose import raw_endings
+from maskdecode.formats.spelling import SPACING
+from maskdecode.schema.shapes import Array, Object, Text
+from maskdecode.schema.unions import value_at
+from maskdecode.text.arguments import (
+    Validate,
+    faults_of_unread_json,
+    is_always_string,
+    read_json,
+    type_raw_values,
+    without_duplicates,
+)
+from maskdecode.text.scanner import Scanner, Sink, Stopped, Unexpected, Waiting
+from maskdecode.text.transcoding import PYTHON_LITERALS, inside_json_string, python_as_json, read_value
+
+_CONTAINERS = {"{": Object, "[": Array}
+
+
+class Elements:
+    """One call's. Strings go to `send` as they come. Other values wait: their type can depend on the rest."""
+
+    def __init__(self, source: Scanner, xml: XmlArguments, alternatives: list[Object], send: Sink) -> None:
+        self.errors: list[str] = []
+        self._source, self._xml, self._alternatives, self._send = source, xml, alternatives, send
+        self._endings = raw_endings(xml)
+        self._tag = xml.value_close.strip(SPACING)
+        self._sent: set[str] = set()
+
+    def read(self, validate: Validate) -> Waiting[dict[str, Any]]:
+        """The arguments, up to the format's `end`."""
+        source, xml, alternatives = self._source, self._xml, self._alternatives
+        declared = {key for alternative in alternatives for key in alternative.properties}
+        key_open, pairs = xml.key_open.lstrip(SPACING), []
+        self._send("{")
+        while (yield from source.accept(key_open)):
+            key = yield from source.name((xml.key_close,), declared)
+            pairs.append((key, (yield from self._value(key))))
+            yield from source.whitespace()
+        if source.stops_inside(key_open):
+            raise Stopped
+        arguments = without_duplicates(pairs, self.errors)
+        if not (xml.types or xml.quoted):
+            arguments = type_raw_values(arguments, alternatives, validate, self._read_text)
+            self.errors += faults_of_unread_json(arguments, alternatives, self._read_text)
+        unsent = {key: value for key, value in arguments.items() if key not in self._sent}
+        rest = json.dumps(unsent, ensure_ascii=False)[1:]
+        self._send(", " + rest if self._sent and unsent else rest)
+        return arguments
+
+    def _read_text(self, written: str) -> tuple[Any, list[str]]:
+        starts = ("{", "[", "'", '"') if self._xml.quoted else ("{", "[")
+        if self._xml.python and written.lstrip().startswith(starts):
+            return read_json(python_as_json(written))
+        return read_json(PYTHON_LITERALS.get(written.strip(), written))
+
+    def _value(self, key: str) -> Waiting[Any]:
+        """The value if the format tells its type, and else its text."""
+        source, xml = self._source, self._xml
+        yield from source.expect(xml.key_close)
+        spacing = xml.key_close.removeprefix(xml.key_close.rstrip(SPACING))
+        is_laid_out = yield from source.accept(spacing)
+        if xml.types:
+            is_string = (yield from self._label()) == xml.types[0]
+        else:
+            is_string = not xml.quoted and is_always_string(self._alternatives, key)
+        if is_string:
+            self._send(f'{", " if self._sent else ""}"{inside_json_string(key)}": "')
+            self._sent.add(key)
+            text = yield from self._raw_text(is_laid_out, lambda piece: self._send(inside_json_string(piece)))
+            self._send('"')
+            return text
+
+        # A string within an array or object may spell the closing tag.
+        is_typed, start = bool(xml.types or xml.quoted), len(source.taken)
+        if not is_typed and not self._is_container(key, (yield from source.peek())):
+            return (yield from self._raw_text(is_laid_out, lambda _: None))
+        with suppress(Unexpected):
+            yield from read_value(source, lambda _: None)
+        text = "".join(source.taken[start:])
+        text = (text + (yield from self._raw_text(False, lambda _: None))).rstrip(SPACING)
+        if not is_typed:
+            return text
+        value, errors = self._read_text(text)
+        self.errors += [f"{key!r}: {error}" for error in errors]
+        return value
+
+    def _label(self) -> Waiting[str]:
+        for label in self._xml.types:
+            if (yield from self._source.accept(label)):
+                return label
+        if any(map(self._source.stops_inside, self._xml.types)):
+            raise Stopped
+        yield from self._source.peek()
+        raise Unexpected(self._xml.types[0])
+
+    def _is_container(self, key: str, first: str) -> bool:
+        """Whether the mask reads a value that starts so as JSON, whichever alternative is meant."""
+        values = [shapes for one in self._alternatives if (shapes := value_at(one, key).shapes)]
+        if first not in _CONTAINERS or not values or any(Text() in shapes for shapes in values):
+            return False
+        return all(any(isinstance(shape, _CONTAINERS[first]) for shape in shapes) for shapes in values)
+
+    def _raw_text(self, is_laid_out: bool, sink: Sink) -> Waiting[str]:
+        """The text up to the closing tag, which may stand anywhere unless the value `is_laid_out`."""
+        source, (usual, misplaced, _, banned) = self._source, self._endings
+        pieces: list[str] = []
+
+        def add(piece: str) -> None:
+            pieces.append(piece)
+            sink(piece)
+
+        stop = yield from source.until((usual, *(misplaced if is_laid_out else [self._tag]), *banned), add)
+        if stop is None:
+            raise Stopped
+        if stop in banned:
+            self.errors.append(f"malformed call: expected {self._tag!r} before {stop!r}")
+        else:
+            source.take(len(usual if stop == usual else self._tag))
+        return "".join(pieces)
