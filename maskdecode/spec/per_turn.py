@@ -63,7 +63,7 @@ class Answer:
             raise
         except ToolError as error:
             raise ChoiceError(str(error)) from error
-        return cls(marshal.dumps(declared.enforced, 2), declared.source, declared)
+        return cls(marshal.dumps(declared.enforced, 2), given if declared.judge else None, declared)
 
     def __repr__(self) -> str:
         if isinstance(self.source, type):
