@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from maskdecode.errors import LimitError
 from maskdecode.schema.conditions import Conditions
-from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, PLAIN, Document, Gap, Subschema
+from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, OBJECT, PLAIN, STRING, Document, Gap, Subschema
 from maskdecode.schema.listed_items import make_unique
 from maskdecode.schema.objects import Keys, Names, conditional_parts, resolve_dependents, with_mentions
 from maskdecode.schema.overlaps import Overlap, suspects
@@ -21,7 +21,6 @@ from maskdecode.schema.vanished import crowded_out_keys, vanished
 from maskdecode_kernels.layout import MAX_SHAPES
 
 _MAX_PROBES = 2_000  # pairs of `oneOf` branches tried for one tool
-_OBJECT = frozenset({"object"})
 _PLAIN_OBJECT = frozenset({"type", "properties", "required"})
 _NEEDS_PARSE = "the mask has no rule for it"
 _REPEATS = f"the mask keeps items apart only where all come from one list of at most {MAX_SHAPES} scalars"
@@ -101,7 +100,7 @@ class Builder:
         document = self._document
         terms = self.expander.conjoin(self.expander.expand(document.at(document.raw, "")), document.beside)
         if is_arguments := document.is_arguments:
-            terms = [Term(_OBJECT, parts, picks) for types, parts, picks in terms if "object" in types]
+            terms = [Term(OBJECT, parts, picks) for types, parts, picks in terms if "object" in types]
         root = self._value(self._split(terms, root=is_arguments), "", root=is_arguments)
         self._fill_pending()
         has_losses = self._has_empty_terms or self.expander.met_contradictions or bool(self._overlaps)
@@ -294,12 +293,13 @@ class Builder:
         if not subschemas:
             return None
         names: Names = []
-        for term in self._split(self.expander.conjoin([Term(frozenset({"string"}))], subschemas)):
+        for term in self._split(self.expander.conjoin([Term(STRING)], subschemas)):
             for shape in string_shapes(term, listed_scalars(term), gaps):
                 names.append(shape)
                 gaps += _relaxed(term, shape)
                 reason = "under propertyNames it is masked as anyOf"
                 gaps += [union.gap("oneOf", reason) for union, _ in term.sorted_picks()]
+        self._has_empty_terms |= not names
         return cast(Names, simplify([*names]))  # strings stay strings
 
     @cached_property

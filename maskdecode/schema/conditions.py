@@ -10,9 +10,18 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from maskdecode.errors import LimitError
-from maskdecode.schema.dialects import ALL_TYPES, ANYTHING, IMPOSSIBLE, Document, Subschema, Types
+from maskdecode.schema.dialects import (
+    ALL_TYPES,
+    ANYTHING,
+    ARRAY,
+    IMPOSSIBLE,
+    OBJECT,
+    Document,
+    Subschema,
+    Types,
+)
 from maskdecode.schema.limits import MAX_STEPS
-from maskdecode.schema.negation import ARRAY, OBJECT, Derived, Negator
+from maskdecode.schema.negation import Derived, Negator
 from maskdecode.schema.objects import Keys, schemas_under
 from maskdecode.schema.overlaps import Overlap
 from maskdecode.schema.scalars import count_range, scalar_shapes

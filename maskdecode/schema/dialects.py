@@ -9,29 +9,32 @@ import json
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from maskdecode.schema.discriminators import Family, read_family
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.references import References, Unresolved, pointer
+from maskdecode.schema.string_formats import spells_out_a_time
 
 Types = frozenset[str]
 """JSON Schema's type names. "number" is the numbers that are not whole, so that sets combine plainly."""
 
+ARRAY, OBJECT, STRING = (frozenset({name}) for name in ("array", "object", "string"))
 NUMBERS = frozenset({"integer", "number"})
 ALL_TYPES = NUMBERS | {"array", "boolean", "null", "object", "string"}
 
 _TYPE_NAMES: dict[str, Types] = {
     name: types
     for names, types in {
-        "array list tuple": frozenset({"array"}),
+        "array list tuple": ARRAY,
         "boolean bool": frozenset({"boolean"}),
         "integer int": frozenset({"integer"}),
         "null none nonetype": frozenset({"null"}),
         "number float double": NUMBERS,
-        "object dict": frozenset({"object"}),
-        "string str": frozenset({"string"}),
+        "object dict": OBJECT,
+        "string str": STRING,
         "any": ALL_TYPES,
     }.items()
     for name in names.split()
@@ -89,6 +92,8 @@ class Subschema:
             _collect_required_flags(raw["properties"], found)
         if "enum" in found and "type" in found and "string" not in found["type"]:
             _read_quoted_numbers(found)
+        if "pattern" in found and "format" in found:
+            _read_local_times(found)
         if "discriminator" in raw:
             _tag_branches(self, found)
         return found
@@ -211,6 +216,18 @@ def _read_schema(owner: Subschema, keyword: str, value: Any) -> Subschema:
     return owner.child(value, keyword)
 
 
+def _read_key_schema(owner: Subschema, keyword: str, value: Any) -> Subschema:
+    """For a dict whose keys are an IntEnum, pydantic refers to the enum itself, though keys are strings."""
+    target = value
+    if isinstance(value, dict) and len(value) == 1 and isinstance(reference := value.get("$ref"), str):
+        with suppress(Unresolved):
+            target, _ = owner.document.references.resolve(reference, owner.path, dynamic=False)
+    is_numeric = isinstance(target, dict) and target.get("type") in ("integer", "number")
+    if is_numeric and isinstance(listed := target.get("enum"), list):
+        value = {"enum": [json.dumps(number) for number in listed if is_number(number)]}
+    return _read_schema(owner, keyword, value)
+
+
 def _read_schemas(owner: Subschema, keyword: str, value: Any) -> list[Subschema]:
     if not isinstance(value, list) or (not value and keyword in ("anyOf", "oneOf")):
         raise Malformed("a list of schemas")
@@ -295,8 +312,9 @@ _READERS: dict[str, _Reader] = {
     keyword: reader
     for keywords, reader in {
         "type": _read_type,
-        "additionalItems additionalProperties contains else if not propertyNames then": _read_schema,
+        "additionalItems additionalProperties contains else if not then": _read_schema,
         "unevaluatedItems unevaluatedProperties": _read_schema,
+        "propertyNames": _read_key_schema,
         "allOf anyOf oneOf prefixItems": _read_schemas,
         "items": _read_items,
         "dependentSchemas patternProperties properties": _read_schema_map,
@@ -364,6 +382,12 @@ def _read_quoted_numbers(found: dict[str, Any]) -> None:
     listed = found["enum"]
     if "integer" in found["type"] and all(isinstance(v, str) and _NUMBER.fullmatch(v) for v in listed):
         found["enum"] = [json.loads(value) for value in listed]
+
+
+def _read_local_times(found: dict[str, Any]) -> None:
+    """zod names RFC 3339's formats beside a pattern that leaves out the seconds or offset that they need."""
+    if found["format"] in ("time", "date-time") and spells_out_a_time(found["pattern"]):
+        found["format"] = f"iso-{found['format']}"
 
 
 def _tag_branches(owner: Subschema, found: dict[str, Any]) -> None:

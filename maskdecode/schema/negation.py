@@ -18,8 +18,11 @@ from typing import Any
 from maskdecode.schema.dialects import (
     ALL_TYPES,
     ANYTHING,
+    ARRAY,
     IMPOSSIBLE,
     NUMBERS,
+    OBJECT,
+    STRING,
     Document,
     Gap,
     Subschema,
@@ -30,8 +33,6 @@ from maskdecode.schema.string_formats import is_known_format
 from maskdecode.schema.terms import schema_of
 
 Keywords = dict[str, Any]
-
-ARRAY, OBJECT, STRING = (frozenset({name}) for name in ("array", "object", "string"))
 
 _OPPOSITE_BOUNDS = {
     "minimum": "exclusiveMaximum",

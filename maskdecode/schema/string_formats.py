@@ -4,10 +4,10 @@ Three kinds of valid string are left out. Python's own parsers refuse leap secon
 small automaton can check a host name's `xn--` label, which is Punycode.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 
-from maskdecode.schema.automata import complement, intersect
-from maskdecode.schema.regex import compile_pattern
+from maskdecode.schema.automata import TooManyStates, complement, intersect
+from maskdecode.schema.regex import UnsupportedPattern, compile_pattern
 from maskdecode.schema.shapes import Text
 
 _HEX = "[0-9A-Fa-f]"
@@ -29,6 +29,7 @@ _DURATION = rf"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|\d+W)"
 _CLOCK = rf"{_HOUR_MINUTE}(?::[0-5]\d(?:\.\d+)?)?"
 _ANY_OFFSET = r"(?:[Zz]|[+-](?:[01]\d|2[0-3]):?[0-5]\d)?"
 _AMOUNT = r"\d+(?:[.,]\d+)?"
+_OUTLINE_OF_A_TIME = r"^(?:\d{4}-\d\d-\d\d[Tt ])?\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:[Zz]|[+-]\d\d:?\d\d)?$"
 
 
 def _some_of(units: str) -> str:
@@ -144,6 +145,15 @@ UNMASKED = frozenset({"idn-hostname", "regex"})
 
 def is_known_format(name: str) -> bool:
     return name in _PATTERNS or name in UNMASKED
+
+
+@lru_cache(maxsize=256)
+def spells_out_a_time(pattern: str) -> bool:
+    """Whether it gives every field of a time or a date-time, and so says itself which may be left out."""
+    try:
+        return not intersect(compile_pattern(pattern), complement(compile_pattern(_OUTLINE_OF_A_TIME))).edges
+    except (UnsupportedPattern, TooManyStates):
+        return False
 
 
 def format_shape(name: str) -> Text | None:

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from maskdecode.schema.dialects import ALL_TYPES, NUMBERS, Gap, Subschema, Types
+from maskdecode.schema.dialects import ALL_TYPES, NUMBERS, STRING, Gap, Subschema, Types
 from maskdecode.schema.limits import MAX_CHAIN, MAX_COMBINATIONS, Budget
 
 _COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "nullable", "type"})
 _CONDITIONS = frozenset({"dependentSchemas", "if", "not"})
 _SCALARS = NUMBERS | {"boolean", "null", "string"}
-_STRING = frozenset({"string"})
 
 
 class Term(NamedTuple):
@@ -88,7 +87,7 @@ class Expander:
             self.met_conditions = True
             self._check_conditions(subschema, [])
         if "enum" in keywords and subschema.lists_only_strings:
-            terms = [Term(_STRING, (subschema,))] if "string" in types else []
+            terms = [Term(STRING, (subschema,))] if "string" in types else []
         elif "enum" in keywords and any(isinstance(value, dict | list) for value in keywords["enum"]):
             terms = self._product(terms, self._listed_containers(subschema), path)
         elif "enum" in keywords:

@@ -6,7 +6,7 @@ which is how a shared definition is narrowed.
 
 from collections.abc import Callable, Iterable, Iterator
 
-from maskdecode.schema.dialects import ALL_TYPES, Gap, Subschema
+from maskdecode.schema.dialects import ALL_TYPES, STRING, Gap, Subschema
 from maskdecode.schema.references import pointer
 from maskdecode.schema.shapes import Object, Value
 from maskdecode.schema.terms import Expander, Term
@@ -56,6 +56,8 @@ def _places(owner: Subschema, expander: Expander) -> Iterator[_Place]:
     for child in [*children, *keywords.get("prefixItems", ())]:
         if child.path and not _is_false(child):
             yield child.path, child, expander.expand(child)
+    if (names := keywords.get("propertyNames")) and not _is_false(names):
+        yield f"{owner.path}/propertyNames", names, expander.conjoin([Term(STRING)], [names])
     beside = [Term(keywords.get("type", ALL_TYPES), (owner,))]
     for union in ("anyOf", "oneOf"):
         for index, branch in enumerate(keywords.get(union, ())):

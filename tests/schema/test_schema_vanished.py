@@ -18,6 +18,8 @@ VANISHED = {
     "items": (record(a={"type": "array", "items": EMPTY}), "/properties/a/items"),
     "other keys": ({"additionalProperties": EMPTY}, "/additionalProperties"),
     "a key pattern": ({"patternProperties": {"^a/": EMPTY}}, "/patternProperties/^a~1"),
+    "keys of another type": ({"propertyNames": INTEGER}, "/propertyNames"),
+    "keys that are no strings": ({"propertyNames": {"enum": [1]}}, "/propertyNames"),
     "a branch": (record(a={"anyOf": [STRING, EMPTY]}), "/properties/a/anyOf/1"),
     "a branch of another type": (
         record(a={**STRING, "anyOf": [{"minLength": 1}, NULL]}),
@@ -45,6 +47,7 @@ def test_listed_and_refused_under_strict(name, tiny_tokenizer):
     [
         record(a=False, b={"not": {}}, c={"anyOf": [{"not": {}}, STRING]}),
         {**record(a=STRING), "not": {"required": ["a"]}},
+        {"propertyNames": False},
         {"allOf": [record(a=STRING), record(a=False)]},
         {**record(a=STRING, b=STRING), "anyOf": [record(a=False), record(b=False)]},
         {**record(a={**ref("either"), **STRING}), "$defs": {"either": {"anyOf": [STRING, NULL]}}},
@@ -63,6 +66,21 @@ def test_geminis_numbers_in_quotes(name, listed, value, tiny_tokenizer):
     assert errors(guide, {"v": value}) == []
     assert not passes(guide, {"v": listed[0]})
     assert not passes(guide, {"v": 16})
+
+
+@pytest.mark.parametrize(
+    "pattern, written",
+    [
+        (r"^\d\d:\d\d(:\d\dZ)?$", ["09:30", "09:30:00Z"]),
+        ("^09:.*$", ["09:30:00Z"]),
+        ("^[0-9:Z]+$", ["09:30:00Z"]),
+    ],
+)
+def test_only_a_pattern_that_spells_out_a_time_loosens_its_format(pattern, written, tiny_tokenizer):
+    guide = guide_for(record(v={**STRING, "format": "time", "pattern": pattern}), tiny_tokenizer, strict=True)
+    times = ["09:30", "09:30:00Z", "09:61"]
+    assert [time for time in times if passes(guide, {"v": time})] == written
+    assert [time for time in times if not errors(guide, {"v": time})] == written
 
 
 def pets(discriminator, *, inherit=True, cat_tag=STRING):

@@ -177,6 +177,8 @@ BEYOND_ZODS_SCHEMA = {
     "min(2)": ["😀"],  # zod 3 counts UTF-16 units
     "url()": ["https://example.com/a?b[]=1#c", "https://de.wikipedia.org/wiki/Köln"],
     "httpUrl()": ["https://example.com/a?b[]=1#c", "https://de.wikipedia.org/wiki/Köln"],
+    "duration()": ["PT1H5S", "PT1.5S", "-P1D"],
+    "3: z.string().time(": ["09:30", "09:30:00", "09:30:00.5"],
     "3: z.string().datetime(": ["2031-05-06T09:30", "2031-05-06T09:30Z", "2031-05-06T09:30:00"],
 }
 # The schemas of these leave out something that zod checks.
@@ -195,4 +197,5 @@ def test_the_schemas_that_zod_writes(case, tiny_tokenizer):
     valid = [value for value in VALUES if passes(guide, {"v": value}) and not errors(guide, {"v": value})]
     assert without(accepted, valid, excused) == []
     assert bool(without(valid, accepted)) == bool(SAYS_LESS.search(case["name"])), without(valid, accepted)
-    assert "schema" not in [entry.keyword for entry in guide.unenforced]
+    has_vanished = any(entry.keyword == "schema" for entry in guide.unenforced)
+    assert has_vanished == ("xor" in case["name"])  # every integer is a number too
