@@ -22,38 +22,21 @@ EXAMPLES = os.environ.get("MASKDECODE_EXAMPLES")
 
 AS_SPECIFIED = {"undeclared_keys": "allow"}
 KEYS = ["a", "b", "ab", "é"]
-SCALARS = [
-    None,
-    True,
-    False,
-    0,
-    1,
-    2,
-    3,
-    6,
-    -2,
-    0.3,
-    0.5,
-    0.25,
-    2.5,
-    -1.5,
-    10**20,
-    "",
-    "a",
-    "b",
-    "ab",
-    "abab",
-    'a"\n',
-    "🦉é",
-]
+NUMBERS = [0, 1, 2, 3, 6, -2, 0.3, 0.5, 0.25, 2.5, -1.5, 19.99, 10**20]
+SCALARS = [None, True, False, *NUMBERS, "", "a", "b", "ab", "abab", 'a"\n', "🦉é", "/a", "/~b", "0/ab"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 PATTERNS = ["a", "^a", "b$", "^[ab]*$", "^(ab)+$", "^(a|b|ab)$", "^[^a]{1,2}$"]
+FORMATS = {
+    "json-pointer": lambda text: text[:1] in ("", "/") and not re.search("~(?![01])", text),
+    "relative-json-pointer": re.compile(r"(0|[1-9][0-9]*)([+-][1-9][0-9]*)?(#|(/([^~]|~[01])*)?)").fullmatch,
+}
 
 keys = st.sampled_from(KEYS)
 key_lists = st.lists(keys, max_size=2, unique=True)
 counts = st.integers(0, 3)
 bounds = st.sampled_from([-2, 0, 0.5, 1, 2.5, 3, 6, 10**20])
 patterns = st.sampled_from(PATTERNS)
+formats = st.sampled_from(sorted(FORMATS))
 constants = st.recursive(
     st.sampled_from(SCALARS),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=2),
@@ -73,10 +56,10 @@ def typed(name, keywords, most):
     )
 
 
-STRING_KEYWORDS = {"minLength": counts, "maxLength": counts, "pattern": patterns}
+STRING_KEYWORDS = {"minLength": counts, "maxLength": counts, "pattern": patterns, "format": formats}
 NUMBER_KEYWORDS = {
     **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], bounds),
-    "multipleOf": st.sampled_from([1, 2, 3, 0.5, 0.1, 1.5]),
+    "multipleOf": st.sampled_from([1, 2, 3, 0.5, 0.1, 0.01, 1.5]),
 }
 strings = typed("string", STRING_KEYWORDS, 3)
 enums = st.fixed_dictionaries({"enum": st.lists(constants, min_size=1, max_size=4)})
@@ -115,8 +98,9 @@ def composites(inner):
         "maxProperties": counts,
     }
     listed = st.fixed_dictionaries({"enum": st.lists(st.sampled_from(SCALARS), min_size=1, max_size=4)})
+    few = listed | st.sampled_from([{"type": "boolean"}, {"type": "integer", "minimum": 0, "maximum": 2}])
     plain = st.one_of(
-        st.fixed_dictionaries({"uniqueItems": st.just(True), "items": listed}, optional={"minItems": counts}),
+        st.fixed_dictionaries({"uniqueItems": st.just(True), "items": few}, optional={"minItems": counts}),
         typed("array", array_keywords, 3),
         typed("object", object_keywords, 4),
         st.fixed_dictionaries({"type": st.just("object"), "properties": properties, "required": key_lists}),
@@ -124,13 +108,14 @@ def composites(inner):
     unions = some_of(dict.fromkeys(["allOf", "anyOf", "oneOf"], branches), 2)
     # Conditions mostly look at a tag, or at which keys there are.
     tags = st.dictionaries(keys, listed, min_size=1, max_size=2)
-    tests = inner | plain | some_of({"properties": tags, "required": key_lists}, 2)
+    containing = st.fixed_dictionaries({"contains": below})
+    tests = st.one_of(inner, plain, some_of({"properties": tags, "required": key_lists}, 2), containing)
     conditions = st.one_of(
         st.fixed_dictionaries({"not": tests}),
         st.fixed_dictionaries({"if": tests, "then": tests}, optional={"else": tests}),
         st.fixed_dictionaries({"oneOf": st.lists(tests, min_size=2, max_size=3)}),
     )
-    beside = st.one_of(unions, conditions, conditions, enums, st.fixed_dictionaries({"contains": below}))
+    beside = st.one_of(unions, conditions, conditions, enums, containing)
     # Containers that are followed side by side take the compiler's least trodden paths.
     rivals = st.fixed_dictionaries({"anyOf": st.lists(plain, min_size=2, max_size=3)})
     joined = st.builds(lambda first, second: first | second, plain, beside)
@@ -187,7 +172,11 @@ def judge_of(parameters):
         is_off = checker.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(step))
         return [ValidationError("not a multiple")] if is_off else []
 
-    judge = validators.extend(Draft202012Validator, {"$ref": follow_once, "multipleOf": in_decimals})
+    def in_format(checker, name, instance, schema):
+        return [ValidationError(name)] if isinstance(instance, str) and not FORMATS[name](instance) else []
+
+    rules = {"$ref": follow_once, "multipleOf": in_decimals, "format": in_format}
+    judge = validators.extend(Draft202012Validator, rules)
     return judge(json.loads(json.dumps(parameters).replace('$"', '\\\\Z"')))
 
 
