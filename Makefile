@@ -5,9 +5,10 @@ VLLM_VENV ?= .venv-vllm
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 MODEL_TESTS := $(wildcard tests/engines/test_*.py)
+LANGCHAIN_TESTS := tests/engines/langchain_standard
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 
-.PHONY: demo test test-engines test-models test-vllm lint bench bench-gpu gpu-kit cuda-kernels
+.PHONY: demo test test-engines test-models test-langchain test-vllm lint bench bench-gpu gpu-kit cuda-kernels
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -17,10 +18,13 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # The slow tests, of real engines on real models. An engine that needs its own environment has its own target.
-test-engines: test-models test-vllm
+test-engines: test-models test-langchain test-vllm
 
 test-models: $(VENV)/.test
 	$(if $(MODEL_TESTS),$(BIN)/python -m pytest $(MODEL_TESTS) $(ARGS))
+
+test-langchain: $(VENV)/langchain-tests
+	PYTHONPATH=$< $(BIN)/python -m pytest $(LANGCHAIN_TESTS) --asyncio-mode=auto --benchmark-disable $(ARGS)
 
 # vLLM pins its own numba and transformers, so it gets an environment of its own (about 3 GB).
 test-vllm: $(VLLM_VENV)/.installed
@@ -61,6 +65,10 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 $(VENV)/.test: pyproject.toml tests/without-dependencies.txt | $(BIN)/python
 	$(INSTALL) -e '.[test]'
 	$(INSTALL) --no-deps -r tests/without-dependencies.txt
+	touch $@
+
+$(VENV)/langchain-tests: $(LANGCHAIN_TESTS)/requirements.txt $(VENV)/.test
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $@ -r $<
 	touch $@
 
 $(VENV)/.bench: pyproject.toml | $(BIN)/python

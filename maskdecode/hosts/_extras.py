@@ -5,8 +5,9 @@ from importlib.util import find_spec
 
 def require(module: str, extra: str) -> None:
     if find_spec(module) is None:
+        host = extra.replace("-", "_")
         raise ModuleNotFoundError(
-            f"maskdecode.hosts.{module} needs {extra}, which is not installed. Install maskdecode with its "
+            f"maskdecode.hosts.{host} needs {extra}, which is not installed. Install maskdecode with its "
             f"`{extra}` extra: in a checkout, pip install '.[{extra}]'",
             name=module,
         )

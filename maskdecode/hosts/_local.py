@@ -11,6 +11,8 @@ import maskdecode as md
 from maskdecode.agent import Decoder, Event
 from maskdecode.agent.observations import as_data
 from maskdecode.agent.worker import decode
+from maskdecode.spec.declared import Declared
+from maskdecode.spec.tools import Tool
 
 CATALOGS = 8
 """Compiled catalogs kept per model. Frameworks send their tools anew with every request."""
@@ -65,7 +67,10 @@ class History:
 
 @dataclass(frozen=True)
 class Ask:
-    """One request. `answer_tools` are those through which the framework takes an answer."""
+    """One request. `answer_tools` are those through which the framework takes an answer.
+
+    A tool's definition may have a schema under "enforced", which the mask follows in place of the one shown.
+    """
 
     history: History
     tools: Sequence[Mapping[str, Any]]
@@ -86,10 +91,41 @@ class Outcome(NamedTuple):
         """What the mask did, as plain JSON for a response's metadata."""
 
         def of(part: md.Call | md.Reply) -> dict[str, Any]:
-            return {"steering": part.steering, "steered": list(map(asdict, part.steered))}
+            steered = list(map(asdict, part.steered))
+            return {"steering": part.steering, "steered": steered, "errors": list(part.errors)}
 
         calls = {call.id: of(call) | {"cut_short": call.cut_short} for call in self.reply.calls}
         return of(self.reply) | {"calls": calls}
+
+
+def with_format(choice: md.Choice, response_format: Any) -> md.Choice:
+    """`response_format` is OpenAI's, or a class. It holds for text, so not where a call is demanded."""
+    match response_format:
+        case None | {"type": "text"}:
+            return choice
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | (type() as schema):
+            pass
+        case {"type": "json_object"}:
+            schema = {"type": "object", "additionalProperties": True}
+        case _:
+            raise md.ChoiceError(
+                f"Unknown response_format {response_format!r:.80}. Write "
+                '{"type": "json_schema", "json_schema": {"schema": ...}}.'
+            )
+    return replace(choice, answer=schema) if _allows_text(choice) else choice
+
+
+def decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From settings as hosted models take them, where a temperature turns sampling on, and 0 turns it off."""
+    options = {name: value for name, value in settings.items() if value is not None}
+    if "max_tokens" in options:
+        options["max_new_tokens"] = options.pop("max_tokens")
+    if options.get("temperature") == 0:
+        del options["temperature"]
+        options["do_sample"] = False
+    elif options.keys() & {"temperature", "top_p", "top_k"}:
+        options.setdefault("do_sample", True)
+    return options
 
 
 class LocalModel:
@@ -148,10 +184,17 @@ class LocalModel:
         yield Outcome(reply, len(prompt), after.reused - before.reused, written)
 
     def _compile(self, tools: str) -> md.Guide:
-        guide = md.compile(json.loads(tools), self._tokenizer, **self._compile_options)
+        guide = md.compile(list(map(_tool, json.loads(tools))), self._tokenizer, **self._compile_options)
         if guide.tools and isinstance(self._policy, md.Policy):
             self._policy.bind(guide)
         return guide
+
+
+def _tool(definition: dict[str, Any]) -> Any:
+    if "enforced" not in definition:
+        return definition
+    shown = definition["function"]
+    return Tool(**shown, declared=Declared(shown["parameters"], definition["enforced"]))
 
 
 def _until(stop: Sequence[str], progress: Generator[Any, None, None]) -> Generator[Deltas, None, md.Reply]:

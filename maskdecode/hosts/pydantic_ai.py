@@ -18,11 +18,13 @@ from pydantic_ai.usage import RequestUsage
 
 import maskdecode as md
 from maskdecode.agent.worker import off_loop
-from maskdecode.hosts._local import Ask, Chooser, Deltas, History, LocalModel, Outcome
+from maskdecode.hosts._local import Ask, Chooser, Deltas, History, LocalModel, Outcome, decoding_options
 
 __all__ = ["MaskedModel"]
 
 PROVIDER = "maskdecode"
+
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 
 
 class _Notice(parts.UserPromptPart):
@@ -145,17 +147,14 @@ class MaskedModel(Model):
             choice = replace(choice, max_calls=1)
         if parameters.thinking is False:
             choice = replace(choice, max_thinking=0)
-        if (
-            parameters.output_mode == "native"
-            and parameters.output_object
-            and choice.mode in ("auto", "none")
-        ):
-            choice = replace(choice, answer=parameters.output_object.json_schema)
+        native = parameters.output_object if parameters.output_mode == "native" else None
+        if native and choice.mode in ("auto", "none"):
+            choice = replace(choice, answer=native.json_schema)
         outputs = [tool.name for tool in parameters.output_tools]
-        stop, options = settings.get("stop_sequences") or (), _decoding_options(settings)
-        return off_loop(
-            self._local.stream(Ask(_history(instructions, messages), tools, choice, outputs, stop, options))
-        )
+        options = decoding_options({name: value for name, value in settings.items() if name in _SAMPLING})
+        stop = settings.get("stop_sequences") or ()
+        ask = Ask(_history(instructions, messages), tools, choice, outputs, stop, options)
+        return off_loop(self._local.stream(ask))
 
 
 @dataclass
@@ -254,18 +253,6 @@ def _choice(tool_choice: Any, parameters: ModelRequestParameters) -> md.Choice:
     if not names:
         return md.none()
     return md.auto(*names) if parameters.allow_text_output else md.specified(*names)
-
-
-def _decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    names = {"max_tokens": "max_new_tokens"}
-    names |= {name: name for name in ("temperature", "top_p", "top_k", "seed")}
-    options = {ours: settings[theirs] for theirs, ours in names.items() if settings.get(theirs) is not None}
-    if options.get("temperature") == 0:
-        del options["temperature"]
-        options["do_sample"] = False
-    elif options.keys() & {"temperature", "top_p", "top_k"}:
-        options["do_sample"] = True
-    return options
 
 
 def _history(instructions: Sequence[str], messages: Sequence[parts.ModelMessage]) -> History:

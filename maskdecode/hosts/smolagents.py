@@ -21,7 +21,7 @@ from smolagents.models import (
 
 import maskdecode as md
 from maskdecode.agent.worker import in_thread
-from maskdecode.hosts._local import Ask, Chooser, History, LocalModel, Outcome
+from maskdecode.hosts._local import Ask, Chooser, History, LocalModel, Outcome, with_format
 
 __all__ = ["MaskedModel"]
 
@@ -134,23 +134,8 @@ class MaskedModel(Model):
         tools = [_definition(tool) for tool in given_tools or ()]
         if not tools:  # a plan, a summary or a CodeAgent's code
             choice = md.none(max_thinking=choice.max_thinking)
-        if (schema := _schema(response_format)) is not None and choice.mode in ("auto", "none"):
-            choice = replace(choice, answer=schema)
+        choice = with_format(choice, response_format)
         return Ask(_history(messages), tools, choice, ["final_answer"], stop or (), options)
-
-
-def _schema(response_format: Any) -> Any:
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            return schema
-        case {"type": "json_object"}:
-            return {"type": "object", "additionalProperties": True}
-    raise md.ChoiceError(
-        f"Unknown response_format {response_format!r:.80}. Write "
-        '{"type": "json_schema", "json_schema": {"schema": ...}}.'
-    )
 
 
 def _fields(call: md.Call) -> dict[str, Any]:
