@@ -8,10 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from maskdecode.errors import TokenizerError
-from maskdecode.tokens.readers import mistral, tiktoken, tokenizers, transformers
+from maskdecode.tokens.readers import llama_cpp, mistral, tiktoken, tokenizers, transformers
 from maskdecode.tokens.readers.contents import tokenizer_name
 
-READERS = (transformers, tokenizers, tiktoken, mistral)
+READERS = (transformers, tokenizers, tiktoken, mistral, llama_cpp)
 
 
 def reader_of(tokenizer: Any) -> ModuleType:
@@ -21,6 +21,6 @@ def reader_of(tokenizer: Any) -> ModuleType:
     raise TokenizerError(
         f"Cannot read {tokenizer_name(tokenizer)} as exact bytes. Pass AutoTokenizer.from_pretrained(...) "
         "with the `tokenizers` backend, a processor's `.tokenizer`, a tokenizers.Tokenizer, a "
-        "tiktoken.Encoding or a mistral-common tokenizer. For any other, pass the bytes of its tokens as a "
-        "maskdecode.Vocabulary."
+        "tiktoken.Encoding, a mistral-common tokenizer or a llama_cpp.Llama. For any other, pass the bytes "
+        "of its tokens as a maskdecode.Vocabulary."
     )

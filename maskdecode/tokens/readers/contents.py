@@ -54,5 +54,5 @@ def is_from(package: str, value: Any) -> bool:
 
 
 def tokenizer_name(tokenizer: Any) -> str:
-    path = getattr(tokenizer, "name_or_path", None)
+    path = getattr(tokenizer, "name_or_path", None) or getattr(tokenizer, "model_path", None)
     return f"{type(tokenizer).__name__} {path!r}" if path else type(tokenizer).__name__

@@ -30,7 +30,7 @@ def read(given: Any, control: Any, encode: Encode | None) -> Contents:
 def completed(contents: Contents, end_ids: Any, chat_template: Any) -> Contents:
     if not isinstance(chat_template, str | None):
         raise TokenizerError(f"chat_template is the text of a Jinja template, not {chat_template!r:.60}.")
-    ends = tuple(dict.fromkeys(_ids("end_ids", end_ids, contents.spellings)))
+    ends = tuple(dict.fromkeys(_ids("end_ids", end_ids, contents.spellings))) or contents.end_ids
     template = chat_template or contents.chat_template
     return contents._replace(control={*contents.control, *ends}, end_ids=ends, chat_template=template)
 
