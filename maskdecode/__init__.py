@@ -59,6 +59,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Conversation":  # loaded on first use, since it imports torch
+    if name == "Conversation":  # loaded on first use, since asyncio is slow to import
         return importlib.import_module("maskdecode.agent.conversation").Conversation
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,7 +23,7 @@ NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make"}
 
 # Other libraries' private names. Each is read in one module, whose tests fail clearly when it changes.
 FOREIGN = {
-    "maskdecode/agent/sampling.py": {
+    "maskdecode/agent/backends/transformers/sampling.py": {
         "_get_logits_processor",
         "_prepare_generation_config",
         "_prepare_special_tokens",

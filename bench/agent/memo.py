@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from maskdecode.agent import Decoder
-from maskdecode.agent.cache import CachedModel
+from maskdecode.agent.backends.transformers.cache import CachedModel
 
 _CONTEXTS = (40, 16, 6, 3, 2)  # how many tokens a guess may go by, the most telling first
 _GUESS = 15

@@ -1,13 +1,13 @@
 """Everything that the mask does in one turn: restrict, force, finish in time, and measure its steering."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 
+from maskdecode.agent.backends.interface import Glancer, Scores
 from maskdecode.errors import MaskdecodeWarning, MaskError
-from maskdecode.generate.glances import glance_at
 from maskdecode.runtime.apply import apply_mask
 from maskdecode.runtime.finishing import Finisher
 from maskdecode.runtime.steering import Glance, Review
@@ -16,36 +16,48 @@ from maskdecode.spec.reply import Reply
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
 
+Tracer = Callable[[int, np.ndarray, Glance], object]
+"""Is told of each token, with the mask that it was chosen under and what that removed."""
+
 
 class Constraint:
     """A matcher behind `prompt`. With a `budget`, the turn ends validly within that many tokens."""
 
-    def __init__(self, guide: "Guide", choice: Any, prompt: Sequence[int], budget: int | None) -> None:
+    def __init__(
+        self,
+        guide: "Guide",
+        choice: Any,
+        prompt: Sequence[int],
+        budget: int | None,
+        glance: Glancer,
+        trace: Tracer | None,
+    ) -> None:
         self.matcher = guide.matcher(choice, after=prompt)
         self._finisher = None if budget is None else Finisher(self.matcher, budget)
-        self._prompt = prompt
+        self._prompt, self._glance, self._trace = prompt, glance, trace
         self._output: list[int] = []
         self._glances: list[Glance] = []
-        self._waiting: list[torch.Tensor] = []  # the masks of the tokens that have no glance yet
+        self._waiting: list[np.ndarray] = []  # the masks of the tokens that have no glance yet
         self._first_cut: int | None = None  # the first token that the budget changed
-        self._bitmask = torch.zeros((1, (guide.vocab_size + 31) // 32), dtype=torch.int32)
-        self.matcher.fill(self._bitmask[0])
+        self._bitmask = np.zeros((guide.vocab_size + 31) // 32, np.int32)
+        self.matcher.fill(self._bitmask)
 
     @property
     def waiting(self) -> int:
         """How many of the last tokens lack their logits. A forced token is accepted before there are any."""
         return len(self._waiting)
 
-    def mask(self, scores: torch.Tensor) -> torch.Tensor:
+    def mask(self, scores: Scores) -> Scores:
         """Mask one row of `scores` in place. If all that is legal was banned, the constraint wins."""
-        apply_mask(scores, self._bitmask.to(scores.device))
-        if scores.max() == -torch.inf:
+        apply_mask(scores, self._bitmask)
+        if scores.max() == -np.inf:
             warnings.warn(
                 "The generation config banned every legal token, so its ban was ignored.",
                 MaskdecodeWarning,
                 stacklevel=1,
             )
-            apply_mask(scores.zero_(), self._bitmask.to(scores.device))
+            scores[:] = 0
+            apply_mask(scores, self._bitmask)
         if self._finisher:
             self._finisher.restrict(scores[0])
         return scores
@@ -67,15 +79,18 @@ class Constraint:
         if self._first_cut is None and self._finisher and self._finisher.cut_short:
             self._first_cut = len(self._output)
         self._output.append(token)
-        self._waiting.append(self._bitmask.clone())
-        self.matcher.fill(self._bitmask[0])
+        self._waiting.append(self._bitmask.copy())
+        self.matcher.fill(self._bitmask)
 
-    def watch(self, logits: torch.Tensor) -> None:
+    def watch(self, logits: Scores) -> None:
         """Takes a row of logits for each token that is waiting."""
         if self._waiting:
-            masked = logits.clone()
-            apply_mask(masked, torch.cat(self._waiting).to(logits.device))
-            self._glances += glance_at(logits, masked)
+            for bitmask, glance in zip(
+                self._waiting, self._glance(logits, np.stack(self._waiting)), strict=True
+            ):
+                if self._trace:
+                    self._trace(self._output[len(self._glances)], bitmask, glance)
+                self._glances.append(glance)
             self._waiting.clear()
 
     def conclude(self, reply: Reply) -> tuple[Reply, bool]:

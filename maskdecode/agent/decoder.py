@@ -6,11 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-import torch
-
-from maskdecode.agent.cache import CachedModel, read_facts
-from maskdecode.agent.constraint import Constraint
-from maskdecode.agent.sampling import Sampler, Sampling
+from maskdecode.agent.backends import library_of
+from maskdecode.agent.backends.interface import Choose, Scores
+from maskdecode.agent.constraint import Constraint, Tracer
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
 from maskdecode.guide import Guide
 from maskdecode.spec.checks import require_callback, token_ids, whole_number
@@ -46,8 +44,9 @@ class Turn(Stats):
 class Decoder:
     """Decodes one turn at a time under a choice. It reuses whatever a prompt shares with the last sequence.
 
-    `sampling` holds fields of transformers' `GenerationConfig`, laid over the model's own. Up to
-    `cache_bytes` of earlier sequences' caches are kept as well, so that conversations can take turns.
+    `model` is a causal language model of transformers, or a `llama_cpp.Llama`. `sampling` holds fields of
+    transformers' `GenerationConfig`, laid over the model's own. Up to `cache_bytes` of earlier sequences'
+    caches are kept as well, so that conversations can take turns.
     """
 
     def __init__(
@@ -60,16 +59,16 @@ class Decoder:
         cache_bytes: int = 0,
         **sampling: Any,
     ) -> None:
-        self.facts = read_facts(model)
+        spare_bytes = whole_number("cache_bytes", cache_bytes, least=0)
+        backend = library_of(model).open_backend(model, spare_bytes, sampling, seed)
         if not isinstance(guide, Guide):
             raise MaskdecodeError(
                 f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
             )
         self.model, self.guide, self.jump_forward = model, guide, jump_forward
         self.stats = Stats()
-        self.window = self.facts.window
-        self._sampling = Sampling(model, sampling, seed)
-        self._cached = CachedModel(model, whole_number("cache_bytes", cache_bytes, least=0))
+        self.facts, self.window = backend.facts, backend.facts.window
+        self._cached, self._sampling, self._glance = backend.cached, backend.sampling, backend.glance
         self.lock = threading.RLock()  # for threads that take turns at this decoder
         self._current_turn = object()
 
@@ -92,6 +91,7 @@ class Decoder:
         finish: bool = False,
         on_text: Callable[[str], object] | None = None,
         on_delta: Callable[[Delta], object] | None = None,
+        trace: Tracer | None = None,
         guide: Guide | None = None,
         seed: int | None = None,
         **sampling: Any,
@@ -100,7 +100,7 @@ class Decoder:
 
         `finish` ends the turn validly within `max_new_tokens`. `on_text` gets each new piece of the reply's
         text, and `on_delta` each delta of `guide.stream`. `guide` and `seed` replace the decoder's own for
-        this turn; the guide must have the same tokenizer.
+        this turn; the guide must have the same tokenizer. `trace` is for the library's own layers.
         """
         guide = guide or self.guide
         prompt = self._checked(prompt)
@@ -109,13 +109,15 @@ class Decoder:
         require_callback("on_delta", on_delta)
         self.require_room(len(prompt))
         room = min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
-        constraint = Constraint(guide, choice, prompt, max_new_tokens if finish else None)
-        sampler = self._sampling.turn(prompt, room, constraint.mask, sampling, seed)
+        constraint = Constraint(
+            guide, choice, prompt, max_new_tokens if finish else None, self._glance, trace
+        )
+        choose = self._sampling.turn(prompt, room, constraint.mask, sampling, seed)
         parser = guide.stream(after=prompt, choice=constraint.matcher.position.choice)
         before = self.stats
 
         output: list[int] = []
-        for chunk in self._decode(prompt, room, constraint, sampler):
+        for chunk in self._decode(prompt, room, constraint, choose):
             output += chunk
             _send(parser.feed(chunk), on_text, on_delta)
             yield chunk
@@ -132,7 +134,7 @@ class Decoder:
             raise ContextError(
                 f"The context window is full: this needs more than {length:,} tokens, and the model holds "
                 f"{self.window:,}. Start a new conversation, move long results to a Workspace, or use a "
-                "model with a longer window."
+                "model with a longer window (for a Llama, raise n_ctx)."
             )
 
     def require_room_for(self, text: str) -> None:
@@ -143,14 +145,14 @@ class Decoder:
             size *= 2
 
     def _decode(
-        self, prompt: list[int], room: int, constraint: Constraint, sampler: Sampler
+        self, prompt: list[int], room: int, constraint: Constraint, choose: Choose
     ) -> Generator[list[int], None, None]:
         """The last tokens are not fed: they go in with the next turn's prompt, in one pass."""
         self._current_turn = this_turn = object()
         reused = self._cached.rewind(prompt[:-1])
         output: list[int] = []
 
-        def catch_up() -> torch.Tensor:
+        def catch_up() -> Scores:
             """Feed all that the model has not seen, and return the logits for the next token."""
             if self._current_turn is not this_turn:
                 raise MaskdecodeError("This decoder has begun another turn. Use one decoder per stream.")
@@ -168,7 +170,7 @@ class Decoder:
                 self._count(Stats(forced=len(chunk)))
             else:
                 logits = catch_up()
-                chunk = [sampler.choose(output, logits)]
+                chunk = [choose(output, logits)]
                 constraint.accept(chunk[0])
                 constraint.watch(logits[None])
                 self._count(Stats(sampled=1))

@@ -2,11 +2,7 @@
 
 import torch
 
-from maskdecode.runtime.steering import Glance
-
-RIVALS = 8
-NEGLIGIBLE = 0.01
-"""Most steps lose less than this, and are spared the search for their likeliest masked tokens."""
+from maskdecode.runtime.steering import NEGLIGIBLE, RIVALS, Glance
 
 
 def glance_at(scores: torch.Tensor, masked: torch.Tensor) -> list[Glance]:

@@ -20,6 +20,10 @@ from maskdecode.spec.choice import Choice, auto
 from maskdecode.spec.reply import Reply, Steered
 from maskdecode.text.turns import open_turn
 
+RIVALS = 8
+NEGLIGIBLE = 0.01
+"""Most steps lose less than this, and are spared the search for their likeliest masked tokens."""
+
 FAINT = 0.05
 """A token with less than this of the favourite's probability is no sign of what the model meant."""
 

@@ -7,9 +7,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import maskdecode as md
-from maskdecode.agent import architectures
-from maskdecode.agent.architectures import TESTED, Feeding
-from maskdecode.agent.cache import CachedModel
+from maskdecode.agent.backends.transformers import architectures
+from maskdecode.agent.backends.transformers.architectures import TESTED, Feeding
+from maskdecode.agent.backends.transformers.cache import CachedModel
 
 BASE = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 BASE |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -161,4 +161,6 @@ def test_transformers_still_has_the_private_methods_that_sampling_calls(method, 
         signature = inspect.signature(getattr(GenerationMixin, method))
         signature.bind("self", *[None] * given, **dict.fromkeys(keywords))
     except (AttributeError, TypeError) as error:
-        pytest.fail(f"transformers changed GenerationMixin.{method} ({error}): update agent/sampling.py.")
+        pytest.fail(
+            f"transformers changed GenerationMixin.{method} ({error}): update its backend's sampling.py."
+        )

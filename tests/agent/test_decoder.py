@@ -6,7 +6,7 @@ from agent_models import call_text, random_model, record_inputs, scripted_model,
 
 import maskdecode as md
 from maskdecode.agent import Decoder
-from maskdecode.agent.cache import CachedModel
+from maskdecode.agent.backends.transformers.cache import CachedModel
 
 TOOLS = [
     tool("delete_file", path={"type": "string"}),

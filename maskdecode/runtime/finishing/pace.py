@@ -20,8 +20,6 @@ from maskdecode_kernels.layout import NO_TOKEN, Lexeme, Markup, Phase, Slice, St
 from maskdecode_kernels.lookahead import slice_of
 
 if TYPE_CHECKING:
-    import torch
-
     from maskdecode.runtime.matcher import Matcher
 
 FEW_TOKENS, BEST_TOKENS = 512, 64
@@ -93,9 +91,9 @@ class Pace(NamedTuple):
         witness = witness or self.routes.find(state, self.left - 1, TOKEN_EFFORT)
         return witness and Pace(self.routes, state, self.left - 1, witness)
 
-    def restrict(self, scores: torch.Tensor) -> Squeeze:
-        """Mask what does not fit, in a row of scores whose illegal tokens are masked already."""
-        values = scores.detach().float().cpu().numpy()
+    def restrict(self, scores: Any) -> Squeeze:
+        """Mask what does not fit, in a tensor or array of scores whose illegal tokens are masked already."""
+        values = scores if isinstance(scores, np.ndarray) else scores.detach().float().cpu().numpy()
         doubtful = values > -np.inf
         if (harmless := self._plain_text()) is not None:
             doubtful[: len(harmless)] &= ~harmless
@@ -113,7 +111,7 @@ class Pace(NamedTuple):
             weights = np.exp(values - values[favourite])
             share = float(weights[lost].sum() / weights.sum())
         if len(lost):
-            scores.masked_fill_(scores.new_tensor(doubtful, dtype=bool), -np.inf)  # type: ignore[arg-type]
+            scores[doubtful] = -np.inf
         if overruled := bool(scores.max() == -np.inf):
             scores[fitting] = 0
         return Squeeze(favourite, bool(doubtful[favourite]), share, overruled)
@@ -154,7 +152,7 @@ class Finisher:
         """Whether an accepted token took the place of one that did not fit."""
         return self._shortening.cut_short
 
-    def restrict(self, scores: torch.Tensor) -> None:
+    def restrict(self, scores: Any) -> None:
         """Mask what does not fit, in a row of scores that has the matcher's mask already."""
         self._squeeze = self._pace.restrict(scores)
 

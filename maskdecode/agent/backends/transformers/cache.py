@@ -1,4 +1,4 @@
-"""A transformers model with its KV caches. With `sampling`, this is all that the agent knows of a model."""
+"""A transformers model with its KV caches."""
 
 import copy
 import inspect
@@ -10,44 +10,17 @@ from typing import Any
 import torch
 from transformers import DynamicCache, DynamicLayer
 
-from maskdecode.agent.architectures import Feeding, feeding, is_attention_only, rope_switch
-from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
+from maskdecode.agent.backends.interface import shared_length
+from maskdecode.agent.backends.transformers.architectures import (
+    Feeding,
+    feeding,
+    is_attention_only,
+    rope_switch,
+)
+from maskdecode.errors import MaskdecodeWarning
 
 _MOST_SINGLES = 64
 """For more new tokens than this, one pass over the whole sequence is quicker than a pass for each."""
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """What a model says of itself."""
-
-    name: str
-    window: int | None
-    known_ids: int  # how many ids it can read
-    vocab_size: int  # the width of its logits
-    end_ids: tuple[int, ...]
-
-    def compile_options(self, end_ids: Sequence[int]) -> dict[str, Any]:
-        """The options for `compile` that a tokenizer, whose own ends are `end_ids`, does not tell."""
-        ends = [end for end in (*end_ids, *self.end_ids) if 0 <= end < self.vocab_size]
-        return {"vocab_size": self.vocab_size, "eos_token_ids": ends}
-
-
-def read_facts(model: Any) -> ModelFacts:
-    if not hasattr(model, "generate") or model.config.is_encoder_decoder:
-        raise MaskdecodeError(
-            f"A {type(model).__name__} is not a causal language model. Pass one loaded with "
-            "AutoModelForCausalLM.from_pretrained."
-        )
-    config, ends = model.config.get_text_config(), model.generation_config.eos_token_id
-    window = getattr(config, "max_position_embeddings", None)
-    return ModelFacts(
-        name=model.name_or_path,
-        window=window if window and window > 0 else None,
-        known_ids=model.get_input_embeddings().num_embeddings,
-        vocab_size=config.vocab_size,
-        end_ids=(ends,) if isinstance(ends, int) else tuple(ends or ()),
-    )
 
 
 @dataclass(eq=False)
@@ -99,7 +72,6 @@ class CachedModel:
 
     @property
     def ids(self) -> list[int]:
-        """The current sequence, as far as it has been fed."""
         return self._track.ids
 
     @property
@@ -107,9 +79,8 @@ class CachedModel:
         return self._track.cache
 
     def rewind(self, ids: Sequence[int]) -> int:
-        """Make the longest cached start of `ids` the current sequence, and return how many tokens that is."""
         tracks, ids = [*self._aside, self._track], list(ids)
-        shared = {track: _shared_length(track.ids, ids) for track in tracks}
+        shared = {track: shared_length(track.ids, ids) for track in tracks}
         best = max(reversed(tracks), key=lambda track: self._usable(track, shared[track], len(ids)))
         length = self._usable(best, shared[best], len(ids))
         if length == len(best.ids) and not best.torn:
@@ -128,7 +99,6 @@ class CachedModel:
 
     @torch.no_grad()
     def feed(self, tokens: Sequence[int], last: int = 1) -> torch.Tensor:
-        """Returns the float32 logits that follow each of the `last` tokens."""
         tokens, held = list(tokens), len(self.ids)
         if held and (self._feeding is Feeding.NOTHING or self._switches_rope(held, held + len(tokens))):
             tokens, self._track = self.ids + tokens, self._empty(self._track.prompt_length)
@@ -178,13 +148,6 @@ class CachedModel:
             MaskdecodeWarning,
             stacklevel=1,
         )
-
-
-def _shared_length(a: list[int], b: list[int]) -> int:
-    shortest = min(len(a), len(b))
-    if a[:shortest] == b[:shortest]:
-        return shortest
-    return next(index for index in range(shortest) if a[index] != b[index])
 
 
 def _bytes_in(value: Any) -> int:

@@ -3,28 +3,19 @@
 transformers has no public way to build `generate`'s processors, so this file calls three private methods.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
+from maskdecode.agent.backends.interface import Choose, Mask, refuse_other_limits
 from maskdecode.errors import MaskdecodeError
 from maskdecode.spec.checks import whole_number
 
-Mask = Callable[[torch.Tensor], torch.Tensor]
-
 # Each with its neutral value: these need several sequences, or a pass for every token, or stop mid-call.
 _UNSUPPORTED = {"num_beams": 1, "num_return_sequences": 1, "guidance_scale": 1, "stop_strings": None}
-# The decoder ends a turn itself, so it would pass over these in silence.
-_SET_ELSEWHERE = {
-    "max_new_tokens": "Pass max_new_tokens to each step, run or generate.",
-    "max_length": "Pass max_new_tokens to each step, run or generate.",
-    "max_time": "Pass max_new_tokens to each step, run or generate.",
-    "eos_token_id": "Compile the guide with eos_token_ids.",
-    "generation_config": "Pass its fields as keywords, or set model.generation_config.",
-}
 
 
 class Sampling:
@@ -36,11 +27,10 @@ class Sampling:
 
     def turn(
         self, prompt: Sequence[int], room: int, mask: Mask, settings: Mapping[str, Any], seed: int | None
-    ) -> "Sampler":
-        """`settings` and `seed` hold for this turn alone."""
+    ) -> Choose:
         config = _config(self._model, {**self._settings, **settings})
         generator = _generator(self._model, seed) or self._generator
-        return Sampler(self._model, config, prompt, room, mask, generator)
+        return Sampler(self._model, config, prompt, room, mask, generator).choose
 
 
 def _generator(model: Any, seed: int | None) -> torch.Generator | None:
@@ -51,9 +41,7 @@ def _generator(model: Any, seed: int | None) -> torch.Generator | None:
 
 def _config(model: Any, settings: Mapping[str, Any]) -> GenerationConfig:
     """The model's generation config with `settings` laid over it."""
-    for name, advice in _SET_ELSEWHERE.items():
-        if name in settings:
-            raise MaskdecodeError(f"{name} is no sampling setting. {advice}")
+    refuse_other_limits(settings)
     with _blaming_the_settings():
         config, unknown = model._prepare_generation_config(None, **settings)
     if unknown:
@@ -95,7 +83,6 @@ class Sampler:
         self._prompt = torch.tensor([prompt], device=model.device)
 
     def choose(self, output: Sequence[int], logits: torch.Tensor) -> int:
-        """`output` is the turn so far, forced tokens included, so that penalties see them too."""
         ids = torch.cat([self._prompt, self._prompt.new_tensor([output])], dim=1)
         scores = self._processors(ids, logits[None].to(ids.device, copy=True))[0]
         if self._draws:
