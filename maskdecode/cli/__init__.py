@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     runner.set_defaults(command=run)
     add = runner.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help=f"the user's message; default: {DEFAULT_PROMPT!r}")
-    add("--model", required=True, help="a model's name on the Hugging Face Hub, or its folder")
+    add("--model", required=True, help="a model's name on the Hugging Face Hub, its folder, or a .gguf file")
     add("--tools", action="append", default=[], metavar="FILE", help=f"{_TOOLS_HELP}; repeatable")
     add("--answer", metavar="FILE", help="a JSON Schema: a reply that calls no tool is one value of it")
     add("--mode", choices=MODES, help="default: specified with --allow and no --answer, else auto")
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--system", metavar="TEXT", help="a system prompt")
     add("--format", choices=["auto", *FORMATS], default="auto", help="default: what the chat template writes")
     add("--temperature", type=_at_least(0, float), default=0, metavar="T", help="default: 0, which is greedy")
-    add("--device", default="cpu", help="a torch device; default: %(default)s")
+    add("--device", default="cpu", help="a torch device, or gpu for a .gguf file; default: %(default)s")
     add("--trace", action="store_true", help="show each token and what the mask did, on stderr")
 
     summary = "list a catalog's tools, their prefix groups and what the mask cannot enforce"

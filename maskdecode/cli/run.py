@@ -6,12 +6,14 @@ import sys
 from typing import Any
 
 import maskdecode
+from maskdecode.agent import Decoder
 from maskdecode.cli.files import load_answer, load_tools
+from maskdecode.cli.models import load
 from maskdecode.cli.terminal import note, paint, progress, safe
+from maskdecode.cli.trace import Trace
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
 from maskdecode.spec.reply import Reply, Steered
-from maskdecode.tokens.vocabulary import read_vocabulary
 
 DEFAULT_PROMPT = "Give one short example."
 
@@ -25,58 +27,33 @@ def run(options: argparse.Namespace) -> int:
     tools, choice = load_tools(options.tools), _choice(options)
     select(choice, {tool.name: index for index, tool in enumerate(tools)})  # before any download
 
-    with progress("importing torch and transformers"):
-        import torch
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-    device = _device(options.device)
-    tokenizer = _load(AutoTokenizer, options.model)
-    vocabulary = read_vocabulary(tokenizer)
-    # Half precision is slow on most CPUs.
-    model = _load(
-        AutoModelForCausalLM, options.model, dtype=torch.float32 if device.type == "cpu" else "auto"
-    )
-    model.to(device)
-
-    config = model.config.get_text_config()
-    own_ends = model.generation_config.eos_token_id
-    own_ends = [own_ends] if isinstance(own_ends, int) else own_ends or []
-    ends = list(dict.fromkeys([*own_ends, *vocabulary.end_ids]))
+    loaded = load(options.model, options.device)
     with progress("compiling the tools"):
         guide = maskdecode.compile(
             tools,
-            tokenizer,
+            loaded.tokenizer,
             format=options.format,
-            vocab_size=config.vocab_size,
-            eos_token_ids=ends,
             undeclared_keys=options.undeclared_keys,
             strict=options.strict,
+            **loaded.compile_options,
         )
-        processor = guide.processor(choice, watch=True)
         messages = [{"role": "system", "content": options.system}] if options.system else []
         prompt = DEFAULT_PROMPT if options.prompt is None else options.prompt
         ids = guide.prompt([*messages, {"role": "user", "content": prompt}], choice)
-        processor(torch.tensor([ids], device=device), torch.zeros(1, guide.vocab_size, device=device))
-        processor.reset()
 
-    settings: dict[str, Any] = {"do_sample": False, "logits_processor": [processor]}
+    sampling: dict[str, Any] = {"do_sample": False}
     if options.temperature >= LEAST_TEMPERATURE:
-        settings |= {"do_sample": True, "temperature": options.temperature}
-    if options.trace:
-        from maskdecode.cli.trace import Trace
-
-        trace = Trace(guide, processor)
-        settings |= {"logits_processor": [trace], "streamer": trace}
-    inputs = torch.tensor([ids], device=device)
-    output = model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=_room(config, len(ids), options.max_new_tokens),
-        eos_token_id=ends,
-        pad_token_id=ends[0],
-        num_beams=1,
-        **settings,
+        sampling = {"do_sample": True, "temperature": options.temperature}
+    decoder = Decoder(
+        loaded.model_for(len(ids) + options.max_new_tokens), guide, **loaded.sampling, **sampling
     )
-    return _show(processor.replies(output)[0], choice)
+    room = _room(decoder.window or sys.maxsize, len(ids), options.max_new_tokens)
+    turn = decoder.generate(
+        ids, choice, max_new_tokens=room, trace=Trace(guide, ids) if options.trace else None
+    )
+    if options.trace:
+        print(file=sys.stderr)
+    return _show(turn.reply, choice)
 
 
 def _choice(options: argparse.Namespace) -> Choice:
@@ -95,34 +72,7 @@ def _choice(options: argparse.Namespace) -> Choice:
     return Choice(mode, options.allow, options.exclude, max_calls, options.max_thinking, answer=answer)
 
 
-def _device(name: str) -> Any:
-    import torch
-
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.cpu()  # "meta" holds no values
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for some device
-        raise MaskdecodeError(f"Cannot use --device {name}: {_first_line(error)} Try --device cpu.") from None
-
-
-def _load(loader: Any, name: str, **options: Any) -> Any:
-    """transformers shows the progress of downloads itself."""
-    try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # a damaged file raises whatever its reader does
-        raise MaskdecodeError(
-            f"Cannot load the model {name!r}: {_first_line(error)} Give --model the name of a chat model on "
-            "the Hugging Face Hub, or its folder."
-        ) from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".: ") + "."
-
-
-def _room(config: Any, prompt_length: int, wanted: int) -> int:
-    window = getattr(config, "max_position_embeddings", None) or sys.maxsize
+def _room(window: int, prompt_length: int, wanted: int) -> int:
     if prompt_length >= window:
         raise MaskdecodeError(
             f"The prompt with its tools is {prompt_length:,} tokens long, and the model's context holds "

@@ -1,0 +1,91 @@
+"""Loads what `--model` names: a GGUF file with llama.cpp, and anything else with transformers."""
+
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from maskdecode.agent.backends import library_of
+from maskdecode.cli.terminal import progress
+from maskdecode.errors import MaskdecodeError
+from maskdecode.tokens.vocabulary import read_vocabulary
+
+
+class Loaded(NamedTuple):
+    tokenizer: Any
+    compile_options: dict[str, Any]
+    model_for: Callable[[int], Any]  # a sequence of this many tokens
+    sampling: dict[str, Any]  # what overrules the model's own settings
+
+
+def load(name: str, device: str) -> Loaded:
+    return _load_gguf(name, device) if name.lower().endswith(".gguf") else _load_pretrained(name, device)
+
+
+def _load_gguf(path: str, device: str) -> Loaded:
+    if find_spec("llama_cpp") is None:
+        raise MaskdecodeError(
+            "A GGUF file needs llama-cpp-python, which is not installed. Install maskdecode with its "
+            "`llama-cpp` extra: in a checkout, pip install '.[llama-cpp]'"
+        )
+    import llama_cpp
+
+    def open_file(**options: Any) -> Any:
+        try:
+            return llama_cpp.Llama(path, verbose=False, **options)
+        except ValueError as error:
+            raise MaskdecodeError(
+                f"Cannot load the model {path!r}: {_first_line(error)} Give --model a whole GGUF file, of an "
+                "architecture that this llama.cpp knows."
+            ) from None
+
+    tokenizer = open_file(vocab_only=True)
+    if device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
+        raise MaskdecodeError(f"Cannot use --device {device}: this llama.cpp finds no GPU. Try --device cpu.")
+    architecture = tokenizer.metadata.get("general.architecture")
+    window = int(tokenizer.metadata.get(f"{architecture}.context_length", sys.maxsize))
+
+    def model_for(length: int) -> Any:
+        """llama.cpp allocates its whole cache at once, so it gets no more than is needed."""
+        return open_file(n_ctx=min(length, window), n_gpu_layers=0 if device == "cpu" else -1)
+
+    return Loaded(tokenizer, {}, model_for, {})
+
+
+def _load_pretrained(name: str, device_name: str) -> Loaded:
+    with progress("importing torch and transformers"):
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+    device = _device(device_name)
+    tokenizer = _from_pretrained(AutoTokenizer, name)
+    ends = read_vocabulary(tokenizer).end_ids
+    dtype = torch.float32 if device.type == "cpu" else "auto"  # half precision is slow on most CPUs
+    model = _from_pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
+    options = library_of(model).read_facts(model).compile_options(ends)
+    return Loaded(tokenizer, options, lambda length: model, {"num_beams": 1, "num_return_sequences": 1})
+
+
+def _device(name: str) -> Any:
+    import torch
+
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.cpu()  # "meta" holds no values
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for some device
+        raise MaskdecodeError(f"Cannot use --device {name}: {_first_line(error)} Try --device cpu.") from None
+
+
+def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
+    """transformers shows the progress of downloads itself."""
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # a damaged file raises whatever its reader does
+        raise MaskdecodeError(
+            f"Cannot load the model {name!r}: {_first_line(error)} Give --model the name of a chat model on "
+            "the Hugging Face Hub, its folder, or a .gguf file."
+        ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".: ") + "."
