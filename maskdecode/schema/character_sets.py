@@ -39,10 +39,11 @@ def all_but(characters: Characters) -> Characters:
 
 
 @lru_cache(maxsize=256)
-def with_property(name: str) -> Characters | None:
-    """What `\\p{name}` matches, found by trying it on every character. None if there is no such property."""
+def with_property(*names: str) -> Characters | None:
+    """What any `\\p{name}` matches, found by trying every character. None if there is no such property."""
+    properties = "".join(f"\\p{{{name}}}" for name in names)
     try:
-        run = regress.Regex(f"\\p{{{name}}}+", "u")
+        run = regress.Regex(f"[{properties}]+", "u")
     except regress.RegressError:
         return None
     codes = np.concatenate([np.arange(first, last + 1, dtype="<u4") for first, last in SCALAR_RANGES])

@@ -391,15 +391,11 @@ def _read_local_times(found: dict[str, Any]) -> None:
 
 
 def _tag_branches(owner: Subschema, found: dict[str, Any]) -> None:
-    """Where the discriminator's key picks the branch, it does not matter that a value meets another too."""
+    """Holds the discriminator's key to the values that pick each branch."""
     family = owner.document.family(owner.raw, owner.path)
-    if not family or family.union not in found or not (family.tags or family.heirs):
-        return
-    branches = found.pop(family.union)
-    for index, tag in family.tags.items():
-        branch = branches[index]
-        branches[index] = owner.document.at({"allOf": [branch.raw, tag]}, branch.path)
-    found["oneOf" if "anyOf" in found else "anyOf"] = branches
+    if family and (branches := found.get(family.union)):
+        for index, tag in family.tags.items():
+            branches[index] = owner.document.at({"allOf": [branches[index].raw, tag]}, branches[index].path)
 
 
 def _collect_required_flags(properties: Any, found: dict[str, Any]) -> None:

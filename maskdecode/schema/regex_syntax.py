@@ -242,8 +242,7 @@ class _Parser:
 
 @cache
 def _unicode_class(letter: str) -> Characters:
-    names = _UNICODE_CLASSES[letter.lower()]
-    characters = from_ranges(span for name in names for span in with_property(name) or ())
+    characters = with_property(*_UNICODE_CLASSES[letter.lower()]) or ()
     return all_but(characters) if letter.isupper() else characters
 
 

@@ -83,10 +83,14 @@ def test_only_a_pattern_that_spells_out_a_time_loosens_its_format(pattern, writt
     assert [time for time in times if not errors(guide, {"v": time})] == written
 
 
-def pets(discriminator, *, inherit=True, cat_tag=STRING):
-    base = record(["kind"], kind=STRING, name=STRING)
+MAPPED = {"propertyName": "kind", "mapping": {"cat": "#/$defs/Cat"}}
+
+
+def pets(discriminator, *, inherit=True, tag=STRING, cat_tag=True):
+    base = record(["kind"], kind=tag, name=STRING)
     parent = ref("Pet") if inherit else base
     definitions = {
+        "Kind": {"enum": ["cat", "Dog"]},
         "Pet": {**base, "oneOf": [ref("Cat"), ref("Dog")], "discriminator": discriminator},
         "Cat": {"allOf": [parent, record(kind=cat_tag, lives=INTEGER, friend=ref("Pet"))]},
         "Dog": {"allOf": [parent, record(bark=STRING)]},
@@ -100,9 +104,22 @@ def pets(discriminator, *, inherit=True, cat_tag=STRING):
         (pets({"propertyName": "kind"}), "Cat"),
         (pets({"propertyName": "kind"}, inherit=False), "Cat"),
         (pets({"propertyName": "kind"}, cat_tag={"const": "tom"}), "tom"),
-        (pets({"propertyName": "kind", "mapping": {"cat": "#/$defs/Cat"}}), "cat"),
+        (pets({"propertyName": "kind"}, cat_tag={"anyOf": [{"const": "tom"}]}), "tom"),
+        (pets({"propertyName": "kind"}, cat_tag={"pattern": "^t"}), "tom"),
+        (pets(MAPPED), "cat"),
+        (pets(MAPPED, tag=ref("Kind")), "cat"),
+        (pets(MAPPED, tag={"enum": ["cat", "Dog"]}, inherit=False), "cat"),
     ],
-    ids=["by name", "no cycle", "own tag", "mapped"],
+    ids=[
+        "by name",
+        "no cycle",
+        "own tag",
+        "in a union",
+        "own pattern",
+        "mapped",
+        "shared list",
+        "base's list",
+    ],
 )
 def test_a_discriminator_picks_the_branch(parameters, cat, tiny_tokenizer):
     guide = guide_for(parameters, tiny_tokenizer, strict=True)
