@@ -53,7 +53,8 @@ class Template:
 
         # What stands behind the model's own words, in a turn of text and in one of calls
         last_answer, last_call = self._behind([_QUESTION, _ANSWER]), self._behind(_calls([_RESULT]))
-        self._own_text, self._own_call = self._within_turn(last_answer), self._within_turn(last_call)
+        self._own_text = self._within_turn(last_answer, closer=last_answer)
+        self._own_call = self._within_turn(last_call, closer=last_answer)
         self._last_closers = last_answer.removeprefix(self._own_text), last_call.removeprefix(self._own_call)
         before_user, before_result = self._behind_turn([_QUESTION]), self._behind_turn([_RESULT])
         if not before_user.partition("?")[0].strip():
@@ -121,11 +122,11 @@ class Template:
         shared = self._shared(closed, opened)
         return closed.removeprefix(shared), opened.removeprefix(shared)
 
-    def _within_turn(self, text: str) -> str:
-        """Up to the first token that no turn can hold."""
+    def _within_turn(self, text: str, closer: str) -> str:
+        """Up to the first token that no turn can hold. Without one, `closer` is plain text."""
         vocabulary, boundaries = self._codec.vocabulary, self._codec.layout.boundaries
         found = (m for m in vocabulary.markup_pattern.finditer(text) if vocabulary.markup[m[0]] in boundaries)
-        return text[: next((marker.start() for marker in found), None)]
+        return next((text[: marker.start()] for marker in found), text.removesuffix(closer))
 
     def _closer_in(self, before_user: str) -> str:
         """gpt-oss and OLMo close the last turn of a chat with another token than the earlier ones."""

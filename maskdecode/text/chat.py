@@ -17,7 +17,7 @@ from maskdecode.text.fitting import RESULT_CLOSE, fitted
 from maskdecode.text.messages import read_messages
 from maskdecode.text.results import Message
 from maskdecode.text.shield import shielded, unshield, with_arguments_unwrapped, wrapped_arguments
-from maskdecode.text.traits import PROBE_TOOL, Render, Traits, probe
+from maskdecode.text.traits import PROBE_TOOL, Render, Traits, giving_parts, probe
 from maskdecode.tokens.template import ChatTemplate
 
 _FIXED_OPTIONS = ("tools", "tokenize", "return_tensors", "return_dict", "padding", "truncation", "max_length")
@@ -38,8 +38,12 @@ def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, 
     history = [_shielded_message(message, codec, traits) for message in read_messages(messages)]
     history = fitted(history, definitions, traits, codec.wire)
     listed = definitions if traits.lists_tools else []
-    text = _apply_template(codec.template, options, history, listed)
-    _require_all_written(_closed_render(codec.template, options), history, bool(listed), codec.template.owner)
+    as_asked: Render = partial(_apply_template, codec.template, options)
+    closed = _closed_render(codec.template, options)
+    if traits.text_as_parts:
+        as_asked, closed = giving_parts(as_asked), giving_parts(closed)
+    text = as_asked(history, listed)
+    _require_all_written(closed, history, bool(listed), codec.template.owner)
     return with_arguments_unwrapped(text)
 
 

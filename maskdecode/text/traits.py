@@ -35,10 +35,20 @@ class Traits(NamedTuple):
     later_system: bool
     repeats_roles: bool  # it takes two messages of one role in a row
     user_after_result: bool
+    text_as_parts: bool  # it needs each text as a list of parts, as some of models that see images do
+
+
+def giving_parts(render: Render) -> Render:
+    def with_parts(message: Message) -> Message:
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+    return lambda messages, tools: render(list(map(with_parts, messages)), tools)
 
 
 def probe(render: Render, has_tools: bool) -> Traits:
     tools = [PROBE_TOOL] if has_tools else []
+    text_as_parts = not _writes_text(render, tools) and _writes_text(giving_parts(render), tools)
+    render = giving_parts(render) if text_as_parts else render
 
     def text(*messages: Message, tools: list[Any] = tools) -> str:
         try:
@@ -83,7 +93,15 @@ def probe(render: Render, has_tools: bool) -> Traits:
         later_system=writes(question, answer, system, other),
         repeats_roles=writes(question, other, answer, _said("assistant", 5), _said("user", 6)),
         user_after_result=writes(question, call, result, other),
+        text_as_parts=text_as_parts,
     )
+
+
+def _writes_text(render: Render, tools: list[Any]) -> bool:
+    try:
+        return "probe_1" in render([_said("user", 1)], tools)
+    except MaskdecodeError:
+        return False
 
 
 def _said(role: str, number: int) -> Message:

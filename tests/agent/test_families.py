@@ -1,0 +1,127 @@
+"""Histories and transcripts under the real chat templates of every family."""
+
+import functools
+import json
+import re
+import warnings
+
+import pytest
+from templates import stand_in, trl_templates
+
+import maskdecode as md
+from maskdecode.agent.transcript import Template, Transcript
+from maskdecode.formats import write_calls
+
+SOURCES = trl_templates()
+ITEM = {"type": "object", "properties": {"item": {"type": "string", "description": "A part."}}}
+TOOLS = [{"name": "stock", "description": "Counts.", "parameters": ITEM | {"required": ["item"]}}]
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+every_template = pytest.mark.parametrize("name", SOURCES)
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+def turn(*items, content=None, arguments=None):
+    functions = [{"name": "stock", "arguments": arguments or json.dumps({"item": item})} for item in items]
+    calls = [{"id": id_of(item), "function": each} for item, each in zip(items, functions, strict=True)]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def result(item, content):
+    return {"role": "tool", "tool_call_id": id_of(item), "name": "stock", "content": content}
+
+
+def id_of(item):
+    return f"call_{item.encode().hex()}"
+
+
+@functools.cache
+def guide_of(name):
+    with warnings.catch_warnings(action="ignore", category=md.MaskdecodeWarning):
+        return md.compile(TOOLS, stand_in(SOURCES[name], ["<s>"]))
+
+
+def spell(guide, ids):
+    return guide.tokenizer.spell(ids).decode()
+
+
+def history(extra=""):
+    return [
+        said("system", f"word_1{extra}"),
+        said("user", f"word_2{extra}"),
+        turn("item_1", "item_2", content="word_3"),
+        result("item_2", f"word_5{extra}"),
+        result("item_1", f"word_4{extra}"),
+        said("assistant", "word_6"),
+        said("user", "word_7"),
+        turn("broken", arguments='{"item": "item_3'),
+        result("broken", "word_8"),
+        said("user", "word_9"),
+    ]
+
+
+@every_template
+def test_all_of_a_history_is_written_and_its_texts_stay_text(name):
+    guide = guide_of(name)
+    ids = guide.prompt(history())
+    text = spell(guide, ids)
+    words = re.findall(r"word_([124-9])", text)
+    assert [word for word in words if word != "1"] == [*"2456789"]  # Mistral moves the system prompt
+    assert re.findall(r"item_(\d)", text) == [*"123"] and '{"item": "item_3' in text
+    assert text.count("word_1") == text.count("word_3") == text.count("Counts.") == 1
+
+    control = guide.tokenizer.control
+    with_markup = guide.prompt(history(spell(guide, sorted(control))))
+    assert [*filter(control.__contains__, with_markup)] == [*filter(control.__contains__, ids)]
+
+
+def take_turn(guide, transcript, message, whole):
+    """Plays the model: it writes `message` and ends it as the template does in `whole`."""
+    wire, vocabulary = guide.engine.codec.wire, guide.tokenizer
+    items = [json.loads(call["function"]["arguments"])["item"] for call in message.get("tool_calls", ())]
+    if items:
+        text, word = write_calls(wire, [("stock", {"item": item}, item) for item in items]), items[-1]
+    else:
+        word = message["content"]
+        text = word.join(wire.text or ("", ""))
+    behind = whole.partition(word)[2]
+    end = min(guide.eos_token_ids, key=lambda end: len(behind.partition(spell(guide, [end]))[0]))
+    written = behind.partition(spell(guide, [end]))[0]
+    if not written.removeprefix(text.partition(word)[2]).strip():  # some put a newline before the end token
+        text = text.partition(word)[0] + word + written
+    if wire.thinking and spell(guide, transcript.ids).rstrip().endswith(wire.thinking.open.strip()):
+        text = f"Hm.{wire.thinking.close}{text}"
+
+    output = [*vocabulary.encode(text, wire.tags), end]
+    matcher = guide.matcher(md.auto(), after=list(transcript.ids))
+    assert all(map(matcher.accept, output))
+    reply = guide.parse([*transcript.ids, *output])
+    assert [call.arguments["item"] for call in reply.calls] == items
+    assert reply.text.strip() == (message["content"] or "")
+    return transcript.close_turn(output), word
+
+
+@every_template
+def test_a_transcript_appends_what_the_template_would(name):
+    guide = guide_of(name)
+    items = ["pins", "bolts"] if guide.engine.codec.wire.separator is not None else ["pins"]
+    steps = [
+        [turn("nuts"), result("nuts", "Five.")],
+        [said("assistant", "Plenty"), said("user", "And?")],
+        [turn(*items), *(result(item, f"{len(item)}.") for item in items)],
+        [said("assistant", "Enough"), said("user", "Good.")],
+    ]
+    messages = [SYSTEM, said("user", "How many?")]
+    transcript = Transcript(Template(guide, SYSTEM["content"], {})).add(messages[1]).open_turn()
+    for message, *answers in steps:
+        messages += message, *answers
+        before, whole = transcript.ids, spell(guide, guide.prompt(messages, md.auto()))
+        transcript, word = take_turn(guide, transcript, message, whole)
+        for rank, answer in reversed(list(enumerate(answers))):
+            transcript = transcript.hold(rank, answer) if "name" in answer else transcript.add(answer)
+        transcript = transcript.open_turn()
+        assert transcript.ids[: len(before)] == before
+        assert spell(guide, transcript.ids).partition(word)[2] == whole.partition(word)[2]
