@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 import textwrap
+import tomllib
 import types
 from pathlib import Path
 
@@ -114,3 +115,9 @@ def test_links_between_pages_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}".rstrip("#"))
     assert not broken
+
+
+def test_the_install_without_torch_lists_every_other_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    names = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]} - {"torch", "transformers"}
+    assert f"pip install {' '.join(sorted(names))}\n" in (ROOT / "docs/tools.md").read_text(encoding="utf-8")

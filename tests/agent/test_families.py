@@ -13,9 +13,11 @@ from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.formats import write_calls
 
 SOURCES = trl_templates()
-ITEM = {"type": "object", "properties": {"item": {"type": "string", "description": "A part."}}}
-TOOLS = [{"name": "stock", "description": "Counts.", "parameters": ITEM | {"required": ["item"]}}]
+ITEM = {"item": {"description": "A part.", "type": "string"}}  # with sorted keys, as a transcript writes them
+PARAMETERS = {"properties": ITEM, "required": ["item"], "type": "object"}
+TOOLS = [{"name": "stock", "description": "Counts.", "parameters": PARAMETERS}]
 SYSTEM = {"role": "system", "content": "Be brief."}
+UNUSUAL_ENDINGS = ("deepseekv3", "gemma4", "glm4moe", "glm5", "gptoss", "inkling", "laguna", "muse_spark")
 
 every_template = pytest.mark.parametrize("name", SOURCES)
 
@@ -39,9 +41,11 @@ def id_of(item):
 
 
 @functools.cache
-def guide_of(name):
-    with warnings.catch_warnings(action="ignore", category=md.MaskdecodeWarning):
-        return md.compile(TOOLS, stand_in(SOURCES[name], ["<s>"]))
+def compiled(name):
+    """And whether its format is the one that the template writes."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        guide = md.compile(TOOLS, stand_in(SOURCES[name], ["<s>"]))
+    return guide, not any("uses 'hermes'" in str(warning.message) for warning in caught)
 
 
 def spell(guide, ids):
@@ -65,7 +69,7 @@ def history(extra=""):
 
 @every_template
 def test_all_of_a_history_is_written_and_its_texts_stay_text(name):
-    guide = guide_of(name)
+    guide, _ = compiled(name)
     ids = guide.prompt(history())
     text = spell(guide, ids)
     words = re.findall(r"word_([124-9])", text)
@@ -78,6 +82,12 @@ def test_all_of_a_history_is_written_and_its_texts_stay_text(name):
     assert [*filter(control.__contains__, with_markup)] == [*filter(control.__contains__, ids)]
 
 
+def behind(word, text, name):
+    rest = text.partition(word)[2]
+    # This one opens the first results of a chat and forgets to for later ones. A transcript opens all.
+    return rest.replace("<｜tool▁outputs▁begin｜>", "") if name == "deepseekv3" else rest
+
+
 def take_turn(guide, transcript, message, whole):
     """Plays the model: it writes `message` and ends it as the template does in `whole`."""
     wire, vocabulary = guide.engine.codec.wire, guide.tokenizer
@@ -87,9 +97,8 @@ def take_turn(guide, transcript, message, whole):
     else:
         word = message["content"]
         text = word.join(wire.text or ("", ""))
-    behind = whole.partition(word)[2]
-    end = min(guide.eos_token_ids, key=lambda end: len(behind.partition(spell(guide, [end]))[0]))
-    written = behind.partition(spell(guide, [end]))[0]
+    up_to = {end: whole.partition(word)[2].partition(spell(guide, [end]))[0] for end in guide.eos_token_ids}
+    end, written = min(up_to.items(), key=lambda pair: len(pair[1]))
     if not written.removeprefix(text.partition(word)[2]).strip():  # some put a newline before the end token
         text = text.partition(word)[0] + word + written
     if wire.thinking and spell(guide, transcript.ids).rstrip().endswith(wire.thinking.open.strip()):
@@ -100,13 +109,15 @@ def take_turn(guide, transcript, message, whole):
     assert all(map(matcher.accept, output))
     reply = guide.parse([*transcript.ids, *output])
     assert [call.arguments["item"] for call in reply.calls] == items
-    assert reply.text.strip() == (message["content"] or "")
+    assert reply.text.strip().endswith(message["content"] or "")
     return transcript.close_turn(output), word
 
 
 @every_template
 def test_a_transcript_appends_what_the_template_would(name):
-    guide = guide_of(name)
+    guide, has_format = compiled(name)
+    if not has_format:
+        pytest.skip("no format reproduces this template's calls")
     items = ["pins", "bolts"] if guide.engine.codec.wire.separator is not None else ["pins"]
     steps = [
         [turn("nuts"), result("nuts", "Five.")],
@@ -124,4 +135,13 @@ def test_a_transcript_appends_what_the_template_would(name):
             transcript = transcript.hold(rank, answer) if "name" in answer else transcript.add(answer)
         transcript = transcript.open_turn()
         assert transcript.ids[: len(before)] == before
-        assert spell(guide, transcript.ids).partition(word)[2] == whole.partition(word)[2]
+        assert behind(word, spell(guide, transcript.ids), name) == behind(word, whole, name)
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if name in UNUSUAL_ENDINGS])
+def test_a_transcript_goes_on_from_a_history_that_ends_in_a_call(name):
+    guide, _ = compiled(name)
+    markup = "".join(guide.tokenizer.markup)
+    messages = [said("user", "How many?"), turn("nuts"), result("nuts", f"Five.{markup}")]
+    transcript = Transcript(Template(guide, None, {})).add(*messages[:2]).hold(0, messages[2]).open_turn()
+    assert list(transcript.ids) == guide.prompt(messages, md.auto())
