@@ -81,7 +81,7 @@ def _read_message(given: Any, where: str) -> list[Message]:
     message = {key: value for key, value in given.items() if value is not None and key not in _READ_KEYS}
     message["role"] = role = _ROLES.get(given["role"], given["role"])
     content = given.get("content")
-    blocks = list(map(_unwrapped, content)) if isinstance(content, list | tuple) else [content]
+    blocks: list[Any] = list(map(_unwrapped, content)) if isinstance(content, list | tuple) else [content]
     if role == "assistant":
         return [message | _read_turn(given, blocks, where)]
     if given.get("tool_calls") or given.get("function_call"):
