@@ -67,7 +67,8 @@ def knock() -> str:
 
 
 @pytest.mark.parametrize(
-    ("module", "extra"), [("smolagents",) * 2, ("pydantic_ai", "pydantic-ai"), ("vllm",) * 2]
+    ("module", "extra"),
+    [("smolagents",) * 2, ("pydantic_ai", "pydantic-ai"), ("vllm",) * 2, ("mlx_lm", "mlx-lm")],
 )
 def test_a_missing_extra_is_named(monkeypatch, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
