@@ -2,13 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+LOCAL_ENV ?= .venv-local
+CONDA ?= micromamba
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 MODEL_TESTS := $(wildcard tests/engines/test_*.py)
 LANGCHAIN_TESTS := tests/engines/langchain_standard
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 
-.PHONY: demo test test-engines test-models test-langchain test-vllm lint bench bench-gpu gpu-kit cuda-kernels
+.PHONY: demo test test-engines test-models test-langchain test-local test-vllm lint bench bench-llama bench-gpu gpu-kit cuda-kernels
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -18,13 +20,17 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # The slow tests, of real engines on real models. An engine that needs its own environment has its own target.
-test-engines: test-models test-langchain test-vllm
+test-engines: test-models test-langchain test-local test-vllm
 
 test-models: $(VENV)/.test
 	$(if $(MODEL_TESTS),$(BIN)/python -m pytest $(MODEL_TESTS) $(ARGS))
 
 test-langchain: $(VENV)/langchain-tests
 	PYTHONPATH=$< $(BIN)/python -m pytest $(LANGCHAIN_TESTS) --asyncio-mode=auto --benchmark-disable $(ARGS)
+
+# llama.cpp and mlx-lm. PyPI has llama.cpp only as source, so this environment is made from conda-forge.
+test-local: $(LOCAL_ENV)/.converted
+	$(LOCAL_ENV)/bin/python -m pytest tests/engines/local_cpu $(ARGS)
 
 # vLLM pins its own numba and transformers, so it gets an environment of its own (about 3 GB).
 test-vllm: $(VLLM_VENV)/.installed
@@ -38,6 +44,10 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ARGS)
+
+bench-llama: $(LOCAL_ENV)/.converted
+	$(LOCAL_ENV)/bin/python -m bench.agent.llama_grammar $(LOCAL_ENV)/gguf/smollm2.gguf \
+		"$${MASKDECODE_DATA:-../shared/data}/bfcl" $(ARGS)
 
 ifeq ($(filter --rehearse,$(ARGS)),)
 # Runs in PYTHON's own environment, which needs a CUDA build of torch, this project and pytest.
@@ -78,6 +88,20 @@ $(VENV)/.bench: pyproject.toml | $(BIN)/python
 $(VLLM_VENV)/.installed: pyproject.toml tests/engines/vllm_cpu/install.py
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/python tests/engines/vllm_cpu/install.py
+	touch $@
+
+$(LOCAL_ENV)/bin/python:
+	@command -v $(CONDA) > /dev/null || { echo "Install micromamba, or set CONDA to mamba or conda." >&2; exit 1; }
+	$(CONDA) create -y -p $(abspath $(LOCAL_ENV)) --override-channels -c conda-forge \
+		python=3.11 pip llama-cpp-python=0.3.16 'llama.cpp=*=cpu*'
+
+$(LOCAL_ENV)/.installed: pyproject.toml tests/engines/local_cpu/requirements.txt | $(LOCAL_ENV)/bin/python
+	$(LOCAL_ENV)/bin/python -m pip install --disable-pip-version-check --no-compile torch==2.13.0 \
+		-e '.[langchain,llama-cpp,mlx-lm,pydantic-ai,smolagents]' -r tests/engines/local_cpu/requirements.txt
+	touch $@
+
+$(LOCAL_ENV)/.converted: tests/engines/local_cpu/gguf_files.py | $(LOCAL_ENV)/.installed
+	$(LOCAL_ENV)/bin/python $<
 	touch $@
 
 $(CUDA_VENV)/.installed: kernels/cuda-toolchain.txt

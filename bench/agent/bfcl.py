@@ -7,9 +7,6 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xgrammar
-from xgrammar.contrib.hf import LogitsProcessor
-
 SETS = ("simple_python", "multiple", "parallel", "parallel_multiple", "irrelevance")
 
 _STANDARD_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
@@ -71,6 +68,9 @@ def has_right_arguments(given: Any, accepted: dict[str, list[Any]]) -> bool:
 
 def xgrammar_processors(tokenizer: Any, width: int) -> Any:
     """A function from tools to a fresh xgrammar processor, which by default demands exactly one call."""
+    import xgrammar  # here, since the questions are also read where it is not installed
+    from xgrammar.contrib.hf import LogitsProcessor
+
     compiler = xgrammar.GrammarCompiler(
         xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=width), max_threads=1
     )

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import platform
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.agent.report import PAGE, RESULTS, filled
+from bench.agent.report import PAGE, RESULTS, filled, processor_name
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 OURS, OTHER = "#1f6fb2", "#c8682b"
@@ -40,7 +39,7 @@ def save(args: argparse.Namespace, name: str, results: dict[str, Any], figure: F
     setup = {
         "model": args.model,
         "threads": args.threads,
-        "processor": _processor(),
+        "processor": processor_name(),
         "versions": ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "xgrammar")),
     }
     args.out.mkdir(parents=True, exist_ok=True)
@@ -50,10 +49,3 @@ def save(args: argparse.Namespace, name: str, results: dict[str, Any], figure: F
     if args.out == RESULTS:
         PAGE.write_text(filled(PAGE.read_text("utf-8"), RESULTS), "utf-8")
     print(json.dumps(results["summary"], indent=1))
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor())

@@ -1,6 +1,7 @@
 """Saved results as the tables of docs/agent-benchmarks.md. A summary is named tables, of named rows."""
 
 import json
+import platform
 import re
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,13 @@ def filled(page: str, results: Path) -> str:
         return f"<!-- bench:{marker[1]} -->\n{text}\n<!-- /bench -->"
 
     return re.sub(r"<!-- bench:(\S+) -->.*?<!-- /bench -->", section, page, flags=re.DOTALL)
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())
 
 
 def _setup(setup: dict[str, Any]) -> str:

@@ -1,7 +1,10 @@
 """Loads what `--model` names: a GGUF file with llama.cpp, and anything else with transformers."""
 
+import io
+import re
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -28,28 +31,34 @@ def _load_gguf(path: str, device: str) -> Loaded:
             "A GGUF file needs llama-cpp-python, which is not installed. Install maskdecode with its "
             "`llama-cpp` extra: in a checkout, pip install '.[llama-cpp]'"
         )
-    import llama_cpp
+    from llama_cpp import llama_supports_gpu_offload
 
-    def open_file(**options: Any) -> Any:
-        try:
-            return llama_cpp.Llama(path, verbose=False, **options)
-        except ValueError as error:
-            raise MaskdecodeError(
-                f"Cannot load the model {path!r}: {_first_line(error)} Give --model a whole GGUF file, of an "
-                "architecture that this llama.cpp knows."
-            ) from None
-
-    tokenizer = open_file(vocab_only=True)
-    if device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
+    tokenizer = _open_gguf(path, vocab_only=True)
+    if device != "cpu" and not llama_supports_gpu_offload():
         raise MaskdecodeError(f"Cannot use --device {device}: this llama.cpp finds no GPU. Try --device cpu.")
     architecture = tokenizer.metadata.get("general.architecture")
     window = int(tokenizer.metadata.get(f"{architecture}.context_length", sys.maxsize))
 
     def model_for(length: int) -> Any:
         """llama.cpp allocates its whole cache at once, so it gets no more than is needed."""
-        return open_file(n_ctx=min(length, window), n_gpu_layers=0 if device == "cpu" else -1)
+        return _open_gguf(path, n_ctx=min(length, window), n_gpu_layers=0 if device == "cpu" else -1)
 
     return Loaded(tokenizer, {}, model_for, {})
+
+
+def _open_gguf(path: str, **options: Any) -> Any:
+    from llama_cpp import Llama
+
+    with redirect_stderr(io.StringIO()) as log:  # only its log tells why a file does not load
+        try:
+            return Llama(path, verbose=False, **options)
+        except ValueError as error:
+            logged = re.search(r"(?m)^\w+: (.*(?:error|failed|invalid).*)", log.getvalue())
+            cause = _first_line(logged[1] if logged else error)
+    raise MaskdecodeError(
+        f"Cannot load the model {path!r}: {cause} Give --model a whole GGUF file, of an architecture that "
+        "this llama.cpp knows."
+    )
 
 
 def _load_pretrained(name: str, device_name: str) -> Loaded:
@@ -87,5 +96,5 @@ def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
         ) from None
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: Exception | str) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".: ") + "."

@@ -32,7 +32,7 @@ class _Notice(parts.UserPromptPart):
 
 
 class MaskedModel(Model):
-    """A loaded transformers model for `Agent`.
+    """A loaded transformers model, or a `Llama`, for `Agent`.
 
     `options` are `max_new_tokens`, `finish` and those of `Decoder`, such as `repetition_penalty`.
     pydantic-ai's own model settings take precedence over them.

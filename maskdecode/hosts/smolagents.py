@@ -38,7 +38,7 @@ class _LastDelta(ChatMessageStreamDelta):
 
 
 class MaskedModel(Model):
-    """A loaded transformers model for `ToolCallingAgent`.
+    """A loaded transformers model, or a `Llama`, for `ToolCallingAgent`.
 
     `options` are `max_new_tokens`, `finish` and those of `Decoder`, such as `temperature`.
     A single `generate` call can override `tool_choice`, the budget and the sampling settings.

@@ -2,6 +2,7 @@ import io
 import json
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -225,3 +226,9 @@ def test_the_demo_answers_in_every_mode(capsys, monkeypatch, smol_model):
     assert sections["required(max_calls=1)"].startswith('  call: get_weather({"city": "Paris"')
     assert sections["specified('browser_*', max_calls=1)"].startswith("  call: browser_")
     assert "call:" not in sections["none()"]
+
+
+def test_run_says_what_a_gguf_file_needs(command, catalog, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    status, _, err = command("run", "--model", "model.gguf", "--tools", catalog)
+    assert status == 2 and "pip install '.[llama-cpp]'" in err

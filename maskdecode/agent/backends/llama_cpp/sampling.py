@@ -17,7 +17,9 @@ _MOST = {"temperature": math.inf, "top_p": 1, "min_p": 1, "repetition_penalty": 
 
 
 @dataclass(frozen=True)
-class _Dials:
+class Dials:
+    """The settings of one turn, checked."""
+
     do_sample: bool
     temperature: float = 1.0
     top_k: int = 0
@@ -59,13 +61,13 @@ class ArraySampling:
     """Greedy, unless `do_sample` or a setting of the draw is given."""
 
     def __init__(self, settings: Mapping[str, Any], seed: int | None) -> None:
-        _Dials.of(settings)
+        Dials.of(settings)
         self._settings, self._generator = dict(settings), _generator(seed)
 
     def turn(
         self, prompt: Sequence[int], room: int, mask: Mask, settings: Mapping[str, Any], seed: int | None
     ) -> Choose:
-        dials = _Dials.of({**self._settings, **settings})
+        dials = Dials.of({**self._settings, **settings})
         generator = self._generator if seed is None else _generator(seed)
 
         def choose(output: Sequence[int], logits: np.ndarray) -> int:
