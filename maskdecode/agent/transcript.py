@@ -51,11 +51,10 @@ class Template:
         self._trailer, header = self._ending(_stand_in("user"))
         self._headers = {"user": header, "tool": self._ending(_stand_in("tool"))[1]}
 
-        # What stands behind the model's own words, in a turn of text and in one of calls
-        last_answer, last_call = self._behind([_QUESTION, _ANSWER]), self._behind(_calls([_RESULT]))
-        self._own_text = self._within_turn(last_answer, closer=last_answer)
-        self._own_call = self._within_turn(last_call, closer=last_answer)
-        self._last_closers = last_answer.removeprefix(self._own_text), last_call.removeprefix(self._own_call)
+        # What closes a chat's last turn, if it is text and if it is calls
+        self._last_answer = self._behind([_QUESTION, _ANSWER])
+        endings = self._last_answer, self._behind(_calls([_RESULT]))
+        self._last_closers = [text.removeprefix(self._within_turn(text)) for text in endings]
         before_user, before_result = self._behind_turn([_QUESTION]), self._behind_turn([_RESULT])
         if not before_user.partition("?")[0].strip():
             raise TokenizerError(
@@ -94,9 +93,8 @@ class Template:
         count = next((n for n, message in enumerate(messages) if message["role"] != "tool"), len(messages))
         if count > 1 and self._traits.writes_calls and not self._traits.parallel_calls:
             return self._behind_turn(messages[:1]) + self._behind_message("tool", messages[1:])
-        turn, own = (
-            (_calls(messages[:count]), self._own_call) if count else ([_QUESTION, _ANSWER], self._own_text)
-        )
+        turn = _calls(messages[:count]) if count else [_QUESTION, _ANSWER]
+        own = self._within_turn(self._behind(turn) if count else self._last_answer)  # a call's id is in it
         text = self._behind([*turn, *messages])
         return text.removeprefix(self._shared(own, text))
 
@@ -122,11 +120,11 @@ class Template:
         shared = self._shared(closed, opened)
         return closed.removeprefix(shared), opened.removeprefix(shared)
 
-    def _within_turn(self, text: str, closer: str) -> str:
-        """Up to the first token that no turn can hold. Without one, `closer` is plain text."""
+    def _within_turn(self, text: str) -> str:
+        """What the model writes itself: up to a token that no turn can hold, or a closer in plain text."""
         vocabulary, boundaries = self._codec.vocabulary, self._codec.layout.boundaries
         found = (m for m in vocabulary.markup_pattern.finditer(text) if vocabulary.markup[m[0]] in boundaries)
-        return next((text[: marker.start()] for marker in found), text.removesuffix(closer))
+        return next((text[: marker.start()] for marker in found), text.removesuffix(self._last_answer))
 
     def _closer_in(self, before_user: str) -> str:
         """gpt-oss and OLMo close the last turn of a chat with another token than the earlier ones."""

@@ -24,6 +24,7 @@ To call a tool, write its name and arguments like this:
 {example}"""
 
 _BETWEEN_RESULT_AND_USER = {"role": "assistant", "content": "OK."}
+_BETWEEN_TEXT_AND_CALL = {"role": "user", "content": "Go on."}
 
 
 def fitted(messages: list[Message], tools: list[Any], traits: Traits, wire: Format) -> list[Message]:
@@ -132,6 +133,9 @@ def _with_roles_alternating(messages: list[Message], traits: Traits) -> list[Mes
         roles = written[-1]["role"], message["role"]
         if roles == ("tool", "user") and traits.writes_calls and not traits.user_after_result:
             written.append(_BETWEEN_RESULT_AND_USER)
+        after_text = roles[0] == "assistant" and "tool_calls" not in written[-1]
+        if after_text and "tool_calls" in message and not traits.repeats_roles:
+            written.append(_BETWEEN_TEXT_AND_CALL)
         has_calls = "tool_calls" in message or "tool_calls" in written[-1]
         if roles in (("user", "user"), ("assistant", "assistant")) and not (
             traits.repeats_roles or has_calls

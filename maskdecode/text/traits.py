@@ -31,7 +31,7 @@ class Traits(NamedTuple):
     name_in_id: bool  # it writes a call's id and not its name, as Kimi's does
     parallel_calls: bool
     text_beside_calls: bool
-    first_system: bool  # it writes a system message that comes first
+    first_system: bool  # it writes a system message that comes first, whoever speaks last
     later_system: bool
     repeats_roles: bool  # it takes two messages of one role in a row
     user_after_result: bool
@@ -89,7 +89,7 @@ def probe(render: Render, has_tools: bool) -> Traits:
         name_in_id=shape[1] in turn and "probe_name" not in turn,
         parallel_calls=two_calls.count("probe_value") >= 2 and two_calls.count("probe_result") >= 2,
         text_beside_calls=writes(question, with_text, result, answer, other),
-        first_system=writes(system, question),
+        first_system=writes(system, question) and writes(system, question, answer),
         later_system=writes(question, answer, system, other),
         repeats_roles=writes(question, other, answer, _said("assistant", 5), _said("user", 6)),
         user_after_result=writes(question, call, result, other),

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,20 @@ def test_every_format_only_appends_and_lists_the_tools_once(format):
     for piece in said:
         _, found, text = text.partition(piece)
         assert found
+
+
+def test_an_id_that_the_template_writes_behind_the_arguments_is_part_of_the_models_turn():
+    with_id = "message.tool_calls | tojson ~ message.tool_calls[-1].id if"
+    template = TOOLS_MOVE_TO_THE_LAST_QUESTION.replace("message.tool_calls | tojson if", with_id)
+    tokenizer = build_tiny_tokenizer(**MISTRAL | {"chat_template": template})
+    with warnings.catch_warnings(action="ignore"):
+        guide = md.compile(SWITCHES, tokenizer, format="mistral")
+    conversation = md.Conversation(random_model(tokenizer), guide)
+    conversation.user("Go.")
+    (call,) = conversation.step(md.required(max_calls=1)).calls
+    before = len(conversation.ids)
+    conversation.observe(call, "on")
+    assert tokenizer.decode(conversation.ids[before:]) == f"[TOOL_RESULTS]{call.id}:on[/TOOL_RESULTS]"
 
 
 def test_results_follow_the_template_that_a_tokenizer_keeps_for_tools():

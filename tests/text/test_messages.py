@@ -166,6 +166,21 @@ def test_ids_are_rewritten_alike_where_the_template_wants_nine_characters(guide)
     assert written[:3] == written[3:] and len(set(written)) == 3 and written[2] == ids[2]
 
 
+def test_a_template_that_drops_texts_and_wants_roles_to_alternate(guide):
+    """As Mistral Nemo's: it writes the system prompt only if the user speaks last, and no text by a call."""
+    template = """
+        {%- for message in messages if message.role in ('user', 'assistant') and not message.tool_calls %}
+            {{- raise_exception('alternate') if (message.role == 'user') != loop.index % 2 else '' }}
+        {%- endfor %}{{ tools | tojson }}
+        {%- for message in messages if message.role != 'system' or messages[-1].role == 'user' %}
+            {{- '|' ~ (message.tool_calls | tojson if message.tool_calls else message.content) }}
+        {%- endfor %}"""
+    messages = [*CHAT[:-1], {"role": "assistant", "content": "Plenty."}]
+    _, *texts = prompt_text(guide, messages, chat_template=template).split("|")
+    assert texts[:3] == ["Be brief.\n\nNuts?", "Let me see.", "Go on."]
+    assert texts[4:] == ["Five.", "Two.", "Plenty."]
+
+
 def test_a_message_that_the_template_leaves_out_is_refused(guide):
     template = CHAT_TEMPLATE.replace("!= 'system'", "in ['user', 'assistant']")
     with pytest.raises(md.MaskdecodeError, match=r"leaves out the message 'Hi\.'.*'human'"):
