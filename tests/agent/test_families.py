@@ -1,4 +1,4 @@
-"""Histories and transcripts under the real chat templates of every family."""
+"""Histories and transcripts under a real chat template of each family. tests/engines/ runs the others."""
 
 import functools
 import json
@@ -18,8 +18,12 @@ PARAMETERS = {"properties": ITEM, "required": ["item"], "type": "object"}
 TOOLS = [{"name": "stock", "description": "Counts.", "parameters": PARAMETERS}]
 SYSTEM = {"role": "system", "content": "Be brief."}
 UNUSUAL_ENDINGS = ("deepseekv3", "gemma4", "glm4moe", "glm5", "gptoss", "inkling", "laguna", "muse_spark")
+FAMILIES = (*UNUSUAL_ENDINGS, "llama3_1", "mistral_large_4", "nemotron_3_nano", "qwen3", "smolvlm")
 
-every_template = pytest.mark.parametrize("name", SOURCES)
+
+@pytest.fixture(params=[name for name in SOURCES if name in FAMILIES])
+def name(request):
+    return request.param
 
 
 def said(role, content):
@@ -67,7 +71,6 @@ def history(extra=""):
     ]
 
 
-@every_template
 def test_all_of_a_history_is_written_and_its_texts_stay_text(name):
     guide, _ = compiled(name)
     ids = guide.prompt(history())
@@ -113,7 +116,6 @@ def take_turn(guide, transcript, message, whole):
     return transcript.close_turn(output), word
 
 
-@every_template
 def test_a_transcript_appends_what_the_template_would(name):
     guide, has_format = compiled(name)
     if not has_format:
