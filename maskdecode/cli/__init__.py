@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from maskdecode.cli.check import check
 from maskdecode.cli.run import DEFAULT_PROMPT, run
+from maskdecode.cli.serve import serve
 from maskdecode.cli.terminal import note
 from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import FORMATS
@@ -69,6 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     checker = commands.add_parser("check", help=summary, description=summary.capitalize() + ".")
     checker.set_defaults(command=check)
     checker.add_argument("tools", nargs="+", metavar="FILE", help=_TOOLS_HELP)
+
+    summary = "start vLLM's server, with the calls and answers of stock clients masked"
+    server = commands.add_parser("serve", help=summary, description=summary[0].upper() + summary[1:] + ".")
+    server.set_defaults(command=serve)
+    server.add_argument("model", metavar="MODEL", help="its name on the Hugging Face Hub, or its folder")
+    server.add_argument("flags", nargs=argparse.REMAINDER, help="any flags of `vllm serve`")
 
     for command in (runner, checker):
         add = command.add_argument

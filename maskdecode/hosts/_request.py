@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ CATALOGS = 32
 """Compiled catalogs kept per process, least recently used first out."""
 
 _COMPILE_OPTIONS = ("format", "undeclared_keys", "key_order", "strict")
-_CHOICE_FIELDS = ("mode", "names", "exclude", "max_calls", "max_thinking")
+_SCHEMA_FIELDS = ("values", "answer")  # JSON text
+_CHOICE_FIELDS = ("mode", "names", "exclude", "max_calls", "max_thinking", *_SCHEMA_FIELDS)
 
 
 class Catalog(NamedTuple):
@@ -22,10 +24,7 @@ class Catalog(NamedTuple):
     options: tuple[tuple[str, str | int], ...]
 
     def compile(self, tokenizer: Any, **model_options: Any) -> md.Guide:
-        try:
-            tools = json.loads(self.tools)
-        except (ValueError, RecursionError) as error:
-            raise md.ToolError(f"{PREFIX}tools is not JSON ({error}): send json.dumps(tools).") from None
+        tools = _decoded("tools", self.tools, md.ToolError)
         if not isinstance(tools, list | dict):  # nothing that could be taken for a path
             raise md.ToolError(f"{PREFIX}tools holds {tools!r:.40}: send a JSON list of tools.")
         return md.compile(tools, tokenizer, **dict[str, Any](self.options), **model_options)
@@ -34,6 +33,48 @@ class Catalog(NamedTuple):
 class Request(NamedTuple):
     catalog: Catalog
     choice: md.Choice
+
+
+class Admitted(dict[str, Any]):
+    """Arguments that have been checked against the model's own guide. No client can send one."""
+
+    guide: md.Guide
+    choice: md.Choice
+
+
+class Guides:
+    """The latest catalogs of one process, compiled for the model that vLLM's `model_config` describes."""
+
+    def __init__(self, model_config: Any) -> None:
+        from transformers import AutoTokenizer
+
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            model_config.tokenizer,
+            revision=model_config.tokenizer_revision,
+            trust_remote_code=model_config.trust_remote_code,
+        )
+        self._width = model_config.get_vocab_size()
+        # The mask may end a turn only with an id on which vLLM stops.
+        configured = model_config.try_get_generation_config().get("eos_token_id")
+        ends = [self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+        self.end_ids = [end for end in dict.fromkeys(ends) if end is not None]
+        self.of = lru_cache(CATALOGS)(self._compile)
+
+    def use_template(self, chat_template: str | None) -> None:
+        """The server's own template, if it has one, decides the format and where a turn begins."""
+        if chat_template and chat_template != self._tokenizer.chat_template:
+            self._tokenizer = deepcopy(self._tokenizer)  # a vocabulary is read once for each object
+            self._tokenizer.chat_template = chat_template
+            self.of.cache_clear()
+
+    def prepare(self, request: Request) -> md.Guide:
+        """Compiles all that `request` needs, the values and the answer of its choice included."""
+        guide = self.of(request.catalog)
+        guide.allowed(request.choice)
+        return guide
+
+    def _compile(self, catalog: Catalog) -> md.Guide:
+        return catalog.compile(self._tokenizer, vocab_size=self._width, eos_token_ids=self.end_ids)
 
 
 def read_request(arguments: Mapping[str, Any] | None) -> Request | None:
@@ -62,12 +103,20 @@ def read_request(arguments: Mapping[str, Any] | None) -> Request | None:
         raise md.ChoiceError(
             f'{PREFIX}names is empty. To allow every tool, leave it out; for none, send {PREFIX}mode="none".'
         )
+    fields |= {key: _decoded(key, given[key], md.ChoiceError) for key in _SCHEMA_FIELDS if key in given}
     return Request(Catalog(given["tools"], options), md.Choice(**fields))
 
 
 def check_request(request: Request) -> None:
     """Raises what the worker would, but in a front end, which is given no tokenizer."""
     _trial_guide(request.catalog).allowed(request.choice)
+
+
+def _decoded(key: str, text: Any, error: type[md.MaskdecodeError]) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError, RecursionError) as cause:
+        raise error(f"{PREFIX}{key} is not JSON ({cause}): send json.dumps({key}).") from None
 
 
 @lru_cache(CATALOGS)

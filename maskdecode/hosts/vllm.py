@@ -5,38 +5,36 @@ from maskdecode.hosts._extras import require
 
 require("vllm", extra="vllm")
 
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
 import maskdecode as md
 from maskdecode.hosts._devices import mask_device
-from maskdecode.hosts._request import CATALOGS, Catalog, check_request, read_request
+from maskdecode.hosts._request import Admitted, Catalog, Guides, check_request, read_request
 
 __all__ = ["ToolCallProcessor"]
 
 logger = init_logger("vllm.maskdecode")  # vLLM shows only the loggers below its own
 
 GROWTH = 8
-"""A catalog's first batch has this many rows, and each further one this many times more."""
+"""The first batch has this many rows, and each further one this many times more."""
 
 
 @dataclass(eq=False)
 class _Bench:
-    """One batch of one catalog. Memory follows use: few requests never pay for `max_num_seqs` rows."""
+    """One batch, for any catalogs of a format. Memory follows use: few requests never pay for many rows."""
 
-    catalog: Catalog
-    guide: md.Guide
-    batch: Any
-    size: int
+    format: str
+    device: torch.device | str
+    batch: md.Batch
     free: list[int]
-    row_of_slot: torch.Tensor  # on the device; -1 where the slot is not seated here
+    row_of_slot: torch.Tensor  # on the logits' device; -1 where the slot is not seated here
 
 
 class _Seat(NamedTuple):
@@ -53,18 +51,10 @@ class ToolCallProcessor(LogitsProcessor):
                 "Batch-sharded sampling moves a request between ranks, so that none sees all its tokens and "
                 "the masks would be wrong. Start vLLM without --enable-batch-sharded-sampling."
             )
-        model = vllm_config.model_config
+        self.guides = Guides(vllm_config.model_config)
         self._requests = req_states
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=model.trust_remote_code
-        )
-        # The mask may end a turn only with an id on which vLLM stops.
-        configured = model.try_get_generation_config().get("eos_token_id")
-        ends = [self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-        self._end_ids = [end for end in dict.fromkeys(ends) if end is not None]
         self._drafts = vllm_config.num_speculative_tokens
-        self._guide = lru_cache(CATALOGS)(self._compile)
-        self._benches: dict[Catalog, list[_Bench]] = {}
+        self._benches: list[_Bench] = []
         self._seats: dict[int, _Seat] = {}
         self._admitted: dict[int, Any] = {}  # slot -> arguments, until the request's tokens can be read
         self._refused = np.zeros(req_states.max_num_reqs, dtype=bool)
@@ -80,7 +70,8 @@ class ToolCallProcessor(LogitsProcessor):
                     "a forcing tool_choice, parallel_tool_calls=false and `strict` in the request's tools, "
                     "and set maskdecode_mode and maskdecode_max_calls instead."
                 )
-            check_request(request)
+            if not isinstance(sampling_params.extra_args, Admitted):
+                check_request(request)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         self._vacate(req_idx)  # vLLM does not say when a request leaves
@@ -115,14 +106,14 @@ class ToolCallProcessor(LogitsProcessor):
                     bench.batch.step(logits, tokens, rows=now)
         for slot in ctx.idx_mapping_np[self._refused[ctx.idx_mapping_np]].tolist():
             only_end = torch.full_like(logits[0], -torch.inf)
-            only_end[self._end_ids[0]] = 0
+            only_end[self.guides.end_ids[0]] = 0
             logits[ctx.expanded_idx_mapping == slot] = only_end
         return logits
 
     def _undo_rejected_drafts(self, seats: dict[int, _Seat], ctx: LogitsContext) -> int:
         """Returns the most rows that a request has. Only the device knows which drafts were accepted."""
         layout = torch.stack([ctx.expanded_idx_mapping, ctx.pos, ctx.expanded_local_pos]).T.tolist()
-        undo = {seat.bench: [0] * seat.bench.size for seat in seats.values()}
+        undo = {seat.bench: [0] * len(seat.bench.batch) for seat in seats.values()}
         depths = 1
         for slot, position, depth in layout:
             if seat := seats.get(slot):
@@ -142,10 +133,9 @@ class ToolCallProcessor(LogitsProcessor):
             return
         prompt, prefill = int(self._requests.prompt_len.np[slot]), int(self._requests.prefill_len.np[slot])
         ids = self._requests.all_token_ids.gpu[slot, :prefill].tolist()
-        bench = self._bench_with_room(request.catalog)
-        self._seats[slot] = seat = _Seat(bench, bench.free.pop())
-        bench.row_of_slot[slot] = seat.row
-        bench.batch.reset(seat.row, request.choice, after=ids[:prompt], output=ids[prompt:])
+        guide = self.guides.of(request.catalog)
+        self._seats[slot] = seat = self._seat(guide, request.choice, after=ids[:prompt], output=ids[prompt:])
+        seat.bench.row_of_slot[slot] = seat.row
         self._read[slot] = prefill
 
     def _vacate(self, slot: int) -> None:
@@ -155,34 +145,27 @@ class ToolCallProcessor(LogitsProcessor):
             bench = seat.bench
             bench.free.append(seat.row)
             bench.row_of_slot[slot] = -1
-            if len(bench.free) == bench.size:
-                self._benches[bench.catalog].remove(bench)
-                if not self._benches[bench.catalog]:
-                    del self._benches[bench.catalog]
+            if len(bench.free) == len(bench.batch):
+                self._benches.remove(bench)
 
-    def _bench_with_room(self, catalog: Catalog) -> _Bench:
-        benches = self._benches.get(catalog, [])
-        for bench in reversed(benches):  # the largest first, so that the small ones empty
+    def _seat(self, guide: md.Guide, choice: md.Choice, **turn: list[int]) -> _Seat:
+        slots, device = self._requests.max_num_reqs, mask_device(self._requests.device, guide)
+        alike = [bench for bench in self._benches if (bench.format, bench.device) == (guide.format, device)]
+        for bench in reversed(alike):  # the largest first, so that the small ones empty
             if bench.free:
-                return bench
-        guide = benches[0].guide if benches else self._guide(catalog)
-        slots, device = self._requests.max_num_reqs, self._requests.device
-        size = min(benches[-1].size * GROWTH if benches else GROWTH, slots)
-        where = mask_device(device, guide)
-        batch = guide.batch([md.none()] * size, device=where, history=max(self._drafts, 1))
-        nobody = torch.full((slots,), -1, dtype=torch.int32, device=device)
-        bench = _Bench(catalog, guide, batch, size, list(range(size)), nobody)
-        self._benches[catalog] = [*benches, bench]
-        return bench
-
-    def _compile(self, catalog: Catalog) -> md.Guide:
-        return catalog.compile(
-            self._tokenizer, vocab_size=self._requests.vocab_size, eos_token_ids=self._end_ids
-        )
+                with suppress(md.LimitError):  # the rows of a batch on a GPU cannot grow wider
+                    bench.batch.reset(bench.free[-1], choice, guide=guide, **turn)
+                    return _Seat(bench, bench.free.pop())
+        size = min(GROWTH * max((len(bench.batch) for bench in alike if not bench.free), default=1), slots)
+        batch = guide.batch([choice] * size, device=device, history=max(self._drafts, 1))
+        batch.reset(0, **turn)
+        nobody = torch.full((slots,), -1, dtype=torch.int32, device=self._requests.device)
+        self._benches.append(bench := _Bench(guide.format, device, batch, list(range(1, size)), nobody))
+        return _Seat(bench, 0)
 
     def _warm_up(self) -> None:
-        """Reads the tokenizer and compiles the kernels at start-up, before any request has to wait."""
+        """Reads the tokenizer and loads the kernels at start-up, before any request has to wait."""
         device = self._requests.device
-        guide = self._compile(Catalog("[]", ()))
+        guide = self.guides.of(Catalog("[]", ()))
         batch = guide.batch([md.none()], device=mask_device(device, guide))
         batch.step(torch.zeros(1, self._requests.vocab_size, device=device))

@@ -1,23 +1,12 @@
 """Our processor inside vLLM's real loader, request state and sampler, on the CPU."""
 
-import os
-import sys
-
-os.environ.update(
-    TRITON_INTERPRET="1",
-    CUDA_VISIBLE_DEVICES="",  # no GPU is wanted, so vLLM keeps Triton although it finds no driver
-    VLLM_TARGET_DEVICE="cpu",
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    NUMBA_CACHE_DIR=f"{sys.prefix}/numba-cache",  # two versions of numba would overwrite each other's kernels
-)
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  (it must patch torch before the rest loads)
 
 import json
 import random
 import runpy
+import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -36,6 +25,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 import maskdecode as md
 from maskdecode.hosts._request import CATALOGS
+from maskdecode.hosts._serve.worker import Extension
 
 NAME = "maskdecode.hosts.vllm:ToolCallProcessor"
 CPU = torch.device("cpu")
@@ -158,6 +148,7 @@ def test_catalogs_choices_and_plain_requests_share_a_batch(folder, tiny_tokenize
     ]
     worker.admit(plain, *requests)
     worker.finish(requests, beside=[plain])
+    assert len(worker.processor._benches) == 1
     assert [request.called() for request in requests] == ["browser_open", "get_file", "user"]
 
 
@@ -216,7 +207,17 @@ def test_more_requests_than_a_first_batch_holds(folder, tiny_tokenizer):
     worker.admit(*requests)
     for _ in range(3):
         worker.step(requests)
-    assert [bench.size for (benches) in worker.processor._benches.values() for bench in benches] == [8, 12]
+    assert [len(bench.batch) for bench in worker.processor._benches] == [8, 12]
+
+
+def test_a_request_too_wide_for_a_batch_gets_another(folder, tiny_tokenizer, monkeypatch):
+    worker, requests = Worker(folder, 4), [Request(tiny_tokenizer, each) for each in (TOOLS, OTHER_TOOLS)]
+    worker.admit(requests[0])
+    (bench,) = worker.processor._benches
+    monkeypatch.setattr(bench.batch, "reset", Mock(side_effect=md.LimitError("as on a GPU")))
+    worker.admit(requests[1])
+    worker.finish(requests)
+    assert requests[1].called() == "user"
 
 
 def test_guides_are_shared_and_bounded(folder, tiny_tokenizer):
@@ -225,8 +226,28 @@ def test_guides_are_shared_and_bounded(folder, tiny_tokenizer):
         request = Request(tiny_tokenizer, [{"name": f"tool{number}"}])
         worker.admit(request)
         worker.remove(request)
-    cache = worker.processor._guide.cache_info()
+    cache = worker.processor.guides.of.cache_info()
     assert (cache.hits, cache.currsize, len(worker.processor._benches)) == (1, CATALOGS, 1)
+
+
+def test_the_batch_steps_while_a_catalog_compiles(folder, tiny_tokenizer, monkeypatch):
+    worker, running = Worker(folder, 2), Request(tiny_tokenizer, TOOLS)
+    coming, extension, may_finish = Request(tiny_tokenizer, OTHER_TOOLS), Extension(), threading.Event()
+    extension.model_runner, guides = worker, worker.processor.guides
+    worker.admit(running)
+    prepare = guides.prepare
+    monkeypatch.setattr(guides, "prepare", lambda request: may_finish.wait(60) and prepare(request))
+    assert extension.maskdecode_start(None)
+    for _ in range(3):
+        assert not extension.maskdecode_prepare(coming.params.extra_args)
+        worker.step([running])
+    may_finish.set()
+    while not extension.maskdecode_prepare(coming.params.extra_args):
+        time.sleep(0.01)
+    compiled = guides.of.cache_info().misses
+    worker.admit(coming)
+    worker.step([running, coming])
+    assert guides.of.cache_info().misses == compiled
 
 
 def test_a_prefill_that_the_choice_forbids_ends_only_its_own_request(folder, tiny_tokenizer):
@@ -243,7 +264,7 @@ def test_a_crash_in_one_catalog_ends_only_its_own_request(folder, tiny_tokenizer
     worker = Worker(folder, 2)
     good, bad = Request(tiny_tokenizer, TOOLS), Request(tiny_tokenizer, OTHER_TOOLS)
     worker.admit(good)
-    monkeypatch.setattr(worker.processor, "_guide", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(worker.processor.guides, "of", Mock(side_effect=MemoryError))
     worker.admit(bad)
     assert worker.sample([bad, good])[1] == [{tiny_tokenizer.eos_token_id}, good.legal()]
 
@@ -272,6 +293,8 @@ def test_the_arguments_of_other_processors_are_left_alone():
         ({"maskdecode_format": "herms"}, "hermes"),
         ({"maskdecode_format": ["hermes"]}, "one string"),
         ({"maskdecode_strict": "no"}, "0 or 1"),
+        ({"maskdecode_values": "{"}, "maskdecode_values is not JSON"),
+        ({"maskdecode_values": '{"get_flie": {}}'}, "get_file"),
         ({"maskdecode_name": "get_file"}, "maskdecode_names"),
     ],
 )

@@ -1,0 +1,59 @@
+"""vLLM on the CPU, on loopback. These tests need an environment of their own: `make test-vllm`."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+os.environ.update(
+    TRITON_INTERPRET="1",
+    CUDA_VISIBLE_DEVICES="",  # no GPU is wanted, so vLLM keeps Triton although it finds no driver
+    VLLM_TARGET_DEVICE="cpu",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    NUMBA_CACHE_DIR=f"{sys.prefix}/numba-cache",  # two versions of numba would overwrite each other's kernels
+)
+
+MODEL = os.environ.get("MASKDECODE_SERVED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+SETTINGS = {
+    "PYTHONPATH": str(Path(__file__).parent / "plugin"),
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker stays in the engine's process
+}
+FLAGS = (
+    "--served-model-name model --api-key key --dtype float32 --enforce-eager --max-model-len 2048 "
+    "--max-num-seqs 16 --max-num-batched-tokens 512 --block-size 32 --enable-prompt-tokens-details "
+    '--compilation-config {"custom_ops":["none"]}'
+)
+
+
+@pytest.fixture(scope="session")
+def url(tmp_path_factory):
+    """Of one `maskdecode serve`, which all tests share."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    log = tmp_path_factory.mktemp("server") / "log"
+    command = [sys.executable, "-m", "maskdecode.cli", "serve", MODEL, "--port", str(port), *FLAGS.split()]
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            command, env=os.environ | SETTINGS, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + 900
+        while "Application startup complete" not in (written := log.read_text(errors="replace")):
+            assert server.poll() is None and time.monotonic() < deadline, written[-8000:]
+            time.sleep(1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()

@@ -1,0 +1,248 @@
+"""The official clients against `maskdecode serve`. Requests go together, since steps are slow here."""
+
+import json
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from stock_clients import FAILED, KEY, REFUSED, chat, chat_request, messages, openai_client, responses
+
+BLOCK = 32
+APIS = [chat, responses, messages]
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+def holding(**properties):
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
+def tool(name, **properties):
+    return {"name": name, "description": name.replace("_", " "), "parameters": holding(**properties)}
+
+
+ROOM = {"enum": ["hall", "kitchen"]}
+HOUSE = [tool("lights_on", room=ROOM), tool("lights_off", room=ROOM), tool("set_heat", to={"enum": [18, 21]})]
+SHOP = [
+    tool("refund", order={"type": "string", "pattern": "^A[0-9]{2}$"}),
+    tool("ship", fast={"type": "boolean"}),
+]
+VERDICT = holding(dark={"type": "boolean"})
+DARK = "It is dark in the hall. Turn the lights on."
+
+# The mask cannot enforce a look-ahead, and no string of one letter meets this one.
+UNMET = {"type": "string", "maxLength": 1, "pattern": "^(?=zz)"}
+MALFORMED = [tool("broken", size={"type": "integer", "minimum": "three"})]
+
+
+def together(*asks):
+    with ThreadPoolExecutor(len(asks)) as pool:
+        return list(pool.map(lambda ask: ask(), asks))
+
+
+def called(got, tools):
+    """The names of the calls, which must be valid."""
+    schemas = {each["name"]: each["parameters"] for each in tools}
+    for name, arguments in got.calls:
+        jsonschema.validate(arguments, schemas[name])
+    return [name for name, _ in got.calls]
+
+
+def refusal(ask, errors=REFUSED):
+    with pytest.raises(errors) as raised:
+        ask()
+    return str(raised.value)
+
+
+def test_each_choice_on_each_api(url):
+    def check(api):
+        ask = partial(api, url, DARK, HOUSE, one=True)
+        strict = [each | {"strict": True} for each in HOUSE]
+        values = {"values": {"lights_on": {"room": ["kitchen"]}}}
+        named, required, none, auto = together(
+            partial(api, url, DARK, strict, "lights_on", one=True, maskdecode=values),
+            partial(ask, "required", stream=True),
+            partial(ask, "none", limit=8, stream=True),
+            partial(ask, "auto", limit=8),
+        )
+        assert named.calls == [("lights_on", {"room": "kitchen"})] and len(called(required, HOUSE)) == 1
+        assert none.text and not none.calls and "<tool_call>" not in none.text
+        assert len({got.prompt_tokens for got in (named, required, none, auto)}) == 1
+
+    def check_allowed_tools(api, stream):
+        got = api(url, DARK, HOUSE, ("required", ["lights_off", "set_heat"]), one=True, stream=stream)
+        assert called(got, HOUSE) in (["lights_off"], ["set_heat"])
+
+    together(
+        *(partial(check, api) for api in APIS),
+        partial(check_allowed_tools, chat, stream=True),
+        partial(check_allowed_tools, responses, stream=False),
+    )
+
+
+def test_a_response_format_alone_and_beside_tools(url):
+    def check(api, stream):
+        ask = partial(api, url, DARK, schema=VERDICT, one=True, stream=stream)
+        alone, none, auto = together(ask, partial(ask, HOUSE, "none"), partial(ask, HOUSE, "auto"))
+        for got in (alone, none, *([] if called(auto, HOUSE) else [auto])):
+            jsonschema.validate(json.loads(got.text), VERDICT)
+        assert not none.calls
+
+    together(*(partial(check, api, stream=api is not chat) for api in APIS))
+
+
+def test_the_clients_own_parse_and_json_object(url):
+    class Verdict(pydantic.BaseModel):
+        dark: bool
+
+    client, request = openai_client(url), chat_request('Write {"ok": true} as JSON.')
+    typed, flat, any_object = together(
+        partial(client.chat.completions.parse, **request, response_format=Verdict),
+        partial(client.responses.parse, model="model", input=DARK, text_format=Verdict),
+        partial(client.chat.completions.create, **request, response_format={"type": "json_object"}),
+    )
+    assert isinstance(typed.choices[0].message.parsed, Verdict) and isinstance(flat.output_parsed, Verdict)
+    assert json.loads(any_object.choices[0].message.content).keys()
+
+
+def test_each_of_n_samples_is_masked_and_arguments_stream(url):
+    request = chat_request(DARK, HOUSE, "set_heat", one=True) | {"n": 2, "temperature": 1.5}
+    create = partial(openai_client(url).chat.completions.create, **request)
+    whole, chunks = together(create, lambda: list(create(stream=True)))
+    fragments = {0: [], 1: []}
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        fragments[choice.index] += [call.function.arguments for call in choice.delta.tool_calls or ()]
+    written = [choice.message.tool_calls[0].function.arguments for choice in whole.choices]
+    written += map("".join, fragments.values())
+    assert [json.loads(each)["to"] in (18, 21) for each in written] == [True] * 4
+    assert all(len(each) > 2 for each in fragments.values())
+
+
+def test_a_change_of_choice_reuses_all_full_blocks(url):
+    question = "Nobody has asked this before: what should happen to the lights in the hall?"
+    first = chat(url, question, HOUSE, "auto", limit=1)
+    strict = [each | {"strict": True} for each in HOUSE]
+    values = {"values": {"set_heat": {"to": [18]}}}
+    changes = [partial(api, url, question, HOUSE, "none", limit=1) for api in APIS]
+    changes += [partial(api, url, question, strict, "set_heat", one=True, limit=1) for api in APIS]
+    changes += [
+        partial(api, url, question, HOUSE, schema=VERDICT, limit=1, maskdecode=values) for api in APIS
+    ]
+    changes += [partial(chat, url, question, HOUSE, ("required", ["lights_on"]), limit=1)]
+    full = (first.prompt_tokens - 1) // BLOCK * BLOCK  # the last token is always computed
+    assert first.cached_tokens < full and full >= 4 * BLOCK  # long enough to hold the tools
+    assert {got[2:] for got in together(*changes)} == {(first.prompt_tokens, full)}
+
+
+def test_a_prefilled_call_is_completed_and_its_result_goes_back(url):
+    request = chat_request(DARK, HOUSE, "lights_on", one=True)
+    create = openai_client(url).chat.completions.create
+    begun = {"role": "assistant", "content": '<tool_call>\n{"name": "lights_on", "arguments": {"room": "'}
+    continuing = {"continue_final_message": True, "add_generation_prompt": False}
+    first = create(**request | {"messages": [*request["messages"], begun], "extra_body": continuing})
+    message = first.choices[0].message
+    request["messages"] += [
+        message,
+        {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "On."},
+    ]
+    second = create(**request | {"tool_choice": "none", "max_completion_tokens": 4})
+    assert second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens >= 4 * BLOCK
+
+
+def test_what_breaks_an_unenforced_keyword_is_an_error(url):
+    tools = [tool("sign", mark=UNMET)]
+    asks = [partial(api, url, "Sign.", tools, "required", one=True, stream=True) for api in APIS]
+    asks.append(partial(chat, url, "Sign.", tools, "required", one=True))
+    asks += [partial(api, url, "Sign.", schema=holding(mark=UNMET)) for api in (responses, messages)]
+    for message in together(*(partial(refusal, ask, FAILED) for ask in asks)):
+        assert "/mark" in message and "invalid" in message
+
+
+@pytest.mark.parametrize(("api", "stream"), [(chat, True), (responses, False), (messages, True)])
+def test_a_refusal_names_its_cause(url, api, stream):
+    ask = partial(api, url, DARK, stream=stream, limit=1)
+    deep = {"type": "object"}
+    for _ in range(60):
+        deep = {"allOf": [{"allOf": [deep]}]}
+    assert "minimum" in refusal(partial(ask, MALFORMED))
+    assert "minimum" in refusal(partial(ask, schema=MALFORMED[0]["parameters"]))
+    assert "not found" in (message := refusal(partial(ask, HOUSE, "lights_of"))) or "lights_of" in message
+    assert "both named" in refusal(partial(ask, HOUSE * 2))
+    assert "'deep'" in refusal(partial(ask, [tool("deep", value=deep)]))
+    assert "strict" in refusal(partial(ask, [tool("sign", mark=UNMET) | {"strict": True}]))
+    assert "attic" in refusal(partial(ask, HOUSE, maskdecode={"values": {"lights_on": {"room": ["attic"]}}}))
+    assert "max_calls" in refusal(partial(ask, HOUSE, maskdecode={"value": {}}))
+
+
+def test_what_cannot_be_masked_is_refused(url):
+    assert "beam search" in refusal(partial(chat, url, DARK, HOUSE, use_beam_search=True))
+    assert "structured_outputs" in refusal(partial(chat, url, DARK, HOUSE, structured_outputs={"regex": "a"}))
+    assert "lights_on" in refusal(partial(chat, url, DARK, HOUSE, ("auto", ["light_on"])))
+    assert "context length" in refusal(partial(chat, url, DARK, [tool(f"t{n}") for n in range(200)]))
+    beams = {"use_beam_search": True, "vllm_xargs": {"maskdecode_tools": json.dumps(HOUSE)}}
+    complete = partial(openai_client(url).completions.create, model="model", prompt="Hi", extra_body=beams)
+    assert "beam search" in refusal(complete)
+
+
+def test_a_prefill_that_the_choice_forbids_is_refused(url):
+    request = chat_request(DARK, HOUSE, "set_heat", continue_final_message=True, add_generation_prompt=False)
+    request["messages"].append({"role": "assistant", "content": '<tool_call>\n{"name": "lights'})
+    assert "set_heat" in refusal(partial(openai_client(url).chat.completions.create, **request))
+
+
+def test_nothing_is_compiled_without_the_api_key(url):
+    create = openai_client(url).with_options(api_key="other").chat.completions.create
+    refusal(partial(create, **chat_request(DARK, MALFORMED)), openai.AuthenticationError)
+
+
+def test_a_plain_request_is_left_alone(url):
+    asks = [partial(api, url, "Say hi.", limit=4, stream=stream) for api in APIS for stream in (False, True)]
+    (text,) = {got.text for got in together(*asks)}
+    assert text
+
+
+def test_32_requests_at_once_end_valid_or_refused(url):
+    def valid(api, tools, choice, stream):
+        (name,) = called(api(url, DARK, tools, choice, one=True, stream=stream), tools)
+        assert choice in (name, "required")
+        return "valid"
+
+    def refused(api, tools, choice):
+        return refusal(partial(api, url, DARK, tools, choice)) and "refused"
+
+    def cancelled(tools):
+        request = chat_request(DARK, tools, "required")
+        with openai_client(url).chat.completions.create(**request, stream=True) as chunks:
+            return next(chunk for chunk in chunks if chunk.choices[0].delta.tool_calls) and "cancelled"
+
+    asks = []
+    for number in range(32):
+        api, tools = APIS[number % 3], [HOUSE, SHOP, [*SHOP, tool(f"wait_{number % 2}")]][number // 3 % 3]
+        if number % 8 == 1:
+            asks.append(partial(cancelled, tools))
+        elif number % 8 == 2:
+            asks.append(partial(refused, api, tools + MALFORMED, "auto"))
+        elif number % 8 == 5:
+            asks.append(partial(refused, api, tools, "no_such_tool"))
+        else:
+            choice = tools[number % len(tools)]["name"] if number % 4 else "required"
+            asks.append(partial(valid, api, tools, choice, stream=number % 5 < 2))
+    assert sorted(together(*asks)) == ["cancelled"] * 4 + ["refused"] * 8 + ["valid"] * 20
+
+
+def test_the_examples(url, capsys):
+    body = runpy.run_path(EXAMPLES / "vllm_request.py")["request_body"]()
+    create = openai_client(url).chat.completions.create
+    legacy, _ = together(
+        partial(create, model="model", extra_body={"vllm_xargs": body.pop("vllm_xargs")}, **body),
+        partial(runpy.run_path(EXAMPLES / "vllm_clients.py")["main"], url, KEY),
+    )
+    (call,) = legacy.choices[0].message.tool_calls
+    assert call.function.name.startswith("lights_")
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.startswith("lights_") and second == "unlock_door {'room': 'hall'}"
