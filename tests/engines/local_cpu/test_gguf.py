@@ -131,7 +131,8 @@ def test_the_cache_gives_the_logits_of_a_fresh_pass(name, options, a_little_back
     first, second = np.random.default_rng(0).integers(1000, 30_000, (2, 400)).tolist()
     turns = [(first[:300], 0), (second[:50], 0), (first, 300), (first[:395], a_little_back)]
     for ids, least in [*turns, (first[:60] + second[:9], far_back)]:
-        assert (reused := cached.rewind(ids[:-1])) >= least
+        reused = cached.rewind(ids[:-1])
+        assert reused >= least
         last = min(len(ids) - reused, 20)  # across two batches
         logits = cached.feed(ids[reused:], last)
         np.testing.assert_allclose(
@@ -333,10 +334,12 @@ def ping() -> str:
 
 llama = Llama(sys.argv[1], n_ctx=2048, verbose=False)
 settings = {"parallel_tool_calls": False, "temperature": 0.5}
-print(type(Agent(pydantic_ai.MaskedModel(llama, llama, settings=settings), output_type=bool).run_sync("?").output))
+agent = Agent(pydantic_ai.MaskedModel(llama, llama, settings=settings), output_type=bool)
+print(type(agent.run_sync("?").output))
 bound = langchain.MaskedModel(llama, llama).bind_tools([ping], tool_choice="ping", parallel_tool_calls=False)
 print(bound.invoke("?").tool_calls[0]["name"])
-print(smolagents.MaskedModel(llama, llama, max_new_tokens=3).generate([{"role": "user", "content": "?"}]).role.value)
+model = smolagents.MaskedModel(llama, llama, max_new_tokens=3)
+print(model.generate([{"role": "user", "content": "?"}]).role.value)
 """
     assert without_torch(program, FOLDER / "mistral.gguf").splitlines() == [
         "<class 'bool'>",
