@@ -3,6 +3,7 @@
 python examples/vllm_clients.py [URL] [API_KEY]
 """
 
+import json
 import sys
 
 from anthropic import Anthropic
@@ -27,7 +28,7 @@ def main(url: str = "http://127.0.0.1:8000", key: str = "unused") -> None:
         parallel_tool_calls=False,
     )
     call = completion.choices[0].message.tool_calls[0].function
-    print(call.name, call.arguments)
+    print(call.name, json.loads(call.arguments))
 
     # The same prompt, so its cache is reused. For this turn, only the hall's door may be unlocked.
     message = Anthropic(base_url=url, auth_token=key).messages.create(

@@ -77,7 +77,11 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
         importlib.import_module(f"maskdecode.hosts.{module}")
 
 
-@pytest.mark.parametrize("module", ["smolagents", "pydantic_ai", "vllm", "_local", "_request"])
+@pytest.mark.parametrize(
+    "module",
+    ["smolagents", "pydantic_ai", "vllm", "_local", "_request"]
+    + [f"_serve/{name}" for name in ("admission", "fields", "parser", "relay", "worker")],
+)
 def test_adapters_use_only_the_public_api(module):
     public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
     plumbing = ("maskdecode.agent.worker", "maskdecode.agent.observations")  # threads; results as JSON

@@ -7,7 +7,7 @@ from typing import Any
 
 from maskdecode.hosts._serve.admission import Admission
 from maskdecode.hosts._serve.fields import carry
-from maskdecode.hosts._serve.relay import InvalidTurn
+from maskdecode.hosts._serve.parser import faults
 
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 
@@ -31,6 +31,7 @@ class Middleware:
     async def _request(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
         """vLLM's Responses API has no event for an error, and would drop the connection without a word."""
         is_streaming = False
+        faults.set([])
 
         async def watch(message: dict[str, Any]) -> None:
             nonlocal is_streaming
@@ -39,13 +40,10 @@ class Middleware:
 
         try:
             await self._app(scope, receive, watch)
-        except Exception as error:
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, InvalidTurn):
-                cause = cause.__context__
-            if not (cause and is_streaming):
+        except Exception:
+            if not (faults.get() and is_streaming):
                 raise
-            details = {"code": "server_error", "message": str(cause), "param": None}
+            details = {"code": "server_error", "message": faults.get()[0], "param": None}
             event = json.dumps({"type": "error", **details, "error": details})
             await send({"type": "http.response.body", "body": f"event: error\ndata: {event}\n\n".encode()})
 

@@ -5,6 +5,7 @@ the `Parser` that it builds around one, and has no registry for those, so this m
 """
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from vllm.entrypoints.generate.base.protocol import DeltaMessage, ExtractedToolCallInformation, FunctionCall
@@ -17,6 +18,9 @@ from maskdecode.hosts._request import Admitted
 from maskdecode.hosts._serve.relay import InvalidTurn, Piece, Relay
 
 NAME = "maskdecode"
+
+faults: ContextVar[list[str]] = ContextVar("faults")
+"""Why the current request's turns were invalid. The middleware brings the list, which all its tasks share."""
 
 
 class GuideParser(DelegatingParser):
@@ -75,6 +79,7 @@ class GuideParser(DelegatingParser):
         try:
             return self._relay.read(tokens, finished)
         except InvalidTurn as error:
+            faults.get([]).append(str(error))
             raise GenerationError(str(error)) from None
 
 

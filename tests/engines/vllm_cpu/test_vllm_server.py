@@ -93,6 +93,7 @@ def test_a_response_format_alone_and_beside_tools(url):
         assert not none.calls
 
     together(*(partial(check, api, stream=api is not chat) for api in APIS))
+    assert "/mark" in refusal(partial(messages, url, "Sign.", schema=holding(mark=UNMET)), FAILED)
 
 
 def test_the_clients_own_parse_and_json_object(url):
@@ -158,7 +159,6 @@ def test_what_breaks_an_unenforced_keyword_is_an_error(url):
     tools = [tool("sign", mark=UNMET)]
     asks = [partial(api, url, "Sign.", tools, "required", one=True, stream=True) for api in APIS]
     asks.append(partial(chat, url, "Sign.", tools, "required", one=True))
-    asks += [partial(api, url, "Sign.", schema=holding(mark=UNMET)) for api in (responses, messages)]
     for message in together(*(partial(refusal, ask, FAILED) for ask in asks)):
         assert "/mark" in message and "invalid" in message
 

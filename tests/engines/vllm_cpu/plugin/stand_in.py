@@ -37,10 +37,9 @@ def store(key, value, key_cache, value_cache, slot_mapping, *_, **__):
 def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
     bounds, block_size = query_start_loc.tolist(), key_cache.shape[2]
     for first, last, length, blocks in zip(bounds, bounds[1:], seq_lens.tolist(), block_table, strict=False):
-        used = blocks[: math.ceil(length / block_size)]
+        used = blocks[: math.ceil(length / block_size)].long()
         keys, values = (
-            cache.transpose(0, 1).index_select(1, used).flatten(1, 2)[None, :, :length]
-            for cache in (key_cache, value_cache)
+            cache[used].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (key_cache, value_cache)
         )
         visible = torch.arange(length) <= torch.arange(length - (last - first), length)[:, None]
         inputs = query[first:last].transpose(0, 1)[None], keys, values
