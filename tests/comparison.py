@@ -15,7 +15,7 @@ class Comparison:
     def __init__(self, tokenizer, format, schemas, vocab_size=None, **reading):
         self.guide = md.compile(tools_of(schemas), tokenizer, format=format, vocab_size=vocab_size, **reading)
         self.schemas, self.reading = schemas, reading
-        self.rng = random.Random(f"{format} {len(tokenizer)} {reading}")
+        self.rng = random.Random(f"{self.guide.format} {len(tokenizer)} {reading}")
 
     def choose(self, choice, allowed=None):
         self.choice = choice

@@ -9,125 +9,95 @@ import string
 from bisect import bisect_left
 from functools import cache
 from os.path import commonprefix
-from typing import NamedTuple
 
 import numpy as np
-from oracle_values import SPACE, Schema, advance, arguments
+from oracle_values import GAP, SPACE, Schema, advance, arguments, repeated, unfinished_tag
+from oracle_wires import WIRES
 
 END = 256
 THINK, UNTHINK = b"<think>", b"</think>"
 
-
-class Wire(NamedTuple):
-    """Calls are `opening first (between next)* closing`, where a call is `NAME middle ARGUMENTS tail`."""
-
-    opening: str
-    first: str
-    middle: str
-    tail: str
-    between: str | None
-    closing: str
-    tags: tuple[str, ...]
+ALPHANUMERIC = frozenset((string.ascii_letters + string.digits).encode())
+IN_WORDS = ALPHANUMERIC | {*b"_-./", *range(0x80, 0x100)}
+BLANKS = (repeated, frozenset(b" \n"))
 
 
-# As the chat templates write them. A space is optional, and "#" is a letter or a digit.
-WIRES = {
-    "hermes": Wire(
-        "<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>",
-        '\n<tool_call>\n{"name": "', "", ("<tool_call>", "</tool_call>"),
-    ),
-    "qwen-xml": Wire(
-        "<tool_call>", "\n<function=", ">\n", "\n</tool_call>",
-        "\n<tool_call>\n<function=", "", ("<tool_call>", "</tool_call>"),
-    ),
-    "mistral": Wire(
-        "[TOOL_CALLS]", '[{"name": "', '", "arguments": ', ', "id": "#########"}',
-        ', {"name": "', "]", ("[TOOL_CALLS]",),
-    ),
-    "mistral-v13": Wire("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]", "", ("[TOOL_CALLS]", "[ARGS]")),
-    "llama3": Wire('{"name":', ' "', '", "parameters": ', "}", None, "", ()),
-}  # fmt: skip
-
-
-def markup(text):
-    special = {ord(" "): SPACE, ord("#"): frozenset((string.ascii_letters + string.digits).encode())}
-    return tuple(special.get(byte, byte) for byte in text.encode())
-
-
-def padding(symbol, byte, most):
-    """Up to `most` of `byte`, which are never left for what follows."""
-    yield (byte, (padding, byte, most - 1)) if symbol == byte and most else ()
-
-
-def unfinished_tag(text, tags):
-    """The longest end of `text` that begins one of `tags`."""
-    ends = (text[at:] for at in range(len(text)))
-    return next((end for end in ends if any(tag.startswith(end) for tag in tags)), b"")
+@cache
+def markup(text, gap=GAP):
+    special = {"~": [gap], "·": [SPACE], "#": [ALPHANUMERIC], "…": [IN_WORDS, (repeated, IN_WORDS)], "^": []}
+    return tuple(symbol for character in text for symbol in special.get(character, character.encode()))
 
 
 class Grammar:
     """The turns that one choice allows."""
 
     def __init__(self, schemas, format, vocabulary, mode, max_calls, max_thinking):
-        self.schemas = schemas if mode != "none" else {}
-        self.wire, self.xml = WIRES[format], format == "qwen-xml"
-        self.vocabulary, self.mode, self.max_thinking = vocabulary, mode, max_thinking
+        self.schemas, self.wire = schemas if mode != "none" else {}, WIRES[format]
+        self.must_call, self.max_thinking = mode in ("required", "specified"), max_thinking
         self.max_calls = 1 if self.wire.between is None else max_calls
-        self.opening = self.wire.opening.encode()
-        self.opens_anywhere = format != "llama3"
-        self.tags = [self.opening] * self.opens_anywhere + [THINK, UNTHINK] * vocabulary.thinks
+        self.thinks, self.adds_space = "<think>" in vocabulary.markers, vocabulary.adds_space
+        opening, rest = self.wire.openings[0]
+        self.is_tagged = not opening.startswith("^")
+        self.before_name = "·" if self.adds_space and not rest else ""
+        self.not_in_thought = (THINK, UNTHINK, *[opening.encode()] * self.is_tagged)
+
+        # Each with the markup that follows it, or None if it is masked.
+        self.watched = [(text, None) for text in (*self.wire.tags, *self.wire.never)]
+        self.watched += [("<think>", None), ("</think>", None)] * self.thinks
+        self.watched += [(text, rest if self.schemas else None) for text, rest in self.wire.openings]
+        self.anywhere = frozenset(
+            (markup(text, BLANKS), rest) for text, rest in self.watched if text[0] != "^"
+        )
 
     def turn(self, symbol):
-        space = (padding, ord(" "), int(self.vocabulary.adds_space))
-        yield (space, (self.body,))
-        if self.vocabulary.thinks and self.max_thinking != 0:
-            yield (space, *THINK, (self.thinking, b""), (padding, ord("\n"), 2), (self.body,))
+        yield ((self.body, self.is_tagged),)
+        if self.thinks and self.max_thinking != 0:
+            yield (GAP if self.must_call else BLANKS, *THINK, (self.thinking, b""), (self.body, True))
 
     def thinking(self, symbol, recent):
         if symbol != END:
-            recent = unfinished_tag(recent + bytes([symbol]), self.tags)
+            recent = unfinished_tag(recent + bytes([symbol]), self.not_in_thought)
             if recent == UNTHINK:
                 yield (symbol,)
-            elif recent not in self.tags:
+            elif recent not in self.not_in_thought:
                 yield (symbol, (self.thinking, recent))
 
-    def body(self, symbol):
-        if self.mode in ("required", "specified"):
-            yield (*self.opening, (self.calls,))
-        else:
-            yield ((self.text, b"", None if self.opens_anywhere else b""),)
+    def body(self, symbol, may_be_indented):
+        if self.must_call:
+            indent = "~" if may_be_indented else "·" * self.adds_space
+            for opening, rest in self.wire.openings:
+                yield (*markup(indent + opening + rest + self.before_name), (self.call, self.max_calls))
+            return
+        indent = (BLANKS,) if may_be_indented else ((repeated, frozenset(b" ")),) * self.adds_space
+        begun = (((*indent, *markup(text, BLANKS)), rest) for text, rest in self.watched if text[0] == "^")
+        yield ((self.text, frozenset(begun)),)
 
-    def text(self, symbol, recent, whole):
-        """`whole` is all of the text, for as long as it may be an opening that counts only at the start."""
+    def text(self, symbol, begun):
+        """`begun`: what is left of each watched text that has begun."""
         if symbol == END:
             yield (END,)
             return
-        recent = unfinished_tag(recent + bytes([symbol]), self.tags)
-        if whole is not None:
-            whole += bytes([symbol])
-            whole = whole if self.opening.startswith(whole) else None
-        if self.opening in (recent, whole):
-            if self.schemas:
-                yield (symbol, (self.calls,))
-        elif recent not in self.tags:
-            yield (symbol, (self.text, recent, whole))
-
-    def calls(self, symbol):
-        space = " " * (self.vocabulary.adds_space and not self.wire.first.startswith(" "))
-        yield (*markup(space + self.wire.first), (self.call, self.max_calls))
+        begun = frozenset(
+            (left, rest) for stack, rest in begun | self.anywhere for left in advance(stack, symbol)
+        )
+        complete = [rest for left, rest in begun if not left]
+        if not complete:
+            yield (symbol, (self.text, begun))
+        for rest in complete:
+            if rest is not None:
+                yield (symbol, *markup(rest + self.before_name), (self.call, self.max_calls))
 
     def call(self, symbol, left):
+        wire = self.wire
         for name, schema in self.schemas.items():
-            written = json.dumps(name, ensure_ascii=False)[1:-1] if self.wire.middle[0] == '"' else name
-            middle, tail = markup(self.wire.middle), markup(self.wire.tail)
-            after = (self.after_call, left and left - 1)
-            yield (*written.encode(), *middle, (arguments, schema, self.xml), *tail, after)
+            written = json.dumps(name, ensure_ascii=False)[1:-1] if wire.middle.startswith('"') else name
+            after = (*markup(wire.tail), (self.after_call, left and left - 1))
+            yield (*written.encode(), *markup(wire.middle), (arguments, schema, wire.syntax), *after)
 
     def after_call(self, symbol, left):
         yield (*markup(self.wire.closing), END)
         if left != 0:
-            space = " " * (self.vocabulary.adds_space and self.wire.between == self.wire.opening)
-            yield (*markup(self.wire.between + space), (self.call, left))
+            yield (*markup(self.wire.between + self.before_name), (self.call, left))
 
 
 class State(dict):

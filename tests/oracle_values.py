@@ -8,9 +8,26 @@ import json
 import re
 from decimal import Decimal
 from functools import cache, cached_property
+from typing import NamedTuple
 
-MAX_DEPTH = 64
-VALUE_END = b"\n</parameter>"
+MAX_DEPTH, MAX_SPACING = 64, 16
+
+
+class Syntax(NamedTuple):
+    """How the members of an object or array are written. With no fields given, as in JSON."""
+
+    python: bool = False  # strings may be Python's as well
+    key: tuple | None = None  # a bare key: what opens it, what closes it, and the bytes that it cannot hold
+    string: tuple | None = None  # a raw string: what opens it, and what closes it
+    never: tuple = ()  # what else a raw string cannot hold
+    end: bytes = b"}"
+    element: bytes | None = None  # the tag that closes a value, where each is an element
+    label: bytes = b""  # before an element's value that is no string
+    misplaced: tuple = ()  # the ways in which a free string's closing tag may run into the next tag
+    inner: "Syntax | None" = None  # None: the same at every depth
+
+
+JSON = Syntax()
 
 
 def advance(stack, symbol):
@@ -33,7 +50,26 @@ def span(first, last):
     return frozenset(range(first, last + 1))
 
 
+def repeated(symbol, symbols, most=None):
+    yield ()
+    if most != 0 and symbol in symbols:
+        yield (symbol, (repeated, symbols, most and most - 1))
+
+
+def layout(room):
+    """The whitespace between two of JSON's tokens."""
+    indent = (repeated, frozenset(b" \t"), MAX_SPACING + 4 * (MAX_DEPTH - room))
+    return (either, (), (*b" ",), (*b"\n", indent), (*b" \n", indent))
+
+
+def unfinished_tag(text, tags):
+    """The longest end of `text` that begins one of `tags`."""
+    ends = (text[at:] for at in range(len(text)))
+    return next((end for end in ends if any(tag.startswith(end) for tag in tags)), b"")
+
+
 SPACE = (either, (), (*b" ",))
+GAP = (repeated, frozenset(b" \n"), MAX_SPACING)
 QUOTE = ord('"')
 HEX = frozenset(b"0123456789abcdefABCDEF")
 TAIL = span(0x80, 0xBF)
@@ -47,8 +83,7 @@ BEYOND_ASCII = (  # the table of well-formed sequences in RFC 3629
     (0xF4, span(0x80, 0x8F), TAIL, TAIL),
 )
 D, HIGH, LOW = frozenset(b"dD"), frozenset(b"89abAB"), frozenset(b"cdefCDEF")
-JSON_CHARACTER = (
-    (span(0x20, 0x7F) - set(b'"\\'),),
+BEYOND_PLAIN = (
     *BEYOND_ASCII,
     (*b"\\", frozenset(b'"\\/bfnrt')),
     (*b"\\u", HEX - D, HEX, HEX, HEX),
@@ -121,84 +156,130 @@ class Schema:
         return True
 
 
-def value(symbol, schema, room, xml=False):
-    """With `xml`, a value as it stands between a parameter's tags."""
-    for kind, one in schema.alternatives:
-        if not one.kind_fits(kind, room):
-            continue
+def value(symbol, schema, room, syntax):
+    """With an element's closing tag."""
+    alternatives = [(kind, one) for kind, one in schema.alternatives if one.kind_fits(kind, room)]
+    inner, label = syntax.inner or syntax, syntax.label
+    free = [pair for pair in alternatives if pair[0] == "string" and lengths(pair[1]) == (0, None)]
+    is_blurred = syntax.element and not label  # then whatever is written is a string as well
+    after_bare = syntax.string[1] if syntax.element else b""
+    after_nested = (GAP, *syntax.element) if syntax.element else ()
+    for kind, one in free if free and is_blurred else alternatives:
         if kind == "object":
-            yield (*b"{", (members, one, room - 1, (), False))
+            yield (*label, *b"{", (members, one, room - 1, (), inner), *after_nested)
         elif kind == "array":
-            yield (*b"[", (items, one, room - 1, 0))
+            yield (*label, *b"[", (items, one, room - 1, 0, inner), *after_nested)
+        elif kind == "string" and syntax.string:
+            opening, closing = syntax.string
+            stops = (closing, *syntax.never, *syntax.misplaced)
+            text = (*opening, (raw_string, stops, b"", *lengths(one)))
+            yield (*text, *closing)
+            if syntax.misplaced and lengths(one) == (0, None):
+                yield (*text, (misplaced_tag, syntax))
         elif kind == "string":
-            lengths = one.get("minLength", 0), one.get("maxLength")
-            yield ((raw_string, 0, *lengths),) if xml else (QUOTE, (string, *lengths))
+            yield ((any_string, syntax.python, *lengths(one)),)
         elif kind == "integer" and "minimum" in one.source:
             numbers = range(one.source["minimum"], one.source["maximum"] + 1)
-            yield from (str(whole).encode() for whole in [*numbers, *["-0"] * (0 in numbers)])
+            for whole in [*numbers, *["-0"] * (0 in numbers)]:
+                yield label + str(whole).encode() + after_bare
         elif kind in ("integer", "number"):
-            yield ((number, kind == "integer", ""),)
+            yield (*label, (number, kind == "integer", ""), *after_bare)
         else:
-            listed = {"null": [None], "boolean": [True, False]}.get(kind) or one.get(
-                "enum", [one.get("const")]
-            )
-            for constant in listed:
-                yield from spellings(constant, one.get("type") == "integer", xml)
+            listed = {"null": [None], "boolean": [True, False]}.get(kind)
+            for constant in listed or one.get("enum", [one.get("const")]):
+                if not isinstance(constant, str):
+                    for spelling in spellings(constant, one.get("type") == "integer", syntax):
+                        yield label + spelling + after_bare
+                elif syntax.string:
+                    yield constant.encode().join(syntax.string)
+                else:
+                    yield (quoted(constant, syntax.python),)
 
 
-def spellings(constant, integer, xml):
-    if isinstance(constant, str):
-        yield constant.encode() if xml else quoted(constant)
-        return
+def lengths(schema):
+    return schema.get("minLength", 0), schema.get("maxLength")
+
+
+def misplaced_tag(symbol, syntax):
+    """It takes the whitespace behind it as well, and so the next tag follows at once."""
+    for ending in syntax.misplaced:
+        yield (*ending[: ending.rindex(b"<")], (before, ord("<")))
+
+
+def before(symbol, wanted):
+    if symbol == wanted:
+        yield ()
+
+
+def spellings(constant, integer, syntax):
     if isinstance(constant, list | dict):
         raise NotImplementedError("the oracle does not know listed arrays and objects")
     yield json.dumps(constant).encode()
-    if xml:
+    if syntax != JSON:
         yield repr(constant).encode()
     if type(constant) is int and not integer:
         yield f"{constant}.0".encode()
 
 
+def quotes(python):
+    return b"\"'" if python else b'"'
+
+
 @cache
-def quoted(word):
-    """A listed string. Only what is not printable ASCII has several spellings."""
-    stack = []
-    for character in word:
-        written = json.dumps(character, ensure_ascii=False)[1:-1].encode()
-        if " " <= character <= "~":
-            stack += written
-            continue
-        escaped = []
-        for unit in re.findall("....", character.encode("utf-16-be").hex()):
-            escaped += [*b"\\u", *(frozenset((digit + digit.upper()).encode()) for digit in unit)]
-        stack.append((either, (*written,), (*escaped,)))
-    return (QUOTE, *stack, QUOTE)
+def quoted(word, python):
+    """A listed string. Only quotes, and what is not printable ASCII, have several spellings."""
+
+    def digits(text):
+        return (frozenset((digit + digit.upper()).encode()) for digit in text)
+
+    def ways(character, quote):
+        if python and character in "\"'":
+            yield from [b"\\" + character.encode(), *[character.encode()] * (ord(character) != quote)]
+            return
+        yield json.dumps(character, ensure_ascii=False)[1:-1].encode()
+        if not " " <= character <= "~":
+            units = re.findall("....", character.encode("utf-16-be").hex())
+            yield tuple(symbol for unit in units for symbol in (*b"\\u", *digits(unit)))
+            if python and character <= "\xff":
+                yield from (character.encode(), (*b"\\x", *digits(f"{ord(character):02x}")))
+
+    stacks = ((quote, *((either, *ways(one, quote)) for one in word), quote) for quote in quotes(python))
+    return (either, *stacks)
 
 
 def one_fewer(fewest, most):
     return max(fewest - 1, 0), most and most - 1
 
 
-def string(symbol, fewest, most):
-    """The rest of a JSON string, with its closing quote."""
+def any_string(symbol, python, fewest, most):
+    if symbol in tuple(quotes(python)):
+        yield (symbol, (string, symbol, python, fewest, most))
+
+
+@cache
+def any_character(quote, python):
+    plain = span(0 if python else 0x20, 0x7F) - {quote, *b"\\"}
+    return (either, (plain,), *BEYOND_PLAIN, *((b"\\'", (*b"\\x", HEX, HEX)) if python else ()))
+
+
+def string(symbol, quote, python, fewest, most):
+    """The rest of a string, with its closing quote."""
     if fewest == 0:
-        yield (QUOTE,)
+        yield (quote,)
     if most != 0:
-        yield ((either, *JSON_CHARACTER), (string, *one_fewer(fewest, most)))
+        yield (any_character(quote, python), (string, quote, python, *one_fewer(fewest, most)))
 
 
-def raw_string(symbol, matched, fewest, most):
-    """`matched`: how much of the text that may not occur in it has just been written."""
+def raw_string(symbol, stops, recent, fewest, most):
+    """`recent`: as much of one of the `stops`, which may not occur in it, as has just been written."""
     if fewest == 0:
         yield ()
     if most == 0:
         return
     if symbol >= 0x80:
-        yield ((either, *BEYOND_ASCII), (raw_string, 0, *one_fewer(fewest, most)))
-        return
-    matched = matched + 1 if symbol == VALUE_END[matched] else int(symbol == VALUE_END[0])
-    if matched < len(VALUE_END):
-        yield (symbol, (raw_string, matched, *one_fewer(fewest, most)))
+        yield ((either, *BEYOND_ASCII), (raw_string, stops, b"", *one_fewer(fewest, most)))
+    elif not (recent := recent + bytes([symbol])).endswith(stops):
+        yield (symbol, (raw_string, stops, unfinished_tag(recent, stops), *one_fewer(fewest, most)))
 
 
 def is_number(text, integer):
@@ -218,12 +299,20 @@ def number(symbol, integer, written):
         yield (symbol, (number, integer, longer))
 
 
-def items(symbol, schema, room, count):
+def spacing(room, syntax, after_value):
+    if syntax.element:
+        return (GAP,)
+    return () if after_value and syntax.string else (layout(room),)
+
+
+def items(symbol, schema, room, count, syntax):
+    first = spacing(room, syntax, count)
     if count >= schema.get("minItems", 0):
-        yield b"]"
+        yield (*first, *b"]")
     if count != schema.get("maxItems") and schema.item(count).fits(room):
-        comma = (*b",", SPACE) if count else ()
-        yield (*comma, (value, schema.item(count), room), (items, schema, room, count + 1))
+        comma = (*b",", layout(room)) if count else ()
+        item = (value, schema.item(count), room, syntax)
+        yield (*first, *comma, item, (items, schema, room, count + 1, syntax))
 
 
 def may_follow(schema, room, seen, key):
@@ -244,25 +333,32 @@ def may_follow(schema, room, seen, key):
     return True
 
 
-def members(symbol, schema, room, seen, xml):
-    """The rest of an object, or with `xml` of a call's parameters."""
-    required = schema.get("required", [])
+def members(symbol, schema, room, seen, syntax):
+    """The rest of an object, or of a call's arguments."""
+    required, first = schema.get("required", []), spacing(room, syntax, seen)
     if set(required) <= set(seen) and len(seen) >= schema.get("minProperties", 0):
-        yield b"</function>" if xml else b"}"
-    before = b"<parameter=" if xml else (*b",", SPACE) if seen else ()
+        yield (*first, *syntax.end)
+    if seen and not syntax.element:
+        first += (*b",", layout(room))
+    opening, closing, _ = syntax.key or (b"", b"", b"")
     if may_follow(schema, room, seen, None):
-        spelling = (raw_key,) if xml else (either, (QUOTE, (string, 0, None)))
-        yield (*before, (any_key, frozenset({(spelling,)}), b"", schema, room, seen, xml))
+        spelling = (raw_key, syntax, None) if syntax.key else (any_string, syntax.python, 0, None)
+        yield (*first, *opening, (any_key, frozenset({(spelling,)}), b"", schema, room, seen, syntax))
         return
     for key in dict.fromkeys([*schema.get("properties", {}), *required]):
         if may_follow(schema, room, seen, key):
-            written = key.encode() + b">" if xml else quoted(key)
-            yield (*before, *written, (after_key, key, schema, room, seen, xml))
+            written = opening + key.encode() + closing[:1] if syntax.key else [quoted(key, syntax.python)]
+            yield (*first, *written, (after_key, key, schema, room, seen, syntax))
 
 
-def raw_key(symbol):
-    yield b">"
-    yield ((either, (span(0, 0x7F) - set(b">\n"),), *BEYOND_ASCII), (raw_key,))
+def raw_key(symbol, syntax, was_blank):
+    """Up to the first byte that closes it. Outside tags, a key has no whitespace at either end."""
+    _, closing, never = syntax.key
+    is_blank = symbol in tuple(b" \t\r\n") and not syntax.element
+    if not was_blank:
+        yield closing[:1]
+    if not (is_blank and was_blank is None):
+        yield ((either, (span(0, 0x7F) - set(never),), *BEYOND_ASCII), (raw_key, syntax, is_blank))
 
 
 @cache
@@ -270,24 +366,35 @@ def spell_key(stacks, symbol):
     return frozenset(left for stack in stacks for left in advance(stack, symbol))
 
 
-def any_key(symbol, spelling, written, schema, room, seen, xml):
+def unquoted(written):
+    """From the opening quote of a JSON or Python string."""
+
+    def in_json(found):
+        return {b"\\'": b"'", b'"': b'\\"', b"\\x": b"\\u00"}.get(found[0], found[0])
+
+    return json.loads(b'"' + re.sub(rb'\\.|"', in_json, written[1:]) + b'"', strict=False)
+
+
+def any_key(symbol, spelling, written, schema, room, seen, syntax):
     """A key of an open object. `spelling` holds the stacks of the key alone."""
     left = spell_key(spelling, symbol)
     if () in left:
-        key = written.decode() if xml else json.loads(written + b'"')
+        key = written.decode() if syntax.key else unquoted(written)
         if may_follow(schema, room, seen, key):
-            yield (symbol, (after_key, key, schema, room, seen, xml))
+            yield (symbol, (after_key, key, schema, room, seen, syntax))
     elif left:
-        yield (symbol, (any_key, left, written + bytes([symbol]), schema, room, seen, xml))
+        yield (symbol, (any_key, left, written + bytes([symbol]), schema, room, seen, syntax))
 
 
-def after_key(symbol, key, schema, room, seen, xml):
-    member = (value, schema.member(key), room, xml)
-    rest = (members, schema, room, tuple(sorted((*seen, key))), xml)
-    yield (*b"\n", member, *VALUE_END, *b"\n", rest) if xml else (*b":", SPACE, member, rest)
+def after_key(symbol, key, schema, room, seen, syntax):
+    colon = syntax.key[1][1:] if syntax.key else (layout(room), *b":")
+    member = (value, schema.member(key), room, syntax)
+    rest = (members, schema, room, tuple(sorted((*seen, key))), syntax)
+    yield (*colon, *([] if syntax.element else [layout(room)]), member, rest)
 
 
-def arguments(symbol, schema, xml):
+def arguments(symbol, schema, syntax):
+    opening = () if syntax.key else (layout(MAX_DEPTH), *b"{")
     for kind, one in schema.alternatives:
         if kind == "object":
-            yield (*(b"" if xml else b"{"), (members, one, MAX_DEPTH - 1, (), xml))
+            yield (*opening, (members, one, MAX_DEPTH - 1, (), syntax))

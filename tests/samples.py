@@ -2,7 +2,33 @@
 
 import json
 
+from maskdecode.formats import Format, KeywordArguments, XmlArguments
+
 FORMATS = ("hermes", "qwen-xml", "mistral", "mistral-v13", "llama3")
+
+# The other ways to write arguments, after GLM, DeepSeek V4, Gemma 4 and LFM2.
+SYNTAXES = (
+    Format(
+        "glm", "<tool_call>", "", "", "", "", "<tool_call>",
+        tags=("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        xml=XmlArguments("<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>"),
+    ),
+    Format(
+        "typed", "<calls>", "\n", '<invoke name="', '">\n', "", "\n", "\n</calls>", ("<calls>", "</calls>"),
+        xml=XmlArguments(
+            '<arg name="', '" string="', "</arg>\n", "</invoke>", types=('true">', *['false">'] * 5)
+        ),
+    ),
+    Format(
+        "gemma", "<|tool_call>", "", "call:", "{", "<tool_call|>", "<|tool_call>",
+        tags=("<|tool_call>", "<tool_call|>", '<|"|>'), compact=True,
+        keywords=KeywordArguments(":", "}", quote='<|"|>', escaped=False, nested=True),
+    ),
+    Format(
+        "python", "<|calls|>", "[", "", "(", "", ", ", "]<|done|>", ("<|calls|>", "<|done|>"),
+        keywords=KeywordArguments(quote="'", python=True),
+    ),
+)  # fmt: skip
 
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 
@@ -103,6 +129,30 @@ def written(format, calls):
         parameters = "".join(f"<parameter={key}>\n{one}\n</parameter>\n" for key, one in values.items())
         return f"<function={name}>\n{parameters}</function>"
 
+    def gemma(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{gemma(one)}" for key, one in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(gemma, value)) + "]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else dump(value)
+
+    def each(call, member, joint=""):
+        def fill(key, one):
+            is_string = isinstance(one, str)
+            return member.format(key, one if is_string else dump(one), dump(is_string), one)
+
+        return [call.format(name, joint.join(map(fill, given, given.values()))) for name, given in calls]
+
+    format = getattr(format, "name", format)
+    if format == "glm":
+        return "".join(each("<tool_call>{}{}</tool_call>", "<arg_key>{}</arg_key><arg_value>{}</arg_value>"))
+    if format == "typed":
+        invoked = each('<invoke name="{}">\n{}</invoke>\n', '<arg name="{0}" string="{2}">{1}</arg>\n')
+        return f"<calls>\n{''.join(invoked)}</calls>"
+    if format == "gemma":
+        return "".join(f"<|tool_call>call:{name}{gemma(given)}<tool_call|>" for name, given in calls)
+    if format == "python":
+        return f"<|calls|>[{', '.join(each('{}({})', '{0}={3!r}', ', '))}]<|done|>"
     objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
     if format == "hermes":
         return "\n".join(f"<tool_call>\n{dump(call)}\n</tool_call>" for call in objects)

@@ -21,26 +21,26 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": parameters}}
     for name, parameters in SCHEMAS.items()
 ]
+for parameters in SCHEMAS.values():  # some templates need these
+    parameters["properties"] = {
+        k: v | {"description": "A value."} for k, v in parameters["properties"].items()
+    }
 WRITE = (
     "write_file",
-    {"content": 'if a < b:\n    say("é 天")\nend', "meta": {"tags": ["x", "y z"]}, "path": "5"},
+    {"content": 'if a < b:\n    c = "é 天"\nend', "meta": {"tags": ["x", "y z"]}, "path": "5"},
 )
 PLAN = "plan_trip", {"budget": -1.5, "direct": False, "stops": [{"city": "Oslo", "nights": 2, "paid": True}]}
 THOUGHT, TEXT = "I need a tool.", "It is noon."
 ASKED = [{"role": "user", "content": "Go on."}]
 
+# The ways in which templates want a message
+MANNERS = ({}, {"dump": True}, {"kimi": True}, {"reasons": True})
+
 
 class TemplateTurns:
     def __init__(self, vocabulary):
         self.vocabulary = vocabulary
-        # The ways in which templates want a message. The first that writes a call is this one's.
-        for self.manner in (
-            {},
-            {"dump": True},
-            {"empty": None},
-            {"dump": True, "empty": None},
-            {"kimi": True},
-        ):
+        for self.manner in MANNERS:
             with suppress(Exception):
                 turn = self._render([self._message([PLAN], **self.manner)]).rpartition("Go on.")[2]
                 self.writes_calls = "plan_trip" in turn and "Oslo" in turn and "'budget'" not in turn
@@ -57,7 +57,8 @@ class TemplateTurns:
             return None
         # Where a history leaves out some of the prompt, the model's turn starts at the role header.
         length = len(commonprefix([prompt, whole]))  # noqa: RUF071
-        return whole[:length], whole[length:]
+        lacks_opener = thought and self.vocabulary.spell(whole[length:]).startswith(thought.encode())
+        return prompt if lacks_opener else whole[:length], whole[length:]
 
     def check(self, guide):
         for thought, on in (("", None), ("", False), (THOUGHT, True)):
@@ -70,6 +71,11 @@ class TemplateTurns:
                 if all(name in written for name, _ in calls):
                     self._check_turn(guide, *turn, calls, thought if thought in written else "")
         prompt, ids = self.turn([], TEXT, enable_thinking=False, thinking=False)
+        if (
+            self.vocabulary.spell(ids).startswith(TEXT.encode())
+            and guide.matcher(after=prompt).part != "text"
+        ):
+            return  # the template writes a last message into the prompt's think block
         for choice in (md.auto(), md.none()):
             reply = guide.parse(prompt + self._through_masks(guide, choice, prompt, ids))
             assert (reply.text.strip(), reply.calls, reply.truncated) == (TEXT, [], False)
@@ -104,9 +110,9 @@ class TemplateTurns:
         return ids[: next(at for at, token in enumerate(ids) if token in guide.eos_token_ids) + 1]
 
     @staticmethod
-    def _message(calls, text="", thought="", *, dump=False, empty="", kimi=False):
-        message = {"role": "assistant", "content": text or empty}
-        message |= dict.fromkeys(["reasoning_content", "thinking"] if thought else [], thought)
+    def _message(calls, text="", thought="", *, dump=False, kimi=False, reasons=False):
+        message = {"role": "assistant", "content": text}
+        message |= dict.fromkeys(["reasoning_content", "thinking"] if thought or reasons else [], thought)
         for index, (name, arguments) in enumerate(calls):
             function = {"name": name, "arguments": json.dumps(arguments) if dump else arguments}
             identity = f"functions.{name}:{index}" if kimi else f"a1B2c3D4{index}"

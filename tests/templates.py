@@ -11,7 +11,7 @@ LLAMA_CPP = Path(__file__).parents[1] / "build" / "llama-cpp-templates"
 
 # What the real tokenizers have as single tokens.
 _MARKERS = re.compile(
-    r"""<\|"\|>|<\|[\w:]+\|?>|<\w+\|>|<｜[^｜<>]+｜>|｜DSML｜|\[/?[A-Z_]{3,}\]|\[e~\[|\]~b\]|\]<\]minimax\[>\["""
+    r"""<\|"\|>|<\|[\w:|]+>|<\w+\|>|<｜[^｜<>]+｜>|｜DSML｜|\[/?[A-Z_]{3,}\]|\[e~\[|\]~b\]|\]<\]minimax\[>\["""
     r"|</?(?:\w+:)?(?:think|tool_calls?|tool_response|arg_key|arg_value|assistant|sep|eos|bos|TOOLCALL)>"
     r"|<SPECIAL_\d+>|<\w+_of_(?:sentence|turn)>"
 )
@@ -40,7 +40,7 @@ def stand_in(source, markers=(), pieces=()):
     """A vocabulary of bytes and `pieces`, with `</s>` and the template's markers as control tokens."""
     if "hy_eos" in source:  # this one puts its markers together as it goes
         markers = ["<｜hy_eos:opensource｜>", "<｜hy_Assistant:opensource｜>", "<｜hy_User:opensource｜>"]
-    control = [text.encode() for text in sorted({*_MARKERS.findall(source), *markers} - {"</s>"})]
+    control = [text.encode() for text in sorted({*_MARKERS.findall(source), *markers, "<s>"} - {"</s>"})]
     spellings = [*(bytes([byte]) for byte in range(256)), *pieces, b"</s>", *control]
     first = 256 + len(pieces)
     return md.Vocabulary(spellings, control=range(first, len(spellings)), chat_template=source)

@@ -26,6 +26,7 @@ MAX_EXPLORING = 180
 AWKWARD_TEXT = (
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]", "\n</parameter"),
     *('\\"', "\\\\", "\\n", "\\u00e9", "\\u0061", "\\ud83d\\ude00", "é", "天", "😀"),
+    *("</parameter>\n<", "<arg_key>", "</arg", '<|"|', "\\'", "\\xe9", "\n  "),
     *("true", "null", "None", "False", "-0.5", "12", "1e-7", "[]", '{"a": 1}'),
 )
 
@@ -195,7 +196,11 @@ class _Walker:
                 return xml.value_close + (xml.end if hurry else "")
             if xml and (closer := next(filter(self._fits, [xml.end + wire.tail, xml.key_close]), None)):
                 return closer
-            brackets = [bracket for bracket in "}]" if self._tokens_that_start(bracket.encode(), row)]
+            if (keywords := wire.keywords) and not keywords.escaped and self._fits(keywords.quote):
+                return keywords.quote
+            if keywords and (signs := [*filter(self._fits, [keywords.assign, *"'\""])]):
+                return rng.choice(signs)
+            brackets = [bracket for bracket in "}])" if self._tokens_that_start(bracket.encode(), row)]
             if hurry and len(brackets) == 1:  # both are legal only inside a string
                 return brackets[0]
             return '"'
@@ -207,7 +212,7 @@ class _Walker:
         middle = self.guide.engine.codec.wire.middle
 
         def end_and_length(name: str) -> tuple[int, int]:
-            spelling = (written_name(name, middle) + middle[0]).encode()
+            spelling = (written_name(name, middle) + middle[:1]).encode()
             found = self.written.rfind(spelling)
             return (found + len(spelling) if found >= 0 else -1), len(spelling)
 
@@ -217,9 +222,13 @@ class _Walker:
         """Where a key begins, what completes a demanded one that the object still lacks."""
         xml, keys = self.guide.engine.codec.wire.xml, self.rng.sample(self.demanded, len(self.demanded))
         rests = []
-        if start := re.search(rb'[{,] ?("?)\Z', self.written[-3:]):
+        if (keywords := self.guide.engine.codec.wire.keywords) and re.search(
+            rb"[({,] ?\Z", self.written[-2:]
+        ):
+            rests = [key + keywords.assign for key in keys]
+        elif start := re.search(rb'[{,] ?("?)\Z', self.written[-3:]):
             rests = [json.dumps(key, ensure_ascii=False)[len(start[1]) :] + ":" for key in keys]
-        elif xml and (start := re.search(rb"\n(?:</parameter|<function=.*)>\n(.*)\Z", self.written)):
+        elif xml and (start := re.search(rb"(?:\A|>\s*)(<[^>]*|)\Z", self.written)):
             tags = ((xml.key_open + key + xml.key_close).encode() for key in keys)
             rests = [tag[len(start[1]) :].decode(errors="ignore") for tag in tags if tag.startswith(start[1])]
         return next(filter(self._fits, rests), None)

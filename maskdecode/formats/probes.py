@@ -20,6 +20,7 @@ TOOL, KEYS, ID_STEM = "zqtool", ("zqka", "zqkb", "zqkc", "zqkd", "zqke", "zqkf")
 
 THINKING_ON, THINKING_OFF = (dict.fromkeys(("enable_thinking", "thinking"), on) for on in (True, False))
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
+_SWITCH = re.compile(r"\A ?/\w+")  # such as /nothink, which some templates add to the question
 _ASKED = {"role": "user", "content": QUESTION}
 _TOOLS = [
     {
@@ -115,7 +116,7 @@ class Prober:
         except Exception as error:  # a template is a program, and can fail in any way
             self.error = self.error or error
             return None
-        return text.rpartition(QUESTION)[2]
+        return _SWITCH.sub("", text.rpartition(QUESTION)[2])
 
 
 class Pieces:

@@ -91,15 +91,15 @@ def _thinking_markers(wire: Format) -> set[str]:
 def signature(wire: Format) -> Signature | None:
     """None where a marker that is banned in text gives every call away."""
     before, _, after = (wire.head + NAME + wire.middle).rpartition(NAME)
-    if not wire.head and NAME not in wire.middle:
-        before = wire.opening.replace("#", HASH) + wire.lead
+    if len(squeezed(wire.head)) < _DISTINCTIVE and NAME not in wire.middle:
+        before = wire.opening.replace("#", HASH) + wire.lead + wire.head
     markers = re.compile("|".join([*map(re.escape, wire.tags), MARKER.pattern]))
     before, after = markers.split(before)[-1].strip(SPACING), markers.split(after)[0]
     after = SLOT.split(after)[0].strip(SPACING)
     if after and len(squeezed(before)) >= _DISTINCTIVE:
-        return Signature(before + NAME + after, anywhere=True)
+        # Were a key's colon needed, a model would get round the ban with a space before it.
+        return Signature(before + NAME + re.sub('(?<=\\w"):$', "", after), anywhere=True)
     if after and wire.keywords:
-        before = wire.lead.strip(SPACING) + before if wire.head else before
         return Signature(before + NAME + after + NAME + wire.keywords.assign.strip(SPACING), anywhere=False)
     return None
 
@@ -117,7 +117,8 @@ class RawEndings(NamedTuple):
 def raw_endings(xml: XmlArguments) -> RawEndings:
     usual, tag = xml.value_close.rstrip(SPACING), xml.value_close.strip(SPACING)
     key_open, end = xml.key_open.lstrip(SPACING), xml.end.lstrip(SPACING)
-    banned = (key_open,) if len(key_open) >= _DISTINCTIVE and not key_open[0].isalnum() else ()
+    next_key = xml.value_close.removeprefix(usual) + xml.key_open
+    banned = (next_key,) if len(key_open) >= _DISTINCTIVE and not key_open[0].isalnum() else ()
 
     def start(text: str, rival: str) -> str:
         return text[: max(len(commonprefix([text, other])) for other in (rival, tag)) + 1]  # noqa: RUF071

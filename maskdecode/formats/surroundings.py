@@ -21,6 +21,7 @@ from maskdecode.formats.record import Markers
 from maskdecode.formats.spelling import MARKER, SPACING, leading_tag
 
 _CALL: Calls = [(TOOL, {KEYS[0]: 771})]
+_MOST_WORDS_OF_MARKUP = 8
 _THINK_MARKER = re.compile(r"</?([\w:]*think[\w:]*)>")
 
 
@@ -45,7 +46,8 @@ class Surroundings:
 
         closed = prober.prompt(opened=False) or ""
         # Some templates open another turn whatever they are asked, and some end every text with instructions.
-        self._unasked = "".join(pieces.of(closed)[1:]) if closed == prompts[0] else ""
+        is_followed = closed == prompts[0] or len(closed.split()) > _MOST_WORDS_OF_MARKUP
+        self._unasked = "".join(pieces.of(closed)[1:]) if is_followed else ""
         added = prompts[0].removeprefix(closed) if prompts[0].startswith(closed) else ""
         if added.strip() and not text.startswith(closed) and added in text:
             prompts = [text[: text.index(added) + len(added)]]
@@ -57,7 +59,10 @@ class Surroundings:
         inside = several.rpartition("771")[0] + call.partition("771")[0] + thought.rpartition("zq")[0]
         self.ends = self._ends(call, text, known_ends, pieces.tokens(inside.replace(self._start, "", 3)))
 
-        before, _, after = self.body(text).partition(TEXT)
+        # Some templates take a last message to go on in the prompt's think block.
+        is_thought = self.thinking and self.body(text).startswith(self.thinking.open)
+        self.text_turn = self._followed[1] if is_thought else text
+        before, _, after = self.body(self.text_turn).partition(TEXT)
         self.text = Markers(before, after.rstrip(SPACING)) if before.strip() else None
         self._no_content: str | None = ""
         self.margin, self.preamble = "", self._preamble(self.text, call) if self.text else None
@@ -100,7 +105,8 @@ class Surroundings:
         after = after.partition(word)[0]
         first = leading_tag(after.lstrip(SPACING), self.tokens)
         if not before.strip():
-            if not (opened := prompts[1 % len(prompts)].removeprefix(self._start)).strip():
+            opened = prompts[1 % len(prompts)].removeprefix(self._start)
+            if opened.strip() in ("", first):
                 opened = self._opener_in_header(after) + before
                 self._start = self._start.removesuffix(opened.removesuffix(before))
             before = opened

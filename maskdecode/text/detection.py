@@ -114,7 +114,7 @@ class _Proof(NamedTuple):
 def _proofs(wire: Format, prober: Prober, around: Surroundings) -> Iterator[_Proof]:
     calls = _HARD if wire.separator is None else [*_HARD, (TOOL, {})]
     yield _Proof(around.whole(prober.turn(calls)), calls)
-    yield _Proof(around.whole(prober.turn(text=TEXT)), text=TEXT)
+    yield _Proof(around.whole(around.text_turn), text=TEXT)
     # DeepSeek's first template forgets to close a list of one call, and then to end the turn.
     one, last = around.whole(rendered := prober.turn(_SIMPLE)), wire.closing.strip()
     if last in one or not (rendered or "").endswith(one) or not wire.ends:

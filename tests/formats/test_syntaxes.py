@@ -1,0 +1,93 @@
+"""Each syntax of arguments: against the oracle, along random walks, under a budget, and on CUDA."""
+
+import random
+
+import pytest
+import torch
+from comparison import Comparison
+from cuda_support import Twins, device  # noqa: F401
+from samples import CALLS, OPEN_CALLS, OPEN_SCHEMAS, SCHEMAS, SYNTAXES, assert_stream_agrees, written
+from tiny import CONTROL, PIECES, build_tiny_tokenizer
+from walks import encode, legal_tokens, random_walk, spell
+
+import maskdecode as md
+from maskdecode.runtime.finishing import Finisher
+
+# ruff: noqa: F811
+
+pytestmark = pytest.mark.filterwarnings("ignore::maskdecode.errors.MaskdecodeWarning")
+
+
+@pytest.fixture(scope="module", params=SYNTAXES, ids=lambda wire: wire.name)
+def comparison(request):
+    """Its tokens are cut at random from real turns, so that many span several parts of a call."""
+    wire, rng = request.param, random.Random(0)
+    text = written(wire, CALLS + OPEN_CALLS).encode()
+    pieces = {text[at : at + rng.randint(2, 12)] for at in rng.sample(range(len(text) - 12), 120)}
+    pieces = sorted((pieces | set(PIECES)) - {tag.encode() for tag in wire.tags})
+    tokenizer = build_tiny_tokenizer(pieces, control=[*wire.tags, *CONTROL], chat_template=None)
+    return Comparison(tokenizer, wire, SCHEMAS | OPEN_SCHEMAS)
+
+
+def test_its_masks_are_the_oracles(comparison):
+    comparison.choose(md.auto(max_thinking=2)).along_walks(2)
+    comparison.along(written(comparison.guide.format, CALLS + OPEN_CALLS))
+    comparison.choose(md.none()).along_walks(1)
+    for name in ("browser_click", "union", "store"):
+        comparison.choose(md.specified(name, max_calls=1), [name]).along_walks(1)
+
+
+def test_its_turns_parse_back_and_forced_tokens_keep_to_them(comparison):
+    guide, jumps = comparison.guide, 0
+    text = written(guide.format, CALLS + OPEN_CALLS)
+    ids = [*encode(guide, text), guide.eos_token_ids[0]]
+    calls = assert_stream_agrees(guide, ids, 1).calls
+    assert [(call.name, call.arguments, call.errors) for call in calls] == [
+        (*c, []) for c in CALLS + OPEN_CALLS
+    ]
+    matcher = guide.matcher(md.required(max_thinking=0))
+    for at, token in enumerate(ids):
+        forced = spell(guide, matcher.forced())
+        assert spell(guide, ids[at:]).startswith(forced), spell(guide, ids[:at])
+        jumps += bool(forced)
+        assert matcher.accept(token)
+    assert jumps > 10
+
+
+def test_walks_end_in_valid_calls(comparison):
+    guide, rng, called = comparison.guide, random.Random(1), set()
+    for choice in [md.required(), md.auto(max_thinking=3), md.specified("store", "count", max_calls=1)] * 8:
+        ids = random_walk(guide, choice, rng)
+        reply, turn = assert_stream_agrees(guide, ids, rng.choice([1, 5])), spell(guide, ids)
+        assert not reply.truncated and (choice.mode == "auto" or (reply.calls and not reply.text)), turn
+        assert all(call.name in guide.allowed(choice) and not call.errors for call in reply.calls), turn
+        called.update(call.name for call in reply.calls)
+    assert len(called) >= 5
+
+
+def test_a_turn_ends_in_time_from_any_point(comparison):
+    guide, choice = comparison.guide, md.required(max_thinking=0)
+    ids = encode(guide, written(guide.format, CALLS[1:] + OPEN_CALLS))
+    generator = torch.Generator().manual_seed(0)
+    for stop in range(0, len(ids), 29):
+        matcher, turn = guide.matcher(choice), ids[:stop]
+        assert all(map(matcher.accept, turn))
+        finisher = Finisher(matcher, 90)
+        while not matcher.finished:
+            scores, legal = torch.full([guide.vocab_size], -torch.inf), legal_tokens(matcher)
+            tried = [legal[at] for at in torch.randperm(len(legal), generator=generator)[:3]]
+            scores[tried] = 0
+            finisher.restrict(scores)
+            turn.append(int(scores.argmax()))
+            assert finisher.accept(turn[-1])
+        reply = guide.parse(turn)
+        assert len(turn) <= stop + 90 and reply.calls and not reply.truncated, spell(guide, turn)
+        assert not any(call.errors for call in reply.calls), spell(guide, turn)
+
+
+def test_cuda_gives_the_cpus_masks(comparison, device):
+    guide = comparison.guide
+    text = written(guide.format, [("store", {"value": [{"k": "é"}, True]}), ("get_file", {"path": "a'"})])
+    twins = Twins(guide, [md.required()], device)
+    twins.replay([[*encode(guide, text), guide.eos_token_ids[0]]])
+    assert twins.cuda.finished.all()
