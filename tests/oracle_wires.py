@@ -69,7 +69,9 @@ WIRES = {
         (("[TOOL_CALLS]", f"~[~{NAMED}"),), '",~"arguments":', ',~"id":~"#########"~}', f"~,~{NAMED}", "~]~",
         tags=("[TOOL_CALLS]",), never=(f'{NAMED}…",~"arguments"',),
     ),
-    "mistral-v13": Wire((("[TOOL_CALLS]", ""),), "[ARGS]", "", "~[TOOL_CALLS]", tags=("[TOOL_CALLS]", "[ARGS]")),
+    "mistral-v13": Wire(
+        (("[TOOL_CALLS]", ""),), "[ARGS]", "", "~[TOOL_CALLS]", tags=("[TOOL_CALLS]", "[ARGS]"),
+    ),
     "llama3": Wire(
         (('^{~"name":', '~"'), (f"^{TYPED}", '~"'), ("<|python_tag|>", f"~{NAMED}"),
          ("<|python_tag|>", f'~{TYPED}~"')),

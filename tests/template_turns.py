@@ -58,6 +58,7 @@ class TemplateTurns:
         # Where a history leaves out some of the prompt, the model's turn starts at the role header.
         length = len(commonprefix([prompt, whole]))  # noqa: RUF071
         lacks_opener = thought and self.vocabulary.spell(whole[length:]).startswith(thought.encode())
+        lacks_opener = lacks_opener and b"</" not in self.vocabulary.spell(prompt[length:])
         return prompt if lacks_opener else whole[:length], whole[length:]
 
     def check(self, guide):

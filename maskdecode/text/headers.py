@@ -149,13 +149,12 @@ class TurnLayout:
 
 def _header_texts(template: ChatTemplate, vocabulary: Vocabulary, wire: Format) -> list[str]:
     known = [text for text in _KNOWN_HEADERS if vocabulary.markup_pattern.match(text)]
-    own = list(wire.headers)
-    if not own:
-        prompt = _generation_prompt(template)
-        for marker in wire.thinking or ():
-            prompt = prompt.partition(marker.strip())[0]
-        own = [prompt.lstrip()]
-    return [text for text in own if text and not text.startswith(tuple(known))] + known
+    if wire.headers:
+        return list(dict.fromkeys([*wire.headers, *known]))
+    prompt = _generation_prompt(template).lstrip()
+    for marker in wire.thinking or ():
+        prompt = prompt.partition(marker.strip())[0]
+    return [prompt, *known] if prompt and not prompt.startswith(tuple(known)) else known
 
 
 def _generation_prompt(template: ChatTemplate) -> str:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
+from maskdecode.formats.spelling import loose
+
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
 Sink = Callable[[str], None]
@@ -17,6 +19,11 @@ _WHITESPACE_RUN = re.compile(f"[{WHITESPACE}]*")
 _WORD_OR_SIGN = re.compile(r'"\w+"|\w+|\S')
 _STRING_RUN = re.compile(r'[^"\\]*')
 _BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
+
+
+def _first_piece(markup: str) -> str:
+    spacing, *pieces = loose(markup)
+    return spacing.lstrip(" ") + "".join(pieces[:1])
 
 
 class Stopped(Exception):
@@ -119,8 +126,8 @@ class Scanner:
 
     def name(self, followers: Iterable[str], known: Iterable[str]) -> Waiting[str]:
         """An unquoted name or key, up to a markup that may follow it. A `known` one may hold that."""
-        # A space is optional, so only the text before it is sure to follow.
-        afters = [follower.lstrip(" ").partition(" ")[0] for follower in followers]
+        # Whitespace is free, so only the first piece is sure to follow.
+        afters = [_first_piece(follower) for follower in followers]
         stops = {after: after.strip() or after for after in afters if after}
         holding_a_stop = [
             (word, after)
