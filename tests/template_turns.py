@@ -11,10 +11,13 @@ import maskdecode as md
 from maskdecode.tokens.jinja import render
 
 STRING, NUMBER = {"type": "string"}, {"type": "number"}
-STOP = record({"city": STRING, "nights": {"type": "integer"}, "paid": {"type": "boolean"}}, "city")
+CLOSED = {"additionalProperties": False}
+STOP = record({"city": STRING, "nights": {"type": "integer"}, "paid": {"type": "boolean"}}, "city", **CLOSED)
 SCHEMAS = {
     "plan_trip": record({"budget": NUMBER, "direct": {"type": "boolean"}, "stops": array(STOP)}, "stops"),
-    "write_file": record({"content": STRING, "meta": record({"tags": array(STRING)}), "path": STRING}),
+    "write_file": record(
+        {"content": STRING, "meta": record({"tags": array(STRING)}, **CLOSED), "path": STRING}
+    ),
     "get_time": record({}),
 }
 TOOLS = [
@@ -64,6 +67,7 @@ class TemplateTurns:
     def check(self, guide):
         for thought, on in (("", None), ("", False), (THOUGHT, True)):
             options = {} if on is None else {"enable_thinking": on, "thinking": on}
+            self._check_prompt(guide, options)
             for calls in ([WRITE], [PLAN], [PLAN, WRITE], [("get_time", {}), PLAN, PLAN]):
                 if not (turn := self.turn(calls, thought=thought, **options)):
                     assert len(calls) > 1, "the template refuses a turn"
@@ -80,6 +84,12 @@ class TemplateTurns:
         for choice in (md.auto(), md.none()):
             reply = guide.parse(prompt + self._through_masks(guide, choice, prompt, ids))
             assert (reply.text.strip(), reply.calls, reply.truncated) == (TEXT, [], False)
+
+    def _check_prompt(self, guide, options):
+        """Whatever a prompt holds behind its role header is no text, and a call can follow it."""
+        prompt = self._ids(self._render([], add_generation_prompt=True, **options))
+        assert guide.matcher(md.required(), after=prompt).part != "text"
+        assert not guide.parse(prompt).text.strip()
 
     def _check_turn(self, guide, prompt, ids, calls, thought):
         for choice in (md.required(), md.auto()):

@@ -66,10 +66,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", default="cpu", help="a torch device, or gpu for a .gguf file; default: %(default)s")
     add("--trace", action="store_true", help="show each token and what the mask did, on stderr")
 
-    summary = "list a catalog's tools, their prefix groups and what the mask cannot enforce"
+    summary = "show a model's format, or a catalog's tools and what the mask cannot enforce"
     checker = commands.add_parser("check", help=summary, description=summary.capitalize() + ".")
     checker.set_defaults(command=check)
-    checker.add_argument("tools", nargs="+", metavar="FILE", help=_TOOLS_HELP)
+    checker.add_argument("tools", nargs="*", metavar="FILE", help=_TOOLS_HELP)
+    checker.add_argument("--model", help="as for run; only its tokenizer and chat template are read")
 
     summary = "start vLLM's server, with the calls and answers of stock clients masked"
     server = commands.add_parser("serve", help=summary, description=summary[0].upper() + summary[1:] + ".")

@@ -1,23 +1,35 @@
-"""`maskdecode check`: what a catalog holds, and what of it the mask cannot enforce."""
+"""`maskdecode check`: a model's format, what a catalog holds, and what of it the mask cannot enforce."""
 
 import argparse
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+import maskdecode
 from maskdecode.cli.files import load_tools
+from maskdecode.cli.models import load_tokenizer
 from maskdecode.cli.terminal import counted, one_line
 from maskdecode.compiler.fragments import Settings
 from maskdecode.compiler.program import compile_program
-from maskdecode.formats import HERMES
+from maskdecode.errors import MaskdecodeError
+from maskdecode.formats import HERMES, write_calls
 from maskdecode.schema.shapes import Object, Value
+from maskdecode.text.detection import detect
 
+_SAMPLE = "get_weather", {"city": "Paris", "days": 2}, "a1B2c3D4e"
 _WORD_BREAK = re.compile(r"(?<=[_.:/-])(?=[^_.:/-])|(?<=[a-z0-9])(?=[A-Z])")
 
 
 def check(options: argparse.Namespace) -> int:
-    tools = load_tools(options.tools)
-    program = compile_program(tools, Settings(HERMES, undeclared_keys=options.undeclared_keys))
+    if not (options.tools or options.model):
+        raise MaskdecodeError("There is nothing to check. Give a FILE of tools, or --model, or both.")
+    tools = load_tools(options.tools) if options.tools else ()
+    settings = _show_model(options.model, options.strict) if options.model else Settings(HERMES)
+    if not options.tools:
+        return 0
+    if options.model:
+        print()
+    program = compile_program(tools, settings._replace(undeclared_keys=options.undeclared_keys))
     signatures = [_signature(name, fragment.root) for name, fragment in program.fragments.items()]
     gaps = program.unenforced
     groups = prefix_groups(tool.name for tool in tools)
@@ -35,6 +47,21 @@ def check(options: argparse.Namespace) -> int:
         (f"{gap.tool}: {gap.keyword} at {gap.path or 'the root'}: {gap.reason}" for gap in gaps),
     )
     return 1 if gaps and options.strict else 0
+
+
+def _show_model(name: str, strict: bool) -> Settings:
+    codec = maskdecode.compile([], load_tokenizer(name), strict=strict).engine.codec
+    wire, finding = codec.wire, detect(codec.template, codec.vocabulary)
+    fallback = "no format fits the chat template" if finding.trouble else "the chat template writes no calls"
+    ends = (f"{token} {codec.vocabulary.spell([token]).decode(errors='replace')}" for token in codec.end_ids)
+
+    _section(
+        "format", [f"{wire.name}, {'read from the chat template' if finding.wire else f'as {fallback}'}"]
+    )
+    _section("a call", write_calls(wire, [_SAMPLE]).split("\n"))
+    _section("think markers", [text.strip() for text in wire.thinking or ["none"]])
+    _section("end tokens", ends)
+    return codec.program.settings
 
 
 def prefix_groups(names: Iterable[str]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from maskdecode.agent.backends import library_of
 from maskdecode.cli.terminal import progress
 from maskdecode.errors import MaskdecodeError
-from maskdecode.tokens.vocabulary import read_vocabulary
+from maskdecode.text.detection import usual_end_ids
 
 
 class Loaded(NamedTuple):
@@ -23,6 +23,15 @@ class Loaded(NamedTuple):
 
 def load(name: str, device: str) -> Loaded:
     return _load_gguf(name, device) if name.lower().endswith(".gguf") else _load_pretrained(name, device)
+
+
+def load_tokenizer(name: str) -> Any:
+    """No weights are read."""
+    if name.lower().endswith(".gguf"):
+        return _load_gguf(name, "cpu").tokenizer
+    with progress("importing transformers"):
+        from transformers import AutoTokenizer
+    return _from_pretrained(AutoTokenizer, name)
 
 
 def _load_gguf(path: str, device: str) -> Loaded:
@@ -67,7 +76,7 @@ def _load_pretrained(name: str, device_name: str) -> Loaded:
         from transformers import AutoModelForCausalLM, AutoTokenizer
     device = _device(device_name)
     tokenizer = _from_pretrained(AutoTokenizer, name)
-    ends = read_vocabulary(tokenizer).end_ids
+    ends = usual_end_ids(tokenizer)
     dtype = torch.float32 if device.type == "cpu" else "auto"  # half precision is slow on most CPUs
     model = _from_pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
     options = library_of(model).read_facts(model).compile_options(ends)

@@ -25,6 +25,12 @@ _MOST_WORDS_OF_MARKUP = 8
 _THINK_MARKER = re.compile(r"</?([\w:]*think[\w:]*)>")
 
 
+def named_thinking(text: str) -> Markers | None:
+    """The pair to which a tag such as <think> in `text` belongs."""
+    marker = _THINK_MARKER.search(text)
+    return Markers(f"<{marker[1]}>", f"</{marker[1]}>") if marker else None
+
+
 class Surroundings:
     """Everything of a template's turn but the calls themselves."""
 
@@ -94,11 +100,9 @@ class Surroundings:
     def _thinking(self, thought: str, prompts: list[str], call: str, text: str) -> Markers | None:
         """This also moves the start of the turn back, where every prompt opens the block."""
         if not thought:
-            if not (marker := _THINK_MARKER.search("".join([*prompts, call]))):
-                return None
             own = _THINK_MARKER.search(self._start)
             self._start = self._start[: own.start()] if own else self._start
-            return Markers(f"<{marker[1]}>", f"</{marker[1]}>")
+            return named_thinking("".join([*prompts, call])) or self._empty_block(prompts[-1])
 
         before, _, after = thought.removeprefix(self._start).partition(THOUGHT)
         plain, word = (text, TEXT) if TEXT in after else (call, TOOL)
@@ -116,6 +120,14 @@ class Surroundings:
         closing = first or after.strip()
         beyond = after.partition(closing)[2].lstrip(SPACING)
         return Markers(before, after.removesuffix(beyond))
+
+    def _empty_block(self, prompt: str) -> Markers | None:
+        """With thinking off, a prompt may open the block and close it at once."""
+        block = prompt.removeprefix(self._start).strip(SPACING)
+        tokens = self.pieces.tokens(block)
+        if len(tokens) == 2 and block.startswith(tokens[0]) and block.endswith(tokens[1]):
+            return Markers(block.removesuffix(tokens[1]), tokens[1])
+        return None
 
     def _opener_in_header(self, closing: str) -> str:
         """From the marker that has the closer's word, or that stands before it. Else from the last one."""

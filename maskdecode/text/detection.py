@@ -2,20 +2,22 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from maskdecode.compiler.fragments import Settings
 from maskdecode.compiler.program import Program, compile_program
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError
-from maskdecode.formats import HERMES, Format, format_named
+from maskdecode.formats import HERMES, Format, Markers, format_named
 from maskdecode.formats.derivation import DERIVED, derive
 from maskdecode.formats.probes import KEYS, TEXT, THINKING_ON, THOUGHT, TOOL, Calls, Prober, Underivable
-from maskdecode.formats.surroundings import Surroundings
+from maskdecode.formats.surroundings import Surroundings, named_thinking
 from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
 from maskdecode.text.parsing import TurnParser
+from maskdecode.tokens.logits import default_end_ids
 from maskdecode.tokens.template import ChatTemplate
-from maskdecode.tokens.vocabulary import Vocabulary
+from maskdecode.tokens.vocabulary import Vocabulary, read_vocabulary
 from maskdecode_kernels.layout import Allowed
 from maskdecode_kernels.machine import may_end, step
 
@@ -32,10 +34,11 @@ _SIMPLE: Calls = [(TOOL, {KEYS[4]: 1})]
 
 
 class Finding(NamedTuple):
-    """With neither, the template writes no calls."""
+    """With neither of the first two, the template writes no calls."""
 
     wire: Format | None = None
     trouble: str | None = None  # why no format was found for the calls that it writes
+    thinking: Markers | None = None  # what its prompts open, for a format that is not its own
 
 
 _FINDINGS: Recent[tuple[Any, ...], Finding] = Recent(KEPT_BYTES)
@@ -46,7 +49,7 @@ def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary, *,
     if isinstance(given, Format):
         return given.fitted(vocabulary.markers)
     named = None if isinstance(given, str) and given == "auto" else format_named(given)
-    wire, trouble = detect(template, vocabulary)
+    wire, trouble, thinking = detect(template, vocabulary)
     own = f"The chat template of {template.owner}"
     if wire and named and wire.name != named.name:
         kind = "a format of its own" if wire.name == DERIVED else f"the {wire.name!r} format"
@@ -67,7 +70,14 @@ def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary, *,
         if strict:
             raise TokenizerError(f"{own} {trouble}. {advice}, or leave out strict=True to use 'hermes'.")
         _warn(f"{own} {trouble}. The guide uses 'hermes', which the model may not know. {advice}.")
-    return (named or HERMES).fitted(vocabulary.markers)
+    other = named or HERMES
+    return replace(other, thinking=other.thinking or thinking).fitted(vocabulary.markers)
+
+
+def usual_end_ids(tokenizer: Any) -> list[int]:
+    """Those that `compile` takes if it is given neither a format nor `eos_token_ids`."""
+    vocabulary = read_vocabulary(tokenizer)
+    return default_end_ids(vocabulary, detect(ChatTemplate(tokenizer), vocabulary).wire or HERMES)
 
 
 def _warn(message: str) -> None:
@@ -82,15 +92,16 @@ def detect(template: ChatTemplate, vocabulary: Vocabulary) -> Finding:
     ends = tuple(vocabulary.spell([token]).decode(errors="replace") for token in vocabulary.end_ids)
     key = source, template.eos_token, vocabulary.markers, ends, vocabulary.adds_space
     if (finding := _FINDINGS.get(key)) is None:
-        finding = _detect(template, vocabulary, ends)
+        prober = Prober(template.render)
+        thinking = named_thinking(prober.prompt() or "")
+        finding = _detect(prober, source, vocabulary, ends)._replace(thinking=thinking)
         _FINDINGS.put(key, finding, len(source))
     return finding
 
 
-def _detect(template: ChatTemplate, vocabulary: Vocabulary, ends: tuple[str, ...]) -> Finding:
-    prober = Prober(template.render)
+def _detect(prober: Prober, source: str, vocabulary: Vocabulary, ends: tuple[str, ...]) -> Finding:
     if (call := prober.find_a_call()) is None:
-        if prober.error and "tool_calls" in template.source:
+        if prober.error and "tool_calls" in source:
             return Finding(trouble=f"fails to write a call ({prober.error})")
         return Finding()
     try:

@@ -1,0 +1,126 @@
+"""With no `format=`, a guide follows the chat template, or says that it cannot."""
+
+import json
+import warnings
+
+import pytest
+from template_turns import ASKED, TOOLS, TemplateTurns
+from templates import llama_cpp_templates, stand_in, trl_templates
+from tiny import CHAT_TEMPLATE, build_tiny_tokenizer
+from walks import accepts
+
+import maskdecode as md
+from maskdecode.errors import TokenizerError
+from maskdecode.formats import FORMATS, Format
+from maskdecode.tokens.template import ChatTemplate
+
+REAL = trl_templates() | llama_cpp_templates()
+
+# No Format describes their calls.
+BEYOND = {"GigaChat3-10B-A1.8B", "Kimi-K3", "MiniMax-M3", "openbmb-MiniCPM5-1B"}
+
+
+def compiled(vocabulary, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return md.compile(TOOLS, vocabulary, **options), [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_templates_turns_pass_or_it_is_warned_of(name):
+    vocabulary = stand_in(REAL[name])
+    (guide, said), turns = compiled(vocabulary), TemplateTurns(vocabulary)
+    if name in BEYOND:
+        assert guide.format == "hermes" and "no format reproduces" in said[0]
+    elif turns.writes_calls:
+        assert all("does not escape quotes" in message for message in said)
+        turns.check(guide)
+    else:
+        assert guide.format == "hermes"
+
+
+def invented(calls, think=("", ""), end="<|over|>"):
+    return (
+        "{% for m in messages %}<|from|>{{ m.role }}<|says|>"
+        f"{{% if m.reasoning_content and {bool(think[0])} %}}{think[0]}{{{{ m.reasoning_content }}}}{think[1]}"
+        "{% endif %}{{ m.content or '' }}"
+        f"{{% if m.tool_calls %}}{calls}{{% endif %}}{end}{{% endfor %}}"
+        "{% if add_generation_prompt %}<|from|>assistant<|says|>{% endif %}"
+    )
+
+
+def each_call(text, joint=""):
+    text = text.replace("NAME", "{{ c.function.name }}").replace(
+        "JSON", "{{ c.function.arguments | tojson }}"
+    )
+    return (
+        f"{{% for c in m.tool_calls %}}{text}{{{{ '' if loop.last else {json.dumps(joint)} }}}}{{% endfor %}}"
+    )
+
+
+def each_key(text, joint=""):
+    text = text.replace("KEY", "{{ k }}").replace("RAW", "{{ v if v is string else v | tojson }}")
+    text = text.replace("DUMPED", "{{ v | tojson }}") + f"{{{{ '' if loop.last else {json.dumps(joint)} }}}}"
+    return f"{{% for k, v in c.function.arguments.items() %}}{text}{{% endfor %}}"
+
+
+INVENTED = {
+    "tokens": invented(each_call("<|zap|>NAME<|with|>JSON<|paz|>"), ("<|muse|>", "<|unmuse|>")),
+    "plain text": invented(each_call("@@invoke NAME :: JSON @@end", "\n")),
+    "guillemets": invented(
+        "«calls»" + each_call("«fn»NAME«in»JSON«/fn»") + "«/calls»", ("«hm»\n", "\n«/hm»")
+    ),
+    "other keys": invented("[[ACT]][" + each_call('{"verb": "NAME", "with": JSON}', ", ") + "][[/ACT]]"),
+    "index and id": invented(each_call('<do n="{{ loop.index }}" id="{{ c.id }}" f="NAME">JSON</do>', "\n")),
+    "name twice": invented(each_call("<|to|>NAME<|body|><run NAME>JSON</run>")),
+    "name last": invented(each_call("<NAME>JSON</NAME>", "\n").join(["<|acts|>", "<|stca|>"])),
+    "elements": invented(each_call("<op NAME>\n" + each_key("<in KEY>RAW</in>\n") + "</op>", "\n")),
+    "element tokens": invented(each_call("<|op|>NAME" + each_key("<|k|>KEY<|v|>RAW<|e|>") + "<|po|>")),
+    "key twice": invented(each_call("<op NAME>" + each_key("<KEY>RAW</KEY>") + "</op>")),
+    "brackets": invented(each_call("[[op NAME]]\n" + each_key("[[key KEY]]RAW[[/key]]\n") + "[[/op]]", "\n")),
+    "keywords": invented("<|py|>" + each_call("NAME(" + each_key("KEY=DUMPED", ", ") + ")", "\n") + "<|yp|>"),
+    "other signs": invented(each_call("<|fn|>NAME[" + each_key("KEY:=DUMPED", "; ") + "]<|nf|>")),
+}
+
+
+@pytest.mark.parametrize("name", INVENTED)
+def test_an_invented_templates_turns_pass(name):
+    vocabulary = stand_in(INVENTED[name])
+    guide, said = compiled(vocabulary)
+    assert (guide.format, said) == ("template", [])
+    TemplateTurns(vocabulary).check(guide)
+
+
+def test_calls_that_no_format_reproduces_are_shown_in_one_warning():
+    vocabulary = stand_in(
+        invented(each_call("<op>NAME {{ c.function.arguments | tojson | reverse }}zqka</op>"))
+    )
+    guide, (said,) = compiled(vocabulary)
+    assert guide.format == "hermes" and "<op>" in said and "Format(" in said
+    with pytest.raises(TokenizerError, match="no format reproduces"):
+        md.compile(TOOLS, vocabulary, strict=True)
+    assert compiled(vocabulary, format=Format("op", "<op>", "", "", ":", "</op>", None))[1] == []
+
+
+def test_a_template_without_calls_gets_hermes_and_keeps_its_thinking():
+    vocabulary = stand_in(invented("") + "{{ '<think>' if add_generation_prompt }}")
+    guide, said = compiled(vocabulary, strict=True)
+    assert (guide.format, said) == ("hermes", [])
+    assert guide.matcher(md.required(), after=guide.prompt(ASKED)).part == "thinking"
+    assert accepts(
+        guide, md.required(), '<think>a</think><tool_call>{"name":"get_time","arguments":{}}</tool_call>'
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_name_that_is_not_the_templates_is_warned_of(tiny_tokenizer, name):
+    guide, said = compiled(tiny_tokenizer, format=name)
+    assert guide.format == name
+    assert [message.split()[-1] for message in said] == ["format='hermes'."] * (name != "hermes")
+
+
+def test_a_template_is_probed_once(monkeypatch):
+    template = CHAT_TEMPLATE + "{# of this test #}"
+    md.compile(TOOLS, build_tiny_tokenizer(chat_template=template))
+    monkeypatch.delattr(ChatTemplate, "render")
+    assert md.compile(TOOLS[:1], build_tiny_tokenizer(chat_template=template)).format == "hermes"
