@@ -27,7 +27,7 @@ def trl_templates():
 
 
 def llama_cpp_templates():
-    """Empty until `make templates` has fetched them."""
+    """Empty unless the sdist's vendor/llama.cpp/models/templates have been copied to LLAMA_CPP."""
     return _distinct(LLAMA_CPP.glob("*.jinja"))
 
 

@@ -50,7 +50,8 @@ def compile_markup(wire: Format, adds_space: bool) -> CompiledMarkup:
         writer.words[Header.KEY_START], writer.words[Header.END_START] = map(_packed, texts)
 
     first, between = wire.lead + wire.head, (wire.separator or "") + wire.head
-    has_space = first.endswith(" ") or between.endswith(" ") or (adds_space and not first)
+    before_names = first, between, wire.middle.rpartition(NAME)[0]
+    has_space = any(text.endswith(" ") for text in before_names) or (adds_space and not first)
     words, tags = array("q", writer.words), tuple(sorted(turn.endings))
     return CompiledMarkup(words, starts, tags, call.name_end, call.followers, call.reserved, has_space)
 

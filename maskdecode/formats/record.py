@@ -1,5 +1,6 @@
 """A wire format as data. The mask, the parser, prefills and the writer of calls all follow one record."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, NamedTuple
@@ -173,8 +174,9 @@ class Format:
         beside_middle = f"{self.lead}{self.head}{tail}{self.separator}{self.closing}"
         if not self.opening[:1].strip() and (self.opening or not self.text):
             return "start `opening` with a visible character"
-        if not self.middle[:1].strip(" ") and (self.middle or not self.xml):
-            return "start `middle` with what ends a name, which cannot be an optional space"
+        is_spaced_sign = re.match(r" [^\w\s.{-]", self.middle)
+        if not (self.middle[:1].strip(" ") or is_spaced_sign) and (self.middle or not self.xml):
+            return "start `middle` with what ends a name, which takes more than a space or a spaced word"
         if SLOT.match(self.middle):
             return "start `middle` with what ends a name, which cannot be a slot"
         if self.separator is not None and not (self.separator + self.head + self.closing).strip():

@@ -39,11 +39,11 @@ def test_a_real_templates_turns_pass_or_it_is_warned_of(name):
         assert guide.format == "hermes"
 
 
-def invented(calls, think=("", ""), end="<|over|>"):
+def invented(calls, think=(), end="<|over|>"):
+    thought = "{{ m.reasoning_content }}".join(think)
     return (
         "{% for m in messages %}<|from|>{{ m.role }}<|says|>"
-        f"{{% if m.reasoning_content and {bool(think[0])} %}}{think[0]}{{{{ m.reasoning_content }}}}{think[1]}"
-        "{% endif %}{{ m.content or '' }}"
+        f"{{% if m.reasoning_content %}}{thought}{{% endif %}}{{{{ m.content or '' }}}}"
         f"{{% if m.tool_calls %}}{calls}{{% endif %}}{end}{{% endfor %}}"
         "{% if add_generation_prompt %}<|from|>assistant<|says|>{% endif %}"
     )
@@ -73,10 +73,8 @@ INVENTED = {
     "other keys": invented("[[ACT]][" + each_call('{"verb": "NAME", "with": JSON}', ", ") + "][[/ACT]]"),
     "index and id": invented(each_call('<do n="{{ loop.index }}" id="{{ c.id }}" f="NAME">JSON</do>', "\n")),
     "name twice": invented(each_call("<|to|>NAME<|body|><run NAME>JSON</run>")),
-    "name last": invented(each_call("<NAME>JSON</NAME>", "\n").join(["<|acts|>", "<|stca|>"])),
     "elements": invented(each_call("<op NAME>\n" + each_key("<in KEY>RAW</in>\n") + "</op>", "\n")),
     "element tokens": invented(each_call("<|op|>NAME" + each_key("<|k|>KEY<|v|>RAW<|e|>") + "<|po|>")),
-    "key twice": invented(each_call("<op NAME>" + each_key("<KEY>RAW</KEY>") + "</op>")),
     "brackets": invented(each_call("[[op NAME]]\n" + each_key("[[key KEY]]RAW[[/key]]\n") + "[[/op]]", "\n")),
     "keywords": invented("<|py|>" + each_call("NAME(" + each_key("KEY=DUMPED", ", ") + ")", "\n") + "<|yp|>"),
     "other signs": invented(each_call("<|fn|>NAME[" + each_key("KEY:=DUMPED", "; ") + "]<|nf|>")),
@@ -91,10 +89,11 @@ def test_an_invented_templates_turns_pass(name):
     TemplateTurns(vocabulary).check(guide)
 
 
-def test_calls_that_no_format_reproduces_are_shown_in_one_warning():
-    vocabulary = stand_in(
-        invented(each_call("<op>NAME {{ c.function.arguments | tojson | reverse }}zqka</op>"))
-    )
+@pytest.mark.parametrize(
+    "call", ["<op><NAME>JSON</NAME>", "<op>NAME:" + each_key("<KEY>RAW</KEY>") + "</op>"]
+)
+def test_calls_that_no_format_reproduces_are_shown_in_one_warning(call):
+    vocabulary = stand_in(invented(each_call(call)))
     guide, (said,) = compiled(vocabulary)
     assert guide.format == "hermes" and "<op>" in said and "Format(" in said
     with pytest.raises(TokenizerError, match="no format reproduces"):

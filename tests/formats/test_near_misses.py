@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import zip_longest
 
 import pytest
 from samples import STRING, SYNTAXES, record, written
@@ -21,13 +22,13 @@ MARKERS = re.compile(r"<[^<>\n]+>|\[[A-Z_]+\]")
 # One of each family that has no name
 FAMILIES = (
     "deepseekv3",
-    "deepseekv4",
+    "deepseekv4_1_flash",
     "gemma4",
     "glm4moe",
     "gptoss",
     "lfm2_2_5",
     "muse_glimmer",
-    "olmo3",
+    "olmo3_instruct",
     "inkling",
 )
 
@@ -43,7 +44,7 @@ def calls_of(guide, text):
 def near_misses(text):
     """Each marker dropped, swapped with the next or respaced, and each run of whitespace changed."""
     markers = list(MARKERS.finditer(text))
-    for found, following in zip(markers, [*markers[1:], None], strict=True):
+    for found, following in zip_longest(markers, markers[1:]):
         before, after = text[: found.start()], text[found.end() :]
         yield before + after
         yield from (before + spaced + after for spaced in (f" {found[0]}", f"\n{found[0]}", f"{found[0]}\n"))
