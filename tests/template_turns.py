@@ -1,6 +1,7 @@
 """Holds a guide against a chat template's own turns. It shares nothing with the library's probes."""
 
 import json
+import warnings
 from contextlib import suppress
 from os.path import commonprefix
 
@@ -38,6 +39,13 @@ ASKED = [{"role": "user", "content": "Go on."}]
 
 # The ways in which templates want a message
 MANNERS = ({}, {"dump": True}, {"kimi": True}, {"reasons": True})
+
+
+def compiled(vocabulary, **options):
+    """A guide, and its warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return md.compile(TOOLS, vocabulary, **options), [str(warning.message) for warning in caught]
 
 
 class TemplateTurns:

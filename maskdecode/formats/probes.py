@@ -18,7 +18,8 @@ Calls = Sequence[tuple[str, Mapping[str, Any]]]
 QUESTION, RESULT, TEXT, THOUGHT = "zqask", "zqresult", "zqtext", "zqthought"
 TOOL, KEYS, ID_STEM = "zqtool", ("zqka", "zqkb", "zqkc", "zqkd", "zqke", "zqkf"), "zqidzqid"
 
-THINKING_ON, THINKING_OFF = (dict.fromkeys(("enable_thinking", "thinking"), on) for on in (True, False))
+THINKING_ON: dict[str, Any] = {"enable_thinking": True, "thinking": True}
+THINKING_OFF: dict[str, Any] = dict.fromkeys(THINKING_ON, False)
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 _SWITCH = re.compile(r"\A ?/\w+")  # such as /nothink, which some templates add to the question
 _ASKED = {"role": "user", "content": QUESTION}

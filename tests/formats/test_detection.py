@@ -1,11 +1,10 @@
 """With no `format=`, a guide follows the chat template, or says that it cannot."""
 
 import json
-import warnings
 
 import pytest
-from template_turns import ASKED, TOOLS, TemplateTurns
-from templates import llama_cpp_templates, stand_in, trl_templates
+from template_turns import ASKED, TOOLS, TemplateTurns, compiled
+from templates import stand_in, trl_templates
 from tiny import CHAT_TEMPLATE, build_tiny_tokenizer
 from walks import accepts
 
@@ -14,29 +13,16 @@ from maskdecode.errors import TokenizerError
 from maskdecode.formats import FORMATS, Format
 from maskdecode.tokens.template import ChatTemplate
 
-REAL = trl_templates() | llama_cpp_templates()
-
-# No Format describes their calls.
-BEYOND = {"GigaChat3-10B-A1.8B", "Kimi-K3", "MiniMax-M3", "openbmb-MiniCPM5-1B"}
+# One of each kind. tests/engines/test_all_templates.py checks them all.
+KINDS = ("deepseekv4_1_flash", "gemma4_v6", "glm4moe", "gptoss", "lfm2_2_5", "muse_glimmer", "qwen3")
 
 
-def compiled(vocabulary, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        return md.compile(TOOLS, vocabulary, **options), [str(warning.message) for warning in caught]
-
-
-@pytest.mark.parametrize("name", REAL)
-def test_a_real_templates_turns_pass_or_it_is_warned_of(name):
-    vocabulary = stand_in(REAL[name])
-    (guide, said), turns = compiled(vocabulary), TemplateTurns(vocabulary)
-    if name in BEYOND:
-        assert guide.format == "hermes" and "no format reproduces" in said[0]
-    elif turns.writes_calls:
-        assert all("does not escape quotes" in message for message in said)
-        turns.check(guide)
-    else:
-        assert guide.format == "hermes"
+@pytest.mark.parametrize("name", KINDS)
+def test_a_real_templates_turns_pass(name):
+    if not (templates := trl_templates()):
+        pytest.skip("trl is not installed")
+    vocabulary = stand_in(templates[name])
+    TemplateTurns(vocabulary).check(compiled(vocabulary)[0])
 
 
 def invented(calls, think=(), end="<|over|>"):
