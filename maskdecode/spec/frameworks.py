@@ -73,14 +73,19 @@ def _named_input(function: Any, schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _judge_for_langchain(tool: Any, injected: set[str], arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments stay plain JSON, since `invoke` converts them."""
-    from pydantic import ValidationError
+    """The arguments stay plain JSON, since `invoke` converts them. No error asks for an injected one."""
+    from pydantic_core import InitErrorDetails, PydanticCustomError, ValidationError
 
     try:
         tool.get_input_schema().model_validate(dict(arguments))
     except ValidationError as refusal:
-        if any(injected.isdisjoint(error["loc"][:1]) for error in refusal.errors()):
-            raise
+        own = [
+            InitErrorDetails(type=PydanticCustomError(e["type"], e["msg"]), loc=e["loc"], input=e["input"])
+            for e in refusal.errors()
+            if injected.isdisjoint(e["loc"][:1])
+        ]
+        if own:
+            raise ValidationError.from_exception_data(refusal.title, own) from None
     return arguments
 
 

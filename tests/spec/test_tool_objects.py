@@ -121,6 +121,18 @@ def test_what_a_framework_injects_is_not_the_models(tiny_tokenizer):
         assert errors(guide, {"query": "a"}) == []
 
 
+def test_no_error_asks_for_an_injected_argument():
+    class Given(Visit):
+        user: Annotated[str, langchain.InjectedToolArg]
+
+    entry = langchain.StructuredTool.from_function(visit, name="f", description="?", args_schema=Given)
+    (tool,) = read_tools(entry)
+    assert list(tool.parameters["properties"]) == ["from"]
+    assert tool.declared.errors({"from": "2031-05-06T09:30:00"}) == []
+    (error,) = tool.declared.errors({"from": "2031-05-06T05:30:00"})
+    assert error.startswith("/from: Assertion failed, too early")
+
+
 def test_a_tool_that_needs_approval_is_not_run_without_its_framework():
     assert read_tools(pydantic_ai.Tool(search, requires_approval=True))[0].function is None
 
