@@ -34,7 +34,8 @@ def reader_for(entry: Any) -> Callable[[Any, str], Exported] | None:
 def _read_langchain(tool: Any, where: str) -> Exported:
     from langchain_core.tools import Tool
     from langchain_core.utils.function_calling import convert_to_openai_function
-    from pydantic import BaseModel
+    from pydantic import BaseModel, create_model
+    from pydantic.json_schema import SkipJsonSchema
 
     is_async = getattr(tool, "coroutine", None) and not getattr(tool, "func", None)
     function = partial(_ainvoke if is_async else _invoke, tool)
@@ -52,7 +53,9 @@ def _read_langchain(tool: Any, where: str) -> Exported:
     if not tool.args_schema and schema["properties"] and {"args", "kwargs"}.issuperset(schema["properties"]):
         raise ToolError(f"{where} takes only *args or **kwargs. Name its arguments, or set `args_schema`.")
     injected = whole.model_fields.keys() - visible.model_fields.keys()
-    own = read_arguments(visible if injected else whole, where)  # `visible` has no validators or aliases
+    hidden: dict[str, Any] = dict.fromkeys(injected, (SkipJsonSchema[Any], None))
+    # `visible` has lost the aliases that `invoke` reads.
+    own = read_arguments(create_model(whole.__name__, __base__=whole, **hidden) if hidden else whole, where)
     shown = schema if _names(schema) == _names(own.shown) else own.shown
     declared = Declared(json_copy(shown, where), own.enforced, partial(_judge_for_langchain, tool, injected))
     needs_runtime = any(whole.model_fields[name].is_required() for name in injected)
