@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from maskdecode.cli.check import check
+from maskdecode.cli.mcp import MAX_STEPS, run_with_server
 from maskdecode.cli.run import DEFAULT_PROMPT, run
 from maskdecode.cli.serve import serve
 from maskdecode.cli.terminal import note
@@ -41,6 +42,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
+def _run(options: argparse.Namespace) -> int:
+    if options.mcp is not None:
+        return run_with_server(options)
+    if options.policy or options.max_steps:
+        raise MaskdecodeError("--policy and --max-steps need --mcp. Without it, there is only one turn.")
+    return run(options)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="maskdecode", description="Constrained tool calling.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("maskdecode"))
@@ -48,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "let a model answer one prompt, with its calls masked"
     runner = commands.add_parser("run", help=summary, description=summary.capitalize() + ".")
-    runner.set_defaults(command=run)
+    runner.set_defaults(command=_run)
     add = runner.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help=f"the user's message; default: {DEFAULT_PROMPT!r}")
     add("--model", required=True, help="a model's name on the Hugging Face Hub, its folder, or a .gguf file")
@@ -65,6 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--temperature", type=_at_least(0, float), default=0, metavar="T", help="default: 0, which is greedy")
     add("--device", default="cpu", help="a torch device, or gpu for a .gguf file; default: %(default)s")
     add("--trace", action="store_true", help="show each token and what the mask did, on stderr")
+    add("--mcp", metavar="COMMAND", help="start this stdio MCP server, and run calls until the model answers")
+    add("--policy", metavar="FILE", help="with --mcp: a Policy as JSON, which sets each turn's choice")
+    add("--max-steps", type=_at_least(1, int), metavar="N", help=f"with --mcp; default: {MAX_STEPS}")
 
     summary = "show a model's format, or a catalog's tools and what the mask cannot enforce"
     checker = commands.add_parser("check", help=summary, description=summary.capitalize() + ".")

@@ -1,11 +1,13 @@
-"""Reading catalogs and schemas from files."""
+"""Reading catalogs, schemas and policies from files."""
 
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from maskdecode.errors import LimitError, MaskdecodeError, ToolError
+from maskdecode.agent import Policy
+from maskdecode.errors import ChoiceError, LimitError, MaskdecodeError, ToolError
+from maskdecode.spec.choice import Choice
 from maskdecode.spec.per_turn import Answer
 from maskdecode.spec.tools import Tool, read_tools
 
@@ -36,6 +38,25 @@ def load_answer(path: str) -> Answer:
         return Answer.of(schema)
     except MaskdecodeError as error:
         raise type(error)(f"{path}: {error}") from None
+
+
+def load_policy(path: str) -> Policy:
+    """The arguments of `Policy`, with each state as the fields of a `Choice`. Each error names the file."""
+    try:
+        document = _read_json(path, "a policy")
+        states = {name: Choice(**fields) for name, fields in document["states"].items()}
+        if len(states) > 1 and document.get("start") is None:  # tools that rewrite JSON reorder its keys
+            raise ChoiceError(
+                f'say which state comes first, as in "start": {json.dumps(next(iter(states)))}.'
+            )
+        return Policy(**document | {"states": states})
+    except MaskdecodeError as error:
+        raise type(error)(f"{path}: {error}") from None
+    except (TypeError, KeyError, AttributeError) as error:
+        raise ChoiceError(
+            f'{path} is no policy ({error}). Write {{"start": "look", "states": {{"look": {{"mode": '
+            '"specified", "names": ["read_*"]}, ...}, "transitions": [["look", "success", "work"], ...]}.'
+        ) from None
 
 
 def _read_json(path: str, expected: str) -> Any:

@@ -3,17 +3,20 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import maskdecode
 from maskdecode.agent import Decoder
 from maskdecode.cli.files import load_answer, load_tools
-from maskdecode.cli.models import load
+from maskdecode.cli.models import Loaded, load
 from maskdecode.cli.terminal import note, paint, progress, safe
 from maskdecode.cli.trace import Trace
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
+from maskdecode.spec.per_turn import Answer
 from maskdecode.spec.reply import Reply, Steered
+from maskdecode.spec.tools import Tool
 
 DEFAULT_PROMPT = "Give one short example."
 
@@ -24,12 +27,30 @@ LEAST_TEMPERATURE = 1e-6
 def run(options: argparse.Namespace) -> int:
     if not options.tools and options.answer is None:
         raise MaskdecodeError("There is nothing to mask. Give --tools FILE, --answer FILE, or both.")
-    tools, choice = load_tools(options.tools), _choice(options)
+    answer = None if options.answer is None else load_answer(options.answer)
+    tools, choice = load_tools(options.tools), read_choice(options, answer)
     select(choice, {tool.name: index for index, tool in enumerate(tools)})  # before any download
 
     loaded = load(options.model, options.device)
+    guide = compile_tools(tools, loaded, options)
+    messages = [{"role": "system", "content": options.system}] if options.system else []
+    prompt = DEFAULT_PROMPT if options.prompt is None else options.prompt
+    ids = guide.prompt([*messages, {"role": "user", "content": prompt}], choice)
+
+    model = loaded.model_for(len(ids) + options.max_new_tokens)
+    decoder = Decoder(model, guide, **sampling_settings(loaded, options))
+    room = _room(decoder.window or sys.maxsize, len(ids), options.max_new_tokens)
+    turn = decoder.generate(
+        ids, choice, max_new_tokens=room, trace=Trace(guide, ids) if options.trace else None
+    )
+    if options.trace:
+        print(file=sys.stderr)
+    return show(turn.reply, choice)
+
+
+def compile_tools(tools: Sequence[Tool], loaded: Loaded, options: argparse.Namespace) -> maskdecode.Guide:
     with progress("compiling the tools"):
-        guide = maskdecode.compile(
+        return maskdecode.compile(
             tools,
             loaded.tokenizer,
             format=options.format,
@@ -37,27 +58,15 @@ def run(options: argparse.Namespace) -> int:
             strict=options.strict,
             **loaded.compile_options,
         )
-        messages = [{"role": "system", "content": options.system}] if options.system else []
-        prompt = DEFAULT_PROMPT if options.prompt is None else options.prompt
-        ids = guide.prompt([*messages, {"role": "user", "content": prompt}], choice)
-
-    sampling: dict[str, Any] = {"do_sample": False}
-    if options.temperature >= LEAST_TEMPERATURE:
-        sampling = {"do_sample": True, "temperature": options.temperature}
-    decoder = Decoder(
-        loaded.model_for(len(ids) + options.max_new_tokens), guide, **loaded.sampling, **sampling
-    )
-    room = _room(decoder.window or sys.maxsize, len(ids), options.max_new_tokens)
-    turn = decoder.generate(
-        ids, choice, max_new_tokens=room, trace=Trace(guide, ids) if options.trace else None
-    )
-    if options.trace:
-        print(file=sys.stderr)
-    return _show(turn.reply, choice)
 
 
-def _choice(options: argparse.Namespace) -> Choice:
-    answer = None if options.answer is None else load_answer(options.answer)
+def sampling_settings(loaded: Loaded, options: argparse.Namespace) -> dict[str, Any]:
+    if options.temperature < LEAST_TEMPERATURE:
+        return loaded.sampling | {"do_sample": False}
+    return loaded.sampling | {"do_sample": True, "temperature": options.temperature}
+
+
+def read_choice(options: argparse.Namespace, answer: Answer | None) -> Choice:
     mode: Mode = options.mode or ("specified" if options.allow and not answer else "auto")
     if answer and mode in ("required", "specified"):
         raise ChoiceError(f"--mode {mode} demands a call. Drop --answer, or use --mode auto.")
@@ -81,7 +90,7 @@ def _room(window: int, prompt_length: int, wanted: int) -> int:
     return min(wanted, window - prompt_length)
 
 
-def _show(reply: Reply, choice: Choice) -> int:
+def show(reply: Reply, choice: Choice) -> int:
     """Text or the answer, then one line of JSON for each call. Thinking and problems go to stderr."""
     if reply.thinking:
         print(paint(safe(reply.thinking), "dim", sys.stderr), file=sys.stderr)

@@ -1,0 +1,139 @@
+"""`maskdecode run --mcp`: the whole loop against an MCP server over stdio, step by step."""
+
+import argparse
+import asyncio
+import json
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import maskdecode
+from maskdecode.agent import Event, Policy, mcp_tools
+from maskdecode.agent.observations import as_text, is_failure
+from maskdecode.cli.files import load_answer, load_policy
+from maskdecode.cli.models import load
+from maskdecode.cli.run import compile_tools, read_choice, sampling_settings, show
+from maskdecode.cli.terminal import one_line, paint, progress
+from maskdecode.errors import ChoiceError, MaskdecodeError
+from maskdecode.spec.choice import Choice, auto, select
+from maskdecode.spec.per_turn import Answer
+from maskdecode.spec.reply import Call
+from maskdecode.spec.tools import Tool
+
+MAX_STEPS = 10
+
+_GGUF_CONTEXT = 16_384  # llama.cpp must know beforehand, and a run's length is not known
+_EXCERPT = 200
+
+
+def run_with_server(options: argparse.Namespace) -> int:
+    if find_spec("mcp") is None:
+        raise MaskdecodeError("--mcp needs the official SDK. In a checkout, pip install '.[mcp]'")
+    if options.prompt is None:
+        raise MaskdecodeError("--mcp needs a task. Give it as PROMPT.")
+    if options.tools or options.trace:
+        raise MaskdecodeError("--mcp takes the server's tools and shows each step. Drop --tools and --trace.")
+    answer = None if options.answer is None else load_answer(options.answer)
+    return asyncio.run(_run(options, _policy(options), answer))
+
+
+async def _run(options: argparse.Namespace, policy: Policy, answer: Answer | None) -> int:
+    # Not `async with`: the client would wrap each error that passes through it in a group.
+    connection = AsyncExitStack()
+    try:
+        tools = await _connect(options.mcp, connection)
+        select(policy([Event("user")]), {tool.name: at for at, tool in enumerate(tools)})  # before a download
+        loaded = load(options.model, options.device)
+        guide = compile_tools(tools, loaded, options)
+        steps = _Steps(policy.bind(guide))
+        steps.conversation = maskdecode.Conversation(
+            loaded.model_for(_GGUF_CONTEXT),
+            guide,
+            system=options.system,
+            policy=steps.begin,
+            **sampling_settings(loaded, options),
+        )
+        reply = await steps.conversation.arun(
+            options.prompt,
+            answer=answer,
+            approve=lambda call: True,  # what was steered is shown, so it needs no warning
+            on_call=steps.show_call,
+            max_steps=options.max_steps or MAX_STEPS,
+            max_new_tokens=options.max_new_tokens,
+        )
+    finally:
+        await connection.aclose()
+    steps.end()
+    return 1 if reply.calls else show(reply, auto(answer=answer))
+
+
+async def _connect(command: str, connection: AsyncExitStack) -> list[Tool]:
+    from mcp import Client, StdioServerParameters
+
+    try:
+        program, *arguments = shlex.split(command)
+        server = StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
+        with progress("waiting for the server"):
+            return await mcp_tools(await connection.enter_async_context(Client(server)))
+    except MaskdecodeError:
+        raise
+    except Exception as error:  # the SDK raises whatever its transport does, often in groups
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        raise MaskdecodeError(
+            f"Cannot use the MCP server {command!r}: {cause}. Give --mcp a command that serves on stdio."
+        ) from None
+
+
+class _Steps:
+    """Shows the run on stderr. It stands in for the policy, which is asked once at the start of each step."""
+
+    conversation: Any
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._count = policy, 0
+
+    def begin(self, events: Sequence[Event]) -> Choice:
+        self.end()
+        self._count += 1
+        _line(f"step {self._count}, state {self._policy.state(events)}: {self._policy(events)}", "cyan")
+        return self._policy(events)
+
+    def show_call(self, call: Call, result: Any) -> None:
+        _line(f"  call {call.name} {json.dumps(call.arguments, ensure_ascii=False)}")
+        if (call.steering or 0) >= 0.5:
+            _line(f"  steered: the mask removed {call.steering:.0%} at the tool's name", "yellow")
+        for place in call.steered:
+            _line(f"  steered: {place}", "yellow")
+        text = as_text(result)
+        text = text if len(text) <= _EXCERPT else f"{text[:_EXCERPT]}... ({len(text):,} characters)"
+        _line(*((f"  failure: {text}", "red") if is_failure(result) else (f"  result: {text}", "green")))
+
+    def end(self) -> None:
+        if self._count:
+            stats = self.conversation.stats
+            _line(f"  cache: hit rate {stats.hit_rate:.0%}, {stats.reused:,} tokens reused so far", "dim")
+
+
+def _line(text: str, colour: str | None = None) -> None:
+    print(
+        paint(one_line(text), colour, sys.stderr) if colour else one_line(text), file=sys.stderr, flush=True
+    )
+
+
+def _policy(options: argparse.Namespace) -> Policy:
+    """From --policy, or else from the flags. A mode that demands a call holds until one has succeeded."""
+    choice = read_choice(options, None)
+    if options.policy:
+        if choice != auto():
+            raise ChoiceError("--policy sets each turn's choice. Move --mode, --allow and the like into it.")
+        return load_policy(options.policy)
+    if choice.mode in ("auto", "none"):
+        return Policy({"work": choice})
+    return Policy({"call": choice, "work": replace(choice, mode="auto")}, [("call", "success", "work")])
