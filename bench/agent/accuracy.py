@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 import maskdecode as md
 from bench.agent import common
 from bench.agent.bfcl import SETS, Question, read_questions, xgrammar_processors
-from bench.agent.memo import MemoModel, store_weights_by_column
+from bench.agent.lockstep import Lane, Lockstep
+from bench.agent.memo import MemoModel
 from bench.agent.trials import UNMASKED, Trial
 
 SCORES = ("valid", "right tools", "right arguments")
@@ -48,7 +49,6 @@ def summarise(outcomes: list[Row]) -> dict[str, dict[str, Row]]:
             name: _counts(rows, SCORES) for name, rows in subsets.items() if not name.startswith("right")
         },
         "forbidden": {name: _forbidden(rows) for name, rows in subsets.items() if name.startswith("right")},
-        "turn": {name: _counts(rows, ["prose"]) for name, rows in _by_name(outcomes, "answers").items()},
     }
 
 
@@ -130,14 +130,16 @@ def plot(methods: dict[str, Row]) -> Figure:
 
 def answer_all(questions: list[Question], args: argparse.Namespace, log: Path) -> None:
     model, tokenizer = common.load(args)
-    store_weights_by_column(model)
-    memo, xgrammar = MemoModel(model), xgrammar_processors(tokenizer, model.config.vocab_size)
-    for number, question in enumerate(questions, 1):
-        with warnings.catch_warnings(action="ignore", category=md.MaskdecodeWarning):
-            outcome = Trial(question, memo, tokenizer, xgrammar).outcome()
+    xgrammar = xgrammar_processors(tokenizer, model.config.vocab_size)
+
+    def answer(question: Question, lane: Lane) -> None:
+        outcome = Trial(question, MemoModel(model, lane), tokenizer, xgrammar).outcome()
         with log.open("a") as file:
             print(json.dumps(outcome), file=file)
-        print(f"{number} of {len(questions)}", flush=True)
+        print(f"{question.id} is logged", flush=True)
+
+    with warnings.catch_warnings(action="ignore", category=md.MaskdecodeWarning):
+        Lockstep(model).run(answer, questions, args.lanes)
 
 
 def read_log(log: Path) -> dict[str, Row]:
@@ -148,6 +150,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = common.options(__doc__, bfcl=True, model=common.GRANITE)
     parser.add_argument("--prompts", type=int, default=200)
     parser.add_argument("--skip", type=int, default=0, help="how many prompts to pass over first")
+    parser.add_argument("--lanes", type=int, default=16, help="how many prompts share each forward pass")
     parser.add_argument("--log", type=Path, help="the file of outcomes, to resume or to report")
     parser.add_argument("--report", action="store_true", help="decode nothing, and report what is logged")
     args = parser.parse_args(arguments)

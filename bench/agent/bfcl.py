@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 SETS = ("simple_python", "multiple", "parallel", "parallel_multiple", "irrelevance")
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
 
 _STANDARD_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
@@ -64,6 +65,14 @@ def has_right_arguments(given: Any, accepted: dict[str, list[Any]]) -> bool:
             for key, values in accepted.items()
         )
     )
+
+
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """As in BFCL's own check, a key that an object does not declare is wrong."""
+    if properties := schema.get("properties"):
+        inner = {key: closed(each) for key, each in properties.items()}
+        schema = {"additionalProperties": False} | schema | {"properties": inner}
+    return schema | {"items": closed(schema["items"])} if isinstance(schema.get("items"), dict) else schema
 
 
 def xgrammar_processors(tokenizer: Any, width: int) -> Any:

@@ -7,7 +7,8 @@ import jsonschema
 import maskdecode as md
 from bench.agent import common
 from bench.agent.bfcl import Question, read_questions
-from bench.agent.memo import MemoModel, store_weights_by_column
+from bench.agent.lockstep import Lane, Lockstep
+from bench.agent.memo import MemoModel
 
 LARGEST = 80
 
@@ -44,8 +45,12 @@ def main() -> None:
     args = parser.parse_args()
     questions = read_questions(args.bfcl, args.prompts)
     model, tokenizer = common.load(args)
-    store_weights_by_column(model)
-    sweeps = {question.id: sweep(question, MemoModel(model), tokenizer) for question in questions}
+    sweeps = dict.fromkeys(question.id for question in questions)
+
+    def work(question: Question, lane: Lane) -> None:
+        sweeps[question.id] = sweep(question, MemoModel(model, lane), tokenizer)
+
+    Lockstep(model).run(work, questions, len(questions))
     common.save(args, "agent-budgets", {"summary": {"prompt": sweeps}})
 
 

@@ -15,6 +15,8 @@ from bench.agent.report import PAGE, RESULTS, filled, processor_name
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 OURS, OTHER = "#1f6fb2", "#c8682b"
 
+_VERSIONED = ("torch", "transformers", "xgrammar", "llguidance")
+
 
 def options(description: str | None, *, bfcl: bool = False, model: str = SMOL) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
@@ -40,7 +42,8 @@ def save(args: argparse.Namespace, name: str, results: dict[str, Any], figure: F
         "model": args.model,
         "threads": args.threads,
         "processor": processor_name(),
-        "versions": ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "xgrammar")),
+        "processor": processor_name(),
+        "versions": ", ".join(f"{name} {version(name)}" for name in _VERSIONED),
     }
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{name}.json").write_text(json.dumps({"setup": setup, **results}, indent=1) + "\n")

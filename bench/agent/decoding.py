@@ -1,13 +1,11 @@
-"""The speed of decoding a call: jump-forward against `generate` with xgrammar's processor.
+"""The speed of decoding a call, with each engine in the same jump-forward loop.
 
-Both start from the same prefilled cache and compiled grammar, so the clock covers decoding alone.
+All start from the same prefilled cache and a compiled grammar, so the clock covers decoding alone.
 """
 
-import copy
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,45 +13,40 @@ from matplotlib.figure import Figure
 
 import maskdecode as md
 from bench.agent import common
-from bench.agent.bfcl import Question, read_questions, xgrammar_processors
-from maskdecode.agent import Decoder
+from bench.agent.bfcl import Question, read_questions
+from bench.agent.jumpers import Engines, Jumper
+from maskdecode.agent.cache import CachedModel
+from maskdecode.runtime.apply import apply_mask
 
 MAX_NEW_TOKENS = 80
-OURS, THEIRS = "maskdecode, jump-forward", "generate, xgrammar"
 
 
-@contextmanager
-def timed(model: Any, totals: Counter[str]) -> Iterator[None]:
-    hook = model.register_forward_pre_hook(lambda *_: totals.update(passes=1))
-    wall, cpu = time.perf_counter(), time.process_time()
-    yield
-    totals.update({"seconds": time.perf_counter() - wall, "cpu seconds": time.process_time() - cpu})
-    hook.remove()
+def decode(cached: CachedModel, prompt: list[int], jumper: Jumper, end: int, limit: int) -> Counter[str]:
+    """Forced tokens go through the model with the next one that it has to choose."""
+    bitmask = torch.zeros(1, -(-cached.model.config.vocab_size // 32), dtype=torch.int32)
+    cached.rewind(prompt[:-1])
+    ids, passes, start = list(prompt), 0, time.perf_counter()
+    while ids[-1] != end and len(ids) < len(prompt) + limit:
+        if not (tokens := jumper.forced()):
+            logits = cached.feed(ids[len(cached.ids) :])
+            jumper.fill(bitmask)
+            apply_mask(logits, bitmask)
+            tokens, passes = [int(logits.argmax())], passes + 1
+        if not all(jumper.accept(token) for token in tokens if token != end):
+            raise SystemExit(f"An engine refused its own tokens {tokens}.")
+        ids += tokens
+    totals: dict[str, Any] = {"tokens": len(ids) - len(prompt), "seconds": time.perf_counter() - start}
+    return Counter(totals, passes=passes)
 
 
 def race(
-    question: Question, model: Any, tokenizer: Any, xgrammar: Any, limit: int
-) -> dict[str, Counter[str]]:
-    guide = md.compile(question.tools, tokenizer)
-    prompt = guide.prompt(question.messages, md.auto())
-    decoder = Decoder(model, guide, do_sample=False)
-    decoder._cached.feed(prompt[:-1])
-    cache, processor = copy.deepcopy(decoder._cached.cache), xgrammar(question.tools)
-    ids = torch.tensor([prompt])
-    ours, theirs = Counter[str](), Counter[str]()
-    with timed(model, ours):
-        ours["tokens"] = len(decoder.generate(prompt, md.required(max_calls=1), max_new_tokens=limit).ids)
-    with timed(model, theirs):
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            logits_processor=[processor],
-            max_new_tokens=limit,
-            do_sample=False,
-            **{decoder._cached.cache_keyword: cache},
-        )
-    theirs["tokens"] = output.shape[1] - len(prompt)
-    return {OURS: ours, THEIRS: theirs}
+    question: Question, cached: CachedModel, tokenizer: Any, engines: Engines
+) -> Iterator[tuple[str, Counter[str]]]:
+    prompt = md.compile(question.tools, tokenizer).prompt(question.messages, md.auto())
+    cached.feed(prompt[cached.rewind(prompt[:-2]) : -1])
+    for name, jumper in engines.jumpers(question.tools):
+        jumper.forced()  # loads what the engine loads on first use
+        yield name, decode(cached, prompt, jumper, tokenizer.eos_token_id, MAX_NEW_TOKENS)
 
 
 def summarise(totals: Counter[str]) -> dict[str, float]:
@@ -64,32 +57,31 @@ def summarise(totals: Counter[str]) -> dict[str, float]:
     }
 
 
-def plot(decoders: dict[str, dict[str, float]]) -> Figure:
-    figure = Figure(figsize=(9, 1.7), layout="constrained")
+def plot(engines: dict[str, dict[str, float]]) -> Figure:
+    figure = Figure(figsize=(9, 2.2), layout="constrained")
+    colours = [common.OURS if name.startswith("maskdecode") else common.OTHER for name in engines]
     panels = figure.subplots(1, 2, sharey=True)
     for axes, measure in zip(panels, ("tokens per second", "passes per token"), strict=True):
-        values = [each[measure] for each in decoders.values()]
-        bars = axes.barh(list(decoders), values, color=[common.OURS, common.OTHER])
-        axes.bar_label(bars, fmt="%.3g", padding=3)
+        values = [each[measure] for each in engines.values()]
+        axes.bar_label(axes.barh(list(engines), values, color=colours), fmt="%.3g", padding=3)
         axes.set(title=measure, xlim=(0, max(values) * 1.15))
     panels[0].invert_yaxis()
     return figure
 
 
-def main() -> None:
-    parser = common.options(__doc__, bfcl=True)
-    parser.add_argument("--prompts", type=int, default=10)
-    args = parser.parse_args()
+def main(arguments: list[str] | None = None) -> None:
+    parser = common.options(__doc__, bfcl=True, model=common.GRANITE)
+    parser.add_argument("--prompts", type=int, default=5)
+    args = parser.parse_args(arguments)
     questions = read_questions(args.bfcl, args.prompts)
     model, tokenizer = common.load(args)
-    xgrammar = xgrammar_processors(tokenizer, model.config.vocab_size)
-
-    race(questions[0], model, tokenizer, xgrammar, limit=16)  # loads the kernels of both
-    races = [race(question, model, tokenizer, xgrammar, MAX_NEW_TOKENS) for question in questions]
-    decoders = {name: summarise(sum((each[name] for each in races), Counter[str]())) for name in races[0]}
-    for figures in decoders.values():
-        figures["speed-up"] = figures["tokens per second"] / decoders[THEIRS]["tokens per second"]
-    common.save(args, "agent-decoding", {"summary": {"decoder": decoders}, "prompts": races}, plot(decoders))
+    cached, engines = CachedModel(model), Engines(tokenizer, model.config.vocab_size)
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for question in questions:
+        for name, counts in race(question, cached, tokenizer, engines):
+            totals[name].update(counts)
+    summary = {name: summarise(each) for name, each in totals.items()}
+    common.save(args, "agent-decoding", {"summary": {"engine": summary}}, plot(summary))
 
 
 if __name__ == "__main__":

@@ -10,16 +10,14 @@ import torch
 
 import maskdecode as md
 from bench.agent import narrowing
-from bench.agent.bfcl import Question, example_of, has_right_calls
+from bench.agent.bfcl import CLOSING, OPENING, Question, closed, example_of, has_right_calls
 from bench.agent.memo import MemoModel
 from maskdecode.agent.notices import tool_note
 
 MAX_NEW_TOKENS = 384
 MAX_PROSE_TOKENS = 16  # a reply that has opened no call by then is scored as having none
 FIRST_CALL_TOKENS = 120
-ANSWER_TOKENS = 3  # enough to tell prose from the start of a call
 NARROWINGS = 2  # of the schema, for each question
-OPENING, CLOSING = "<tool_call>", "</tool_call>"
 
 UNMASKED = "no mask"
 
@@ -57,7 +55,6 @@ class Trial:
         if ours.calls and not ours.calls[0].errors and self._question.calls:
             outcome["flags"] += self._flags_when_narrowed(ours.calls[0])
         if self._question.calls and set(self._schemas) - {call.name for call in self._question.calls}:
-            outcome["answers"] = dict(self._answers_after(ours)) if ours.calls else {}
             outcome["subsets"] = {name: self._score(name, turn) for name, turn in self._subsets()}
         return outcome
 
@@ -69,7 +66,6 @@ class Trial:
             {"name": call.name, "arguments": example_of(call.arguments)} for call in self._question.calls
         ]
         text = "\n".join(f"{OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSING}" for call in calls)
-        self._model.forget()
         self._model.learn(self._prompt + self._tokenizer.encode(text, add_special_tokens=False))
 
     def _greedy(
@@ -80,7 +76,9 @@ class Trial:
         self._model.rewind(ids[:-1])
         while ids[-1] not in self._guide.eos_token_ids and not self._is_enough(ids[start:], first_call):
             scores = self._model.feed(ids[-1:])
-            ids.append(int((processor(torch.tensor([ids]), scores) if processor else scores).argmax()))
+            ids.append(
+                int((processor(torch.tensor([ids]), scores) if processor else scores).numpy().argmax())
+            )
         self._model.learn(ids[start - 40 :])
         is_ours = hasattr(processor, "replies")
         return Written(ids[start:], processor.replies([ids])[0] if is_ours else self._guide.parse(ids))
@@ -112,7 +110,7 @@ class Trial:
         guide, prompt, tools = self._guide, self._prompt, self._question.tools
         declared = md.compile(tools, self._tokenizer, key_order="declared")
         yield UNMASKED, self._greedy(None)
-        yield "auto: maskdecode", self._greedy(guide.processor(md.auto(), watch=True))
+        yield "auto: maskdecode", self._greedy(guide.processor(md.auto()))
         yield "auto: maskdecode, jump-forward", self._jumping(guide, prompt, md.auto())
         yield "auto: maskdecode, declared key order", self._greedy(declared.processor(md.auto(), watch=True))
         yield "auto: xgrammar", self._greedy(self._xgrammar(tools, "auto", parallel=True))
@@ -121,8 +119,8 @@ class Trial:
         required = md.required()
         prefill = guide.prompt(self._question.messages, required)[len(prompt) :]
         yield "required: prefill, no mask", self._greedy(None, prefill)
-        yield "required: maskdecode", self._greedy(guide.processor(required, watch=True))
-        yield "required: maskdecode, prefill", self._greedy(guide.processor(required, watch=True), prefill)
+        yield "required: maskdecode", self._greedy(guide.processor(required))
+        yield "required: maskdecode, prefill", self._greedy(guide.processor(required), prefill)
         yield "required: maskdecode, jump-forward", self._jumping(guide, prompt, required)
         yield "required: maskdecode, prefill, jump-forward", self._jumping(guide, prompt, required, prefill)
         yield "required: xgrammar", self._greedy(self._xgrammar(tools, "required", parallel=True))
@@ -147,16 +145,6 @@ class Trial:
         )
         return self._jumping(guide, guide.prompt(self._question.messages, choice), choice)
 
-    def _answers_after(self, reply: md.Reply) -> Iterator[tuple[str, dict[str, bool]]]:
-        """With every tool masked after its calls, does the model turn to prose, or imitate another call?"""
-        results = [{"role": "tool", "tool_call_id": call.id, "content": "42"} for call in reply.calls]
-        history = [*self._question.messages, reply.to_message(), *results]
-        note = {"role": "user", "content": tool_note((), len(self._schemas))}
-        for name, messages in (("answer", history), ("answer, with a note", [*history, note])):
-            prompt, decoder = self._guide.prompt(messages, md.none()), self._model.decoder(self._guide)
-            text = decoder.generate(prompt, md.none(), max_new_tokens=ANSWER_TOKENS).reply.text
-            yield name, {"prose": text.lstrip()[:1].isalnum()}
-
     # Judging
 
     def _is_valid(self, turn: Written) -> bool:
@@ -169,7 +157,7 @@ class Trial:
             and not any(
                 error.startswith(("malformed", "the arguments are not", "the key")) for error in call.errors
             )
-            and jsonschema.Draft202012Validator(_closed(self._schemas[call.name])).is_valid(call.arguments)
+            and jsonschema.Draft202012Validator(closed(self._schemas[call.name])).is_valid(call.arguments)
             for call in calls
         )
 
@@ -252,11 +240,3 @@ class Trial:
 
 def _differs(call: md.Call, other: md.Call) -> bool:
     return (call.name, call.arguments) != (other.name, other.arguments)
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """As in BFCL's own check, a key that an object does not declare is wrong."""
-    if properties := schema.get("properties"):
-        closed = {key: _closed(each) for key, each in properties.items()}
-        schema = {"additionalProperties": False} | schema | {"properties": closed}
-    return schema | {"items": _closed(schema["items"])} if isinstance(schema.get("items"), dict) else schema
