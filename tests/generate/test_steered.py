@@ -1,11 +1,12 @@
 """Where the mask overruled the model: on scripted scores, in `generate`, and in `Decoder`."""
 
 import copy
-import json
+import warnings
 
 import pytest
 import torch
 from agent_models import call_text, random_model, scripted_model
+from syntaxes import SYNTAXES, turn_in
 
 import maskdecode as md
 from maskdecode.agent import Decoder
@@ -73,12 +74,6 @@ def raw_call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def xml_call(name, **arguments):
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
-    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
-
-
 A1 = {"sku": "A1", "count": 1}
 BENT = [
     ("refund", {"amount": 250}, {"amount": 25}, "/amount", "250"),
@@ -100,12 +95,16 @@ BENT = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:The chat template")
-@pytest.mark.parametrize(("wire", "write"), [("hermes", call_text), ("qwen-xml", xml_call)])
+@pytest.fixture(scope="module", params=SYNTAXES, ids=lambda wire: wire.name)
+def syntax(request, tiny_tokenizer):
+    with warnings.catch_warnings(action="ignore"):  # the template writes another
+        return request.param, md.compile(TOOLS, tiny_tokenizer, format=request.param)
+
+
 @pytest.mark.parametrize(("name", "wanted", "written", "path", "text"), BENT)
-def test_a_changed_value_is_named(tiny_tokenizer, wire, write, name, wanted, written, path, text):
-    guide = md.compile(TOOLS, tiny_tokenizer, format=wire)
-    reply = watched(guide, write(name, **wanted), write(name, **written))
+def test_a_changed_value_is_named(syntax, name, wanted, written, path, text):
+    wire, guide = syntax
+    reply = watched(guide, turn_in(wire, (name, wanted)), turn_in(wire, (name, written)))
     (call,) = reply.calls
     (entry,) = call.steered
     assert (entry.path, call.errors, reply.steered, reply.steering) == (path, [], [], None)
@@ -135,10 +134,8 @@ def _passes(guide, text):
     return all(map(guide.matcher().accept, guide.tokenizer.encode(text)))
 
 
-def test_key_order_is_no_meaning_unless_a_key_is_lost_by_it(tiny_tokenizer):
+def test_a_key_that_is_lost_by_the_declared_order_is_named(tiny_tokenizer):
     guide = md.compile(TOOLS, tiny_tokenizer, key_order="declared")
-    reordered = watched(guide, call_text("order", count=1, sku="A1"), call_text("order", **A1))
-    assert reordered.calls[0].steered == []
     wanted, written = {"urgent": True, "file": "notes.txt"}, {"urgent": True, "a/b": 1}
     lost = watched(guide, call_text("refund", **wanted), call_text("refund", **written))
     assert places(lost.calls[0].steered) == [("/a~1b", "f")]
@@ -152,10 +149,38 @@ def test_the_share_is_the_probability_that_was_removed(guide):
     assert watched(guide, wanted, written, gap=-1).calls[0].steered == []
 
 
-def test_each_call_has_its_own_places(guide):
-    first = call_text("order", **A1) + "\n"
-    reply = watched(guide, first + call_text("refund", amount=250), first + call_text("refund", amount=25))
-    assert [places(call.steered) for call in reply.calls] == [[], [("/amount", "250")]]
+def test_each_call_has_its_own_places(syntax):
+    wire, guide = syntax
+    before = [("order", A1), ("refund", {})] * (wire.separator is not None)
+    turns = (turn_in(wire, *before, ("refund", {"code": "a", "amount": amount})) for amount in (250, 25))
+    found = [places(call.steered) for call in watched(guide, *turns).calls]
+    assert found == [*[[]] * len(before), [("/amount", "250")]]
+
+
+def test_the_values_of_a_turn_steer_like_a_schema(syntax):
+    wire, guide = syntax
+    turns = (turn_in(wire, ("refund", {"code": code})) for code in ("draft", "done"))
+    (call,) = watched(guide, *turns, md.auto(values={"refund": {"code": ["done"]}})).calls
+    assert (places(call.steered), call.errors) == ([("/code", "dr")], [])
+
+
+def test_another_tool_or_a_call_that_was_wanted_is_seen_in_every_syntax(syntax):
+    wire, guide = syntax
+    wanted = turn_in(wire, ("refund", {}))
+    reply = watched(guide, wanted, turn_in(wire, ("order", A1)), md.specified("order"))
+    assert (places(reply.steered), reply.calls[0].steered) == ([("", "r")], [])
+    assert reply.calls[0].steering > 0.99
+    prose = wire.opening[:-1] + "." if wire.opening != "<tool_call>" else "No."
+    reply = watched(guide, wanted, prose, md.none())
+    assert [entry.path for entry in reply.steered] == [""] and reply.steering > 0.99
+
+
+def test_a_key_in_another_order_is_no_meaning(syntax):
+    wire, guide = syntax
+    with warnings.catch_warnings(action="ignore"):
+        guide = md.compile(TOOLS, guide.tokenizer, format=wire, key_order="declared")
+    turns = (turn_in(wire, ("order", each)) for each in ({"count": 1, "sku": "A1"}, A1))
+    assert watched(guide, *turns).calls[0].steered == []
 
 
 def test_a_text_reply_says_when_the_model_wanted_a_call(guide):

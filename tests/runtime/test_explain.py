@@ -1,7 +1,10 @@
 """`guide.explain`: where the mask stops a turn, by which rule, and what may come there."""
 
+import warnings
+
 import pytest
 from agent_models import call_text
+from syntaxes import SYNTAXES, turn_in
 
 import maskdecode as md
 
@@ -30,22 +33,22 @@ def test_a_turn_that_passes_needs_no_explanation(guide, text):
     assert guide.explain(guide.tokenizer.encode(text)) is None
 
 
-@pytest.mark.parametrize(
-    ("arguments", "refused", "path", "rule"),
-    [
-        ({"amount": 250}, "0}", "/amount", "maximum"),
-        ({"amount": 7}, "}}", "/amount", "minimum"),
-        ({"amount": "50"}, '"50', "/amount", "type"),
-        ({"file": "report_draft.txt"}, "draft", "/file", "enum"),
-        ({"note": "ab"}, "}}", "", "required"),
-        ({}, "}}", "", "required"),
-        ({"note": "abcde"}, 'e"', "/note", "maxLength"),
-        ({"colour": "red"}, "colour", "", "additionalProperties"),
-        ({"amount": 50, "lines": [{"sku": "A1"}, {"sku": "C3"}]}, "C3", "/lines/1/sku", "enum"),
-        ({"lines": [{}], "amount": 50}, "}]", "/lines/0", "required"),
-        ({"amount": 50, "lines": [{"sku": "A1"}] * 3}, ', {"sku": "A1"}]', "/lines", "maxItems"),
-    ],
-)
+FAULTY = [
+    ({"amount": 250}, "0}", "/amount", "maximum"),
+    ({"amount": 7}, "}}", "/amount", "minimum"),
+    ({"amount": "50"}, '"50', "/amount", "type"),
+    ({"file": "report_draft.txt"}, "draft", "/file", "enum"),
+    ({"note": "ab"}, "}}", "", "required"),
+    ({}, "}}", "", "required"),
+    ({"note": "abcde"}, 'e"', "/note", "maxLength"),
+    ({"colour": "red"}, "colour", "", "additionalProperties"),
+    ({"amount": 50, "lines": [{"sku": "A1"}, {"sku": "C3"}]}, "C3", "/lines/1/sku", "enum"),
+    ({"lines": [{}], "amount": 50}, "}]", "/lines/0", "required"),
+    ({"amount": 50, "lines": [{"sku": "A1"}] * 3}, ', {"sku": "A1"}]', "/lines", "maxItems"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "refused", "path", "rule"), FAULTY)
 def test_it_names_the_keyword_and_the_place(guide, arguments, refused, path, rule):
     text = f"Voilà.\n{PING}\n" + call_text("refund", **arguments)
     found = guide.explain(text, md.auto())
@@ -53,12 +56,30 @@ def test_it_names_the_keyword_and_the_place(guide, arguments, refused, path, rul
     assert text[found.offset :].startswith(refused)
 
 
-@pytest.mark.filterwarnings("ignore:The chat template")
-def test_it_finds_the_place_in_tagged_arguments(tiny_tokenizer):
-    guide = md.compile(TOOLS, tiny_tokenizer, format="qwen-xml")
-    body = "<parameter=note>\nab\n</parameter>\n<parameter=amount>\n250\n</parameter>\n"
-    found = guide.explain(f"<tool_call>\n<function=refund>\n{body}</function>\n</tool_call>")
+@pytest.fixture(scope="module", params=SYNTAXES, ids=lambda wire: wire.name)
+def syntax(request, tiny_tokenizer):
+    with warnings.catch_warnings(action="ignore"):  # the template writes another
+        return request.param, md.compile(TOOLS, tiny_tokenizer, format=request.param)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "path", "rule"), [(case[0], *case[2:]) for case in FAULTY if case[3] != "type"]
+)
+def test_it_finds_the_place_in_every_syntax(syntax, arguments, path, rule):
+    wire, guide = syntax
+    before = [("ping", {})] * (wire.separator is not None)
+    found = guide.explain(turn_in(wire, *before, ("refund", arguments)))
+    assert (found.tool, found.path, found.rule) == ("refund", path, rule)
+
+
+def test_it_knows_the_tools_and_values_of_the_turn(syntax):
+    wire, guide = syntax
+    turn = turn_in(wire, ("refund", {"note": "ab", "amount": 60}))
+    assert guide.explain(turn, md.auto(values={"refund": {"amount": [50, 60]}})) is None
+    found = guide.explain(turn, md.auto(values={"refund": {"amount": {"maximum": 50}}}))
     assert (found.tool, found.path, found.rule) == ("refund", "/amount", "maximum")
+    found = guide.explain(turn, md.auto("ping"))
+    assert (found.tool, found.rule, found.offset) == ("refund", "choice", turn.index("refund"))
 
 
 def test_it_reads_as_sentences(guide):
@@ -109,8 +130,9 @@ def test_it_names_the_place_in_a_text_that_breaks_off(guide, rest, path, rule):
     assert (found.tool, found.path, found.rule) == ("refund", path, rule)
 
 
-def test_every_cut_and_slip_of_a_turn_is_explained_or_passes(guide):
-    text = call_text("refund", amount=50, lines=[{"sku": "A1"}], note="é")
+def test_every_cut_and_slip_of_a_turn_is_explained_or_passes(syntax):
+    wire, guide = syntax
+    text = turn_in(wire, ("refund", {"amount": 50, "lines": [{"sku": "A1"}], "note": "é"}))
     for place in range(len(text)):
         for broken in (text[:place], text[:place] + text[place + 1 :], text[:place] + "é" + text[place:]):
             matcher = guide.matcher(md.required())
