@@ -40,7 +40,7 @@ class Course:
     def __init__(self, engine: Engine, choice: Choice, tokens: Sequence[int]) -> None:
         start = engine.start(choice if choice.max_thinking is None else replace(choice, max_thinking=None))
         self._by_token, self._by_byte = Matcher(engine, start), Matcher(engine, start)
-        self._engine = engine
+        self._engine, self._keywords = engine, engine.codec.wire.keywords
         self.text = bytearray()
         self.spots = [Spot(self._by_byte.part)]  # one for each byte, and one behind the last
         self.offsets = [0]  # likewise for the tokens that were legal
@@ -59,16 +59,6 @@ class Course:
         first, end = self.offsets[position : position + 2]
         return self.spots[first : max(end, first + 1)]
 
-    def answer_in(self, text: bytes) -> tuple[bool, Any]:
-        """Whether `text`, which begins like this turn, holds a whole answer, and that answer."""
-        first = next(
-            (offset for offset, spot in enumerate(self.spots) if spot.part == "arguments"), len(text)
-        )
-        try:
-            return True, json.JSONDecoder().raw_decode(text[first:].decode(errors="replace").lstrip())[0]
-        except (ValueError, RecursionError):
-            return False, None
-
     def _take(self, token: int) -> bool:
         if not (0 <= token < self._engine.vocab_size and self._by_token.accept(token)):
             return False
@@ -79,41 +69,55 @@ class Course:
             if stays_free or -1 in pieces:
                 self.spots += [self.spots[-1]] * (len(spelling) - 1)
                 pieces = [token]
-            for piece in pieces:
+            for piece, byte in zip(pieces, spelling[-len(pieces) :], strict=False):
                 self._by_byte.accept(piece)
-                self.spots.append(self._next_spot())
+                self.spots.append(self._next_spot(bytes([byte])))
             self.text += spelling
         self.offsets.append(len(self.text))
         return True
 
-    def _next_spot(self) -> Spot:
+    def _next_spot(self, taken: bytes) -> Spot:
         last, part = self.spots[-1], self._by_byte.part
         if part not in ("name", "arguments"):
             return Spot(part, max(self.names, 1) if last.part == "arguments" else last.call)
         state = self._by_byte.position.state
-        word, depth = _word_of(state), state[State.DEPTH]
+        word, depth = self._word(state, taken), state[State.DEPTH]
         self.names += part == "name" != last.part
         members = [*last.members[:depth], *[0] * (depth - len(last.members))]
         ends_scalar = depth == len(last.members) and last.in_scalar and word not in ("string", "bare")
         if members and (ends_scalar or depth < len(last.members)):
             members[-1] += 1
-        since = last.since if word == last.word else len(self.spots) - _begins_with_its_byte(word)
+        since = last.since if word == last.word else len(self.spots) - self._begins_with(word, state)
         return Spot(part, max(self.names - 1, 0), tuple(members), word, since)
 
+    def _word(self, state: Sequence[int], taken: bytes) -> Word | None:
+        phase, last = state[State.PHASE], self.spots[-1]
+        if phase == Phase.AFTER_VALUE and taken.isalnum():
+            return "bare"  # the machine knows that it cannot go on, but the model does not
+        if phase in (Phase.NAME, Phase.FIRST_KEY):
+            return "name" if phase == Phase.NAME else "key"
+        if not state[State.LEXEME]:
+            return None
+        if not state[state[State.FRAME] + Frame.MEMBER] and state[State.DEPTH]:
+            return "key"
+        if phase == Phase.RAW_VALUE and self._keywords:
+            is_string = (
+                last.word == "string" if last.in_scalar else self._keywords.quote.encode()[:1] == taken
+            )
+            return "string" if is_string else "bare"
+        return "bare" if phase == Phase.BARE else "string"
 
-def _word_of(state: Sequence[int]) -> Word | None:
-    if state[State.PHASE] == Phase.NAME:
-        return "name"
-    if not state[State.LEXEME]:
-        return None
-    if not state[state[State.FRAME] + Frame.MEMBER]:
-        return "key"
-    return "bare" if state[State.PHASE] == Phase.BARE else "string"
+    def _begins_with(self, word: Word | None, state: Sequence[int]) -> bool:
+        """Whether the byte that was just taken is part of `word`. Other words begin behind some markup."""
+        return word == "bare" or bool(self._keywords and state[State.PHASE] == Phase.RAW_VALUE)
 
 
-def _begins_with_its_byte(word: Word | None) -> bool:
-    """Other words begin behind a quote or other markup."""
-    return word == "bare"
+def answer_in(text: str) -> tuple[bool, Any]:
+    """Whether `text` begins with a whole JSON value, and that value."""
+    try:
+        return True, json.JSONDecoder().raw_decode(text.lstrip())[0]
+    except (ValueError, RecursionError):
+        return False, None
 
 
 def path_in(value: Any, members: Sequence[int]) -> str:

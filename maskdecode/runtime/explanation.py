@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from maskdecode.runtime.course import Course, path_in
+from maskdecode.runtime.course import Course, answer_in, path_in
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.finishing.pace import OPENING_EFFORT
 from maskdecode.runtime.finishing.routes import Routes
@@ -62,7 +62,8 @@ class Explanation:
 def explain(engine: Engine, turn: Any, choice: Choice) -> Explanation | None:
     """`turn` is a text or token ids, from the start of an assistant turn, with or without its end token."""
     tokens = _without_end(engine, turn)
-    matcher = Matcher(engine, engine.start(choice))
+    start = engine.start(choice)
+    matcher = Matcher(engine, start)
     passed = _accept_while_legal(matcher, tokens)
     may_end = matcher.fork().accept(engine.codec.end_ids[0])
     if passed == tokens and may_end:
@@ -71,17 +72,18 @@ def explain(engine: Engine, turn: Any, choice: Choice) -> Explanation | None:
     vocabulary = engine.codec.vocabulary
     text = vocabulary.spell(tokens).decode(errors="replace")
     offset = len(codecs.utf_8_decode(vocabulary.spell(passed), "replace")[0])  # whole characters only
-    course = Course(engine, choice, passed)
+    # A tag that closes the arguments too early is refused whole, though its start stands within them.
+    course = Course(engine, choice, _accept_while_legal(Matcher(engine, start), tokens, splits_markup=True))
+    if course.spots[-1].part != "arguments":
+        course = Course(engine, choice, passed)
     spot, reply = course.spots[-1], _read(engine, choice, tokens)
     routes, state = Routes(engine, matcher.position), snapshot_of(matcher.position.state)
     call = reply.calls[spot.call] if course.names and spot.call < len(reply.calls) else None
     if spot.part == "arguments":
-        rule = _value_rule(matcher, course, call, vocabulary.spell(tokens))
+        rule = _value_rule(matcher, course, call, reply.text)
         if rule is None:  # the text is too broken to name the place, so a valid ending stands in
             whole = passed + _ending(routes, state)
-            rule = _unread_rule(
-                course, _read(engine, choice, whole), vocabulary.spell(whole), passed == tokens
-            )
+            rule = _unread_rule(course, _read(engine, choice, whole), passed == tokens)
     elif spot.part == "name" and call and call.name:
         rule = _name_rule(matcher, call.name)
     else:
@@ -102,13 +104,14 @@ def _without_end(engine: Engine, turn: Any) -> list[int]:
     return codec.vocabulary.encode(turn, codec.tags)
 
 
-def _accept_while_legal(matcher: Matcher, tokens: Sequence[int]) -> list[int]:
+def _accept_while_legal(matcher: Matcher, tokens: Sequence[int], splits_markup: bool = False) -> list[int]:
     """The tokens that pass, and then the bytes that pass of the next, unless that one is markup."""
     vocabulary, byte_tokens = matcher.engine.codec.vocabulary, matcher.engine.index.byte_tokens
     for position, token in enumerate(tokens):
         if not matcher.accept(token):
             passed, spelling = list(tokens[:position]), vocabulary.spell([token])
-            if token not in vocabulary.control and spelling.decode(errors="replace") not in vocabulary.markup:
+            is_markup = token in vocabulary.control or spelling.decode(errors="replace") in vocabulary.markup
+            if splits_markup or not is_markup:
                 for byte in spelling[:-1]:
                     if byte not in byte_tokens or not matcher.accept(byte_tokens[byte]):
                         break
@@ -131,11 +134,11 @@ def _ending(routes: Routes, state: Snapshot) -> list[int]:
     return tokens
 
 
-def _value_rule(matcher: Matcher, course: Course, call: Call | None, text: bytes) -> _Rule | None:
+def _value_rule(matcher: Matcher, course: Course, call: Call | None, text: str) -> _Rule | None:
     """The validator's fault that lies nearest to where the mask stops. None if the value cannot be read."""
     program, spot = matcher.position.program, course.spots[-1]
     if not course.names:
-        tool, fragment, (is_read, value) = None, program.answer, course.answer_in(text)
+        tool, fragment, (is_read, value) = None, program.answer, answer_in(text)
     elif call:
         tool, fragment, value = call.name, program.fragments.get(call.name), call.arguments
         is_read = bool(value) or not any(
@@ -164,10 +167,10 @@ def _value_rule(matcher: Matcher, course: Course, call: Call | None, text: bytes
     return _Rule(tool, path, "format", reason)
 
 
-def _unread_rule(course: Course, completed: Reply, text: bytes, is_incomplete: bool) -> _Rule:
+def _unread_rule(course: Course, completed: Reply, is_incomplete: bool) -> _Rule:
     spot = course.spots[-1]
     call = completed.calls[spot.call] if spot.call < len(completed.calls) else None
-    value = call.arguments if call else course.answer_in(text)[1]
+    value = call.arguments if call else answer_in(completed.text)[1]
     place = call.name if call else None, path_in(value, spot.members if spot.in_scalar else spot.members[:-1])
     if is_incomplete:
         return _Rule(*place, "format", "the turn ends before the value is complete")

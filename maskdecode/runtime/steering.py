@@ -13,9 +13,10 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from maskdecode.runtime.course import Course, Spot, Word, path_in
+from maskdecode.runtime.course import Course, Spot, answer_in, path_in
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher
+from maskdecode.runtime.wording import Wording
 from maskdecode.spec.choice import Choice, auto
 from maskdecode.spec.reply import Reply, Steered
 from maskdecode.text.turns import open_turn
@@ -30,7 +31,6 @@ FAINT = 0.05
 _SPACING = b" \t\r\n"
 _BEFORE_KEY = _SPACING + b"\"'"
 _IN_BARE_WORD = re.compile(rb"[\w.+-]")
-_BEHIND_BARE_WORD, _BEHIND_QUOTED_WORD = re.compile(rb"(?s)[\s,\]}].*"), re.compile(rb'(?s)(?<!\\)".*')
 _STARTS_VALUE = re.compile(rb'[-\d"\[{]|true|false|null')
 _LAST_WORD = re.compile(rb"\S*\Z")
 _RESPELLED = [(b"True", b"true"), (b"False", b"false"), (b"None", b"null"), (b"'", b'"')]
@@ -72,6 +72,7 @@ class Review:
         glances: Sequence[Glance | None],
     ) -> None:
         self._engine, self._choice = engine, choice
+        self._wording = Wording(engine.codec.wire)
         self._prefill = open_turn(engine.codec, prompt)
         self._tokens = [*self._prefill, *output]
         self.course = Course(engine, choice, self._tokens)
@@ -98,7 +99,7 @@ class Review:
         ]
         steered = _merged([bend for bend in bends if bend.clash.spot.part != "arguments"], None)
         if not self.course.names:
-            steered += _merged(in_values, self.course.answer_in(bytes(self.course.text))[1])
+            steered += _merged(in_values, answer_in(reply.text)[1])
         return replace(
             reply,
             calls=calls,
@@ -112,8 +113,15 @@ class Review:
         shares: dict[int, list[float]] = {}
         for position, glance in self._glances.items():
             for call in {spot.call for spot in self.course.spots_of(position) if spot.part == "name"}:
-                shares.setdefault(call, []).append(glance.removed)
+                others = sum(chance for token, chance in glance.rivals if self._keeps_name(position, token))
+                shares.setdefault(call, []).append(max(glance.removed - others, 0))
         return {call: _combined(removed) for call, removed in shares.items()}
+
+    def _keeps_name(self, position: int, rival: int) -> bool:
+        """Whether `rival` ends the name as it was written, and was masked for what it holds behind that."""
+        first, spelling = self.course.offsets[position], self._engine.codec.vocabulary.spell([rival])
+        parting = self._parting(first, spelling)
+        return parting is not None and self.course.spots[parting[0]].part == "arguments"
 
     def _bends(self) -> tuple[list[_Bend], list[float]]:
         """The steps that were overruled, and for each step the share that would have opened a call."""
@@ -156,7 +164,9 @@ class Review:
         if spot.part == "arguments":
             return self._clash_in_value(offset, rest)
         if spot.part == "name":
-            return _Clash(spot, _up_to_its_end(bytes(self.course.text[spot.since : offset]), rest, spot.word))
+            return _Clash(
+                spot, self._wording.plain(bytes(self.course.text[spot.since : offset]), rest, spot.word)
+            )
         if spot.part == "thinking" or not unchosen:
             return None
         trial = Matcher(self._engine, unchosen.position)
@@ -187,7 +197,7 @@ class Review:
                 return None
             begun = begun.lstrip(_BEFORE_KEY)
             rest = key[len(begun) :]
-        return _Clash(spot, _up_to_its_end(begun, rest, spot.word))
+        return _Clash(spot, self._wording.plain(begun, rest, spot.word))
 
     @cached_property
     def _keys(self) -> dict[tuple[int, tuple[int, ...]], list[int]]:
@@ -216,12 +226,6 @@ class Review:
             else:
                 return offset, wanted
         return None
-
-
-def _up_to_its_end(begun: bytes, rest: bytes, word: Word | None) -> bytes:
-    """The word that `rest` goes on with, but none of the markup that the same token holds behind it."""
-    ending = _BEHIND_BARE_WORD if word in ("bare", None) else _BEHIND_QUOTED_WORD
-    return begun + ending.sub(b"", rest) or rest[:1]
 
 
 def _combined(shares: Sequence[float]) -> float:

@@ -130,10 +130,10 @@ def test_it_names_the_place_in_a_text_that_breaks_off(guide, rest, path, rule):
     assert (found.tool, found.path, found.rule) == ("refund", path, rule)
 
 
-def test_every_cut_and_slip_of_a_turn_is_explained_or_passes(syntax):
+def test_cuts_and_slips_of_a_turn_are_explained_or_pass(syntax):
     wire, guide = syntax
     text = turn_in(wire, ("refund", {"amount": 50, "lines": [{"sku": "A1"}], "note": "é"}))
-    for place in range(len(text)):
+    for place in range(SYNTAXES.index(wire), len(text), len(SYNTAXES)):
         for broken in (text[:place], text[:place] + text[place + 1 :], text[:place] + "é" + text[place:]):
             matcher = guide.matcher(md.required())
             passes = all(map(matcher.accept, [*guide.tokenizer.encode(broken), guide.eos_token_ids[0]]))

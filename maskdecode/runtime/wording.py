@@ -1,0 +1,43 @@
+"""A name, key or value as a report quotes it: without the markup that its format writes around it."""
+
+import re
+
+from maskdecode.formats import Format
+from maskdecode.runtime.course import Word
+
+_BEHIND_BARE_WORD = re.compile(rb"(?s)[\s,\]})<].*")
+_BEHIND_NAME = re.compile(rb'(?s)["(){}<>\[\s].*')
+
+
+class Wording:
+    def __init__(self, wire: Format) -> None:
+        openings, closings = {"key": [""], "string": [""]}, {"key": ['"'], "string": ['"']}
+        if xml := wire.xml:
+            openings = {"key": [xml.key_open], "string": [*xml.types, ""]}
+            closings["key"].append(xml.key_close)
+            closings["string"] += xml.value_close, xml.value_close.lstrip()
+        if keywords := wire.keywords:
+            openings["string"] = [keywords.quote]
+            closings["key"].append(keywords.assign)
+            closings["string"].append(keywords.quote)
+        self._openings, self._closings = _encoded(openings), _encoded(closings)
+
+    def plain(self, begun: bytes, rest: bytes, word: Word | None) -> bytes:
+        """The word that began as `begun`, as far as `rest` takes it. With no word, the first sign."""
+        if word not in ("key", "string"):
+            behind = _BEHIND_NAME if word == "name" else _BEHIND_BARE_WORD
+            return begun + behind.sub(b"", rest) or rest[:1]
+        text = begun + rest
+        first = max(len(each) for each in (b"", *self._openings[word]) if text.startswith(each))
+        ends = (end for end in range(max(first, len(begun)), len(text)) if self._closes(text, end, word))
+        return text[first : next(ends, None)] or rest[:1]
+
+    def _closes(self, text: bytes, at: int, word: str) -> bool:
+        """A token may hold only the start of a closing."""
+        return not text.endswith(b"\\", 0, at) and any(
+            text.startswith(closing, at) or closing.startswith(text[at:]) for closing in self._closings[word]
+        )
+
+
+def _encoded(texts: dict[str, list[str]]) -> dict[str, list[bytes]]:
+    return {word: [text.encode() for text in each] for word, each in texts.items()}
