@@ -1,13 +1,16 @@
-"""The accuracy and watch benchmarks, on a tiny model that follows a script."""
+"""The agent benchmarks, on a tiny model that follows a script."""
 
 import json
 
 import pytest
-from agent_models import call_text, scripted_model
+import torch
+from agent_models import call_text, random_model, scripted_model
 
-from bench.agent import accuracy, common, report, trials, watching
+from bench.agent import accuracy, budgets, common, decoding, report, trials, watching
 from bench.agent.bfcl import SETS, RightCall, has_right_calls
+from bench.agent.lockstep import Lockstep
 from maskdecode import Call
+from maskdecode.agent.backends.transformers.cache import CachedModel
 
 PROPERTIES = {"count": {"type": "integer"}, "fast": {"type": "boolean"}}
 FUNCTIONS = [
@@ -35,7 +38,51 @@ def arguments(tmp_path, monkeypatch, tiny_tokenizer):
     return [str(tmp_path), "--out", str(tmp_path / "out")]
 
 
-def test_accuracy_scores_flags_and_resumes(arguments, tmp_path, monkeypatch):
+@pytest.fixture
+def one_lane(monkeypatch):
+    """The scripted model reads its context off an ordinary cache."""
+
+    def run(self, work, jobs, lanes):
+        for job in jobs:
+            work(job, CachedModel(self._model))
+
+    monkeypatch.setattr(Lockstep, "__init__", lambda self, model: setattr(self, "_model", model))
+    monkeypatch.setattr(Lockstep, "run", run)
+
+
+def test_lanes_get_the_logits_of_their_own_sequences(tiny_tokenizer):
+    model, found = random_model(tiny_tokenizer), {}
+    sequences = [
+        tuple(range(first, first + length)) for first, length in ((5, 9), (40, 300), (7, 20), (5, 6))
+    ]
+    expected = {ids: model(torch.tensor([ids])).logits[0, -4:] for ids in sequences}
+
+    def work(ids, lane):
+        lane.feed([*ids[lane.rewind(ids[:-4]) : -4], 1, 2], 1)
+        found[ids] = lane.feed(ids[lane.rewind(ids[:-4]) :], 4)
+
+    lockstep = Lockstep(model)
+    lockstep.run(work, sequences, 3)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ZeroDivisionError):
+        lockstep.run(lambda ids, lane: lane.feed(ids, 1) if len(ids) > 9 else 1 / 0, sequences, 2)
+
+
+def test_every_engine_jumps_through_the_same_call(arguments, tmp_path):
+    decoding.main([*arguments, "--prompts", "1"])
+    rows = json.loads((tmp_path / "out" / "agent-decoding.json").read_text())["summary"]["engine"]
+    assert rows.pop("no jump-forward")["passes per token"] == 1
+    assert len(rows) == 4 and all(row["passes per token"] < 0.5 for row in rows.values())
+
+
+def test_every_budget_gives_a_valid_call_or_a_refusal(arguments, tmp_path, one_lane, monkeypatch):
+    monkeypatch.setattr(budgets, "LARGEST", 26)
+    budgets.main([*arguments, "--prompts", "1"])
+    (row,) = json.loads((tmp_path / "out" / "agent-budgets.json").read_text())["summary"]["prompt"].values()
+    assert row["refuses only below it"] and row["valid"] == row["budgets"] > 0
+
+
+def test_accuracy_scores_flags_and_resumes(arguments, tmp_path, one_lane, monkeypatch):
     log = tmp_path / "log"
     options = [*arguments, "--skip", "3", "--log", str(log)]
     accuracy.main([*options, "--prompts", "1"])

@@ -166,7 +166,7 @@ def main(arguments: list[str] | None = None) -> None:
     if not (outcomes := [done[question.id] for question in questions if question.id in done]):
         raise SystemExit(f"{log} holds none of these prompts. Run without --report first.")
     summary = summarise(outcomes)
-    common.save(args, "agent-accuracy", {"summary": summary}, plot(summary["required"] or summary["auto"]))
+    common.save(args, "agent-accuracy", {"summary": summary}, plot(summary["auto"]))
     (args.out / "agent-accuracy.jsonl").write_text("".join(json.dumps(each) + "\n" for each in outcomes))
     if not args.log and not args.report:
         log.unlink()

@@ -39,10 +39,10 @@ def sweep(question: Question, model: MemoModel, tokenizer: Any) -> dict[str, Any
     }
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = common.options(__doc__, bfcl=True)
     parser.add_argument("--prompts", type=int, default=3)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     questions = read_questions(args.bfcl, args.prompts)
     model, tokenizer = common.load(args)
     sweeps = dict.fromkeys(question.id for question in questions)

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 
 import maskdecode as md
 from bench.agent import common
@@ -57,18 +56,6 @@ def summarise(totals: Counter[str]) -> dict[str, float]:
     }
 
 
-def plot(engines: dict[str, dict[str, float]]) -> Figure:
-    figure = Figure(figsize=(9, 2.2), layout="constrained")
-    colours = [common.OURS if name.startswith("maskdecode") else common.OTHER for name in engines]
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, measure in zip(panels, ("tokens per second", "passes per token"), strict=True):
-        values = [each[measure] for each in engines.values()]
-        axes.bar_label(axes.barh(list(engines), values, color=colours), fmt="%.3g", padding=3)
-        axes.set(title=measure, xlim=(0, max(values) * 1.15))
-    panels[0].invert_yaxis()
-    return figure
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = common.options(__doc__, bfcl=True, model=common.GRANITE)
     parser.add_argument("--prompts", type=int, default=5)
@@ -81,7 +68,7 @@ def main(arguments: list[str] | None = None) -> None:
         for name, counts in race(question, cached, tokenizer, engines):
             totals[name].update(counts)
     summary = {name: summarise(each) for name, each in totals.items()}
-    common.save(args, "agent-decoding", {"summary": {"engine": summary}}, plot(summary))
+    common.save(args, "agent-decoding", {"summary": {"engine": summary}})
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ class Trial:
         yield UNMASKED, self._greedy(None)
         yield "auto: maskdecode", self._greedy(guide.processor(md.auto()))
         yield "auto: maskdecode, jump-forward", self._jumping(guide, prompt, md.auto())
-        yield "auto: maskdecode, declared key order", self._greedy(declared.processor(md.auto(), watch=True))
+        yield "auto: maskdecode, declared key order", self._greedy(declared.processor(md.auto()))
         yield "auto: xgrammar", self._greedy(self._xgrammar(tools, "auto", parallel=True))
         if not self._question.calls:
             return
@@ -186,12 +186,11 @@ class Trial:
         """Under the schemas as given: each call, up to the first that is not the unmasked model's."""
         if not self._is_valid(turns[UNMASKED]):
             return
-        for name, kind in (("jump-forward", "schema as given"), ("declared key order", "declared key order")):
-            calls = turns[f"auto: maskdecode, {name}"].reply.calls
-            for call, meant in zip(calls, turns[UNMASKED].reply.calls, strict=False):
-                yield self._flag(kind, call, meant)
-                if _differs(call, meant):
-                    break
+        calls = turns["auto: maskdecode, jump-forward"].reply.calls
+        for call, meant in zip(calls, turns[UNMASKED].reply.calls, strict=False):
+            yield self._flag("schema as given", call, meant)
+            if _differs(call, meant):
+                break
 
     def _flags_when_narrowed(self, meant: md.Call) -> Iterator[dict[str, Any]]:
         """The prompt stays as it was, so the model still wants `meant`. Only its first call is decoded."""

@@ -58,7 +58,7 @@ def summarise(totals: Counter[str]) -> dict[str, Any]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = common.options(__doc__, bfcl=True, model=common.GRANITE)
-    parser.add_argument("--prompts", type=int, default=5)
+    parser.add_argument("--prompts", type=int, default=3)
     args = parser.parse_args(arguments)
     questions = read_questions(args.bfcl, args.prompts + 1)
     model, tokenizer = common.load(args)
