@@ -111,7 +111,9 @@ def test_processor(
 
 def test_counted(benchmark: BenchmarkFixture, job: Job, record: Record) -> None:
     engine = Maskdecode(job.tokenizer, job.width)
-    tokens = engine.call_start('{"name": "note", "arguments": {"text": "' + samples.prose(random.Random(0), 250))
+    tokens = engine.call_start(
+        '{"name": "note", "arguments": {"text": "' + samples.prose(random.Random(0), 250)
+    )
 
     def step(fill: Callable[[], object], accept: Callable[[int], object], token: int) -> None:
         fill()
@@ -202,7 +204,11 @@ def test_soak(job: Job, record: Record) -> None:
             to_value(samples.element_ids(rng, 10))
 
     to_value = _to_value(job)
-    for name, work, amount in (("tokens", walk, 1_000_000), ("choices", choose, 100_000), ("values", narrow, 100_000)):
+    for name, work, amount in (
+        ("tokens", walk, 1_000_000),
+        ("choices", choose, 100_000),
+        ("values", narrow, 100_000),
+    ):
         work(amount // 2)  # which fills the bounded caches
         before = resident_bytes()
         work(amount // 2)

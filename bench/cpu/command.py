@@ -67,7 +67,9 @@ def main(argv: list[str] | None = None) -> int:
         print(f"\nWrote {out} and {out.with_suffix('.svg')}", file=sys.stderr)
     if options.docs:
         report.rewrite(PAGE, results)
-    faults = [note[1:] for found in results["workloads"].values() for note in found["notes"] if note[0] == OURS]
+    faults = [
+        note[1:] for found in results["workloads"].values() for note in found["notes"] if note[0] == OURS
+    ]
     for fault in (faults := faults + results.get("alone", {}).get("notes", [])):
         print(f"{OURS} failed: {fault}", file=sys.stderr)
     return int(bool(faults))

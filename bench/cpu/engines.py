@@ -42,7 +42,9 @@ class Engine(ABC):
 
     def with_values(self, grammar: Grammar, tools: list[Json], key: str, values: list[str]) -> Grammar:
         """`grammar` is that of `tools`. In the new one, the first tool's `key` must be one of `values`."""
-        return self.compile([with_property(tools[0], key, {"type": "string", "enum": values}), *tools[1:]], False)
+        return self.compile(
+            [with_property(tools[0], key, {"type": "string", "enum": values}), *tools[1:]], False
+        )
 
     def answer(self, grammar: Grammar, schema: Json) -> Grammar:
         """A turn that is one JSON value. `schema` has been adapted as the parameters of a tool."""
@@ -240,7 +242,9 @@ class GLRMask(Engine):
     def answer(self, grammar: Grammar, schema: Json) -> Grammar:
         from glrmask import Grammar, MaskStrategy
 
-        return Grammar.from_json_schema(schema).compile(self.vocabulary, mask_strategy=MaskStrategy.FAST_MASKS)
+        return Grammar.from_json_schema(schema).compile(
+            self.vocabulary, mask_strategy=MaskStrategy.FAST_MASKS
+        )
 
     def start(self, grammar: Grammar) -> Stepper:
         state = grammar.start()

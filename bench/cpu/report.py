@@ -102,8 +102,8 @@ def _comparison(results: Results, names: Sequence[str]) -> str:
         if (compared := workload["compared"]) < (calls := workload["calls"]):
             fewer = [f"{engine} {count}" for engine, count in workload["accepted"].items() if count < calls]
             notes.append(
-                f"{prefix}Compared on {compared} of {calls} valid calls. Not every engine compiles and accepts "
-                f"them all: {', '.join(fewer)}."
+                f"{prefix}Compared on {compared} of {calls} valid calls. Some engines compile and "
+                f"accept fewer: {', '.join(fewer)}."
             )
     return "\n\n".join(filter(None, [_table(["Measure", *engines, "To best peer"], rows), *notes]))
 

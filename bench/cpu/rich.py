@@ -59,7 +59,10 @@ def _text(rng: random.Random) -> Sample:
 
 
 def _number(rng: random.Random) -> Sample:
-    lowest, highest = rng.choice([0, 1, -rng.randrange(200)]), rng.choice([100, 65535, rng.randint(2, 10_000)])
+    lowest, highest = (
+        rng.choice([0, 1, -rng.randrange(200)]),
+        rng.choice([100, 65535, rng.randint(2, 10_000)]),
+    )
     schema = {"type": rng.choice(["integer", "number"]), "minimum": lowest, "maximum": highest}
     return schema, rng.randint(lowest, highest)
 

@@ -50,7 +50,9 @@ COLD = {
 MEASURES = USUAL | COLD
 
 
-def summarise(catalogs: list[Catalog], runs: dict[str, list[Outcome]], is_cold: bool = False) -> dict[str, Any]:
+def summarise(
+    catalogs: list[Catalog], runs: dict[str, list[Outcome]], is_cold: bool = False
+) -> dict[str, Any]:
     """`runs` holds each engine's processes; a figure is the median over them."""
     everything = {(catalog.name, i) for catalog in catalogs for i in range(len(catalog.turns))}
     accepted = {engine: _accepted(outcomes[0]) for engine, outcomes in runs.items()}
@@ -68,7 +70,10 @@ def summarise(catalogs: list[Catalog], runs: dict[str, list[Outcome]], is_cold: 
         for engine, outcomes in runs.items():
             if engine in having and common:
                 whole = [outcome for outcome in outcomes if common <= outcome.values.get(source, {}).keys()]
-                samples = [_requests(o, turns) if key == "request" else _samples(o, source, common, turns) for o in whole]
+                samples = [
+                    _requests(o, turns) if key == "request" else _samples(o, source, common, turns)
+                    for o in whole
+                ]
                 figure: float | str = _round(median(map(reduce, samples)))
             elif engine not in compared and step != "vocabulary":
                 if not any(runs[other][0].values.get(source) for other in runs) and compared:
@@ -86,7 +91,13 @@ def summarise(catalogs: list[Catalog], runs: dict[str, list[Outcome]], is_cold: 
         for catalog, failures in outcomes[0].failures.items():
             notes += [[engine, catalog, f"{step}: {_gist(reason)}"] for step, reason in failures.items()]
     counts = {engine: len(accepted[engine]) for engine in compared}
-    return {"calls": len(everything), "compared": len(shared), "accepted": counts, "figures": figures, "notes": notes}
+    return {
+        "calls": len(everything),
+        "compared": len(shared),
+        "accepted": counts,
+        "figures": figures,
+        "notes": notes,
+    }
 
 
 def own_figures(outcome: Outcome) -> dict[str, Any]:

@@ -7,16 +7,18 @@ import math
 from array import array
 from bisect import bisect_right
 from functools import cache, lru_cache, reduce
+from itertools import accumulate
 from operator import itemgetter, or_
 from os.path import commonprefix
 
+import numpy as np
+
 from maskdecode.compiler.tracks import Track
-from maskdecode.compiler.tries import append_trie
 from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
 from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
+from maskdecode_kernels.word_tries import Unwritten, write_trie
 
 _PLAIN_NODE = 16  # the edges of a trie's node that cost no effort
-_LARGE_TRIE = 300  # characters, from which array operations repay their overhead
 
 Tracks = tuple[tuple[Track, int], ...]
 """Each with the bits of the shapes that follow it."""
@@ -59,15 +61,49 @@ def with_optional_space(trie: array) -> array:
 def _lexeme(
     words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks, effort: Effort | None
 ) -> array:
+    if not tracks:
+        return _trie(words, shapes or ())
     if len(tracks) == 1 and sum(map(len, words)) <= 128:
         return _common_lexeme(words, shapes, tracks)
     return _LexemeWriter(words, shapes, tracks, effort).run()
+
+
+def _trie(words: tuple[str, ...], shapes: tuple[int, ...]) -> array:
+    text = np.frombuffer(bytearray("".join(words), "utf-32-le", "surrogatepass"), np.int32)
+    starts = np.array([0, *accumulate(map(len, words))], np.int64)
+    work = np.empty((len(starts), Unwritten.SIZE), np.int64)
+    nodes = np.empty((len(text) + 1) * (Node.SIZE + Edge.SIZE), np.int64)
+    used = write_trie(text, starts, np.array(shapes, np.int64), work, nodes)
+    return _TRIE_HEADER + array("q", nodes[:used].tobytes())
 
 
 @lru_cache(maxsize=128)
 def _common_lexeme(words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> array:
     """Such as any number, or a number or null."""
     return _LexemeWriter(words, shapes, tracks, None).run()
+
+
+def _header(tracks: Tracks) -> list[int]:
+    guards = [(shapes, *track.limits) for track, shapes in tracks if track.limits]
+    settled = max((guard[Guard.MIN_LENGTH] for guard in guards), default=0)
+    maxima = [guard[Guard.MAX_LENGTH] for guard in guards if guard[Guard.MAX_LENGTH] != UNBOUNDED]
+    room = [
+        track.limits.max_length - max(shortest for shortest, _ in track.outlooks)
+        for track, _ in tracks
+        if track.limits and track.is_bounded
+    ]
+    header = [0] * Lexeme.SIZE
+    header[Lexeme.START] = Lexeme.SIZE + len(guards) * Guard.SIZE
+    header[Lexeme.LISTED] = not tracks
+    header[Lexeme.GUARDS] = len(guards)
+    header[Lexeme.LENGTH_CAP] = max([settled, *maxima])
+    header[Lexeme.MODULUS] = math.lcm(*(guard[Guard.MULTIPLE] for guard in guards))
+    header[Lexeme.SETTLED] = settled
+    header[Lexeme.ROOMY] = min(room, default=UNBOUNDED)
+    return header + [field for guard in guards for field in guard]
+
+
+_TRIE_HEADER = array("q", _header(()))
 
 
 class _LexemeWriter:
@@ -80,40 +116,17 @@ class _LexemeWriter:
         self._effort, self._edges_left = effort, MAX_EDGES
         self._guarded = [index for index, (track, _) in enumerate(tracks) if track.limits]
         self._no_outlooks = (0,) * (len(self._guarded) * Outlook.SIZE)
-        self._out = self._header()
+        self._out = _header(tracks)
         self._off_trie: list[tuple[_Places, int, int]] = []  # each with the node and edge that lead to it
 
     def run(self) -> array:
-        if not self._tracks and sum(map(len, self._words)) >= _LARGE_TRIE:
-            record = array("q", self._out)
-            append_trie(record, self._words, self._shapes)
-            return record
         start = tuple((index, 0) for index in range(len(self._tracks)))
-        if self._words or not start:
+        if self._words:
             self._write_trie(start)
         else:
             self._off_trie.append((start, 0, 0))
         self._write_tracks()
         return array("q", self._out)
-
-    def _header(self) -> list[int]:
-        guards = [(shapes, *track.limits) for track, shapes in self._tracks if track.limits]
-        settled = max((guard[Guard.MIN_LENGTH] for guard in guards), default=0)
-        maxima = [guard[Guard.MAX_LENGTH] for guard in guards if guard[Guard.MAX_LENGTH] != UNBOUNDED]
-        room = [
-            track.limits.max_length - max(shortest for shortest, _ in track.outlooks)
-            for track, _ in self._tracks
-            if track.limits and track.is_bounded
-        ]
-        header = [0] * Lexeme.SIZE
-        header[Lexeme.START] = Lexeme.SIZE + len(guards) * Guard.SIZE
-        header[Lexeme.LISTED] = not self._tracks
-        header[Lexeme.GUARDS] = len(guards)
-        header[Lexeme.LENGTH_CAP] = max([settled, *maxima])
-        header[Lexeme.MODULUS] = math.lcm(*(guard[Guard.MULTIPLE] for guard in guards))
-        header[Lexeme.SETTLED] = settled
-        header[Lexeme.ROOMY] = min(room, default=UNBOUNDED)
-        return header + [field for guard in guards for field in guard]
 
     def _spend(self, edges: int) -> None:
         if self._effort and edges > 0:
@@ -198,8 +211,6 @@ class _LexemeWriter:
             for index, state in places
             for low, high, target in self._tracks[index][0].language.edges[state]
         ]
-        if len(places) == 1 and not branches:
-            return [(low, high, (place,)) for low, high, place in edges]
         on_trie = (-1, 0)
         pieces = overlay(edges + [(code, code, on_trie) for code in branches])
         return [(low, high, tuple(sorted(onward - {on_trie}))) for low, high, onward in pieces]
@@ -213,20 +224,44 @@ class _LexemeWriter:
         ]
 
     def _write_tracks(self) -> None:
-        out, nodes = self._out, {}
+        out, nodes = self._out, dict[_Places, int]()
         while self._off_trie:
             places, source, edge = self._off_trie.pop()
-            if places not in nodes:
+            if places not in nodes and len(places) == 1:
+                nodes |= self._write_alone(places[0][0])
+            elif places not in nodes:
                 nodes[places] = node = len(out)
                 edges = self._edges(places)
-                if len(places) > 1:
-                    self._spend(len(edges) * len(places))
+                self._spend(len(edges) * len(places))
                 self._write_node(places, len(edges), 0, 0, is_word=False)
                 for low, high, onward in edges:
                     self._off_trie.append((onward, node, len(out)))
                     out += low, high, 0
                 out += self._outlooks(places)
             self._link(source, edge, nodes[places])
+
+    def _write_alone(self, index: int) -> dict[_Places, int]:
+        """All states of a track, for where no other is alive."""
+        out, (track, shapes) = self._out, self._tracks[index]
+        language, fixed = track.language, Node.SIZE + len(self._no_outlooks)
+        nodes = list(
+            accumulate([fixed + Edge.SIZE * len(edges) for edges in language.edges], initial=len(out))
+        )
+        for state, edges in enumerate(language.edges):
+            node = len(out)
+            out += (
+                len(edges),
+                shapes * (state in language.accepting),
+                shapes,
+                shapes * (state in track.free),
+                0,
+                0,
+            )
+            for low, high, target in edges:
+                out += low, high, nodes[target] - node
+            for guarded in self._guarded:
+                out += track.outlooks[state] if guarded == index else (0, 0)
+        return {((index, state),): nodes[state] for state in range(len(language.edges))}
 
     def _exclude_leaves(self, keyed: list[tuple[int, int]]) -> None:
         """A track does not reach on from a node where all that it could still spell is a leaf.

@@ -1,10 +1,10 @@
 """How a format's texts divide: into slots, markers, and pieces between which whitespace is free."""
 
-import json
 import re
 import string
 from collections.abc import Iterable
 from functools import lru_cache
+from json.encoder import encode_basestring
 
 NAME, ID, INDEX, NUMBER = "{name}", "{id}", "{index}", "{number}"
 HASH = "{#}"
@@ -86,4 +86,4 @@ def squeezed(text: str) -> str:
 
 def written_name(name: str, middle: str) -> str:
     """A tool's name as it stands before a format's `middle`: escaped if it is in a JSON string."""
-    return json.dumps(name, ensure_ascii=False)[1:-1] if middle.startswith('"') else name
+    return encode_basestring(name)[1:-1] if middle.startswith('"') else name

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from typing import TypeVar
 
 Edge = tuple[int, int, int]
@@ -48,7 +49,9 @@ class Dfa:
         sources = _sources(self)
         shortest = _distances(self.accepting, sources)
         # Settle a state once all its targets are settled. Those that lead to a cycle never are.
-        waiting = [len({target for _, _, target in edges}) for edges in self.edges]
+        waiting = [0] * len(self.edges)
+        for source in chain.from_iterable(sources):
+            waiting[source] += 1
         settled = [state for state, count in enumerate(waiting) if not count]
         longest = [0] * len(self.edges)
         for state in settled:
@@ -57,7 +60,9 @@ class Dfa:
                 waiting[source] -= 1
                 if not waiting[source]:
                     settled.append(source)
-        return [(shortest[state], None if waiting[state] else most) for state, most in enumerate(longest)]
+        return [
+            (shortest.get(state, -1), None if waiting[state] else most) for state, most in enumerate(longest)
+        ]
 
 
 ANY_TEXT = Dfa((tuple((first, last, 0) for first, last in SCALAR_RANGES),), frozenset({0}))
@@ -79,7 +84,7 @@ def accepts(dfa: Dfa, text: str) -> bool:
 
 
 def length_ranges(dfa: Dfa) -> list[tuple[int, int | None]]:
-    """For each state, the fewest and the most characters to acceptance. None: there is no most."""
+    """For each state, the fewest and the most characters to acceptance. None: no most. -1: a dead state."""
     return dfa._length_ranges
 
 
@@ -190,13 +195,17 @@ def explore(
     table = []
     edge_count = 0
     for key in keys:
-        edges = []
+        edges: list[Edge] = []
+        previous = end = -1
         for first, last, target in step(key):
-            number = numbers.setdefault(target, len(keys))
-            if number == len(keys):
+            if (number := numbers.get(target)) is None:
+                number = numbers[target] = len(keys)
                 keys.append(target)
+            if number == previous and first == end:
+                first = edges.pop()[0]
             edges.append((first, last, number))
-        table.append(_joined(edges))
+            previous, end = number, last + 1
+        table.append(tuple(edges))
         edge_count += len(edges)
         _check_size(len(keys), edge_count)
     return Dfa(tuple(table), frozenset(number for number, key in enumerate(keys) if is_accepting(key)))
@@ -217,11 +226,14 @@ def relabelled(dfa: Dfa, meanings: Sequence[Sequence[tuple[int, int]]]) -> Dfa:
     """Turn an automaton over symbols 0, 1, 2... into one over the disjoint ranges that they stand for."""
     table = []
     edge_count = 0
+    spans_of = cache(
+        lambda lo, hi: _joined(sorted((*span, 0) for spans in meanings[lo : hi + 1] for span in spans))
+    )
     for edges in dfa.edges:
-        ranges = [(*span, to) for lo, hi, to in edges for spans in meanings[lo : hi + 1] for span in spans]
+        ranges = [(first, last, to) for lo, hi, to in edges for first, last, _ in spans_of(lo, hi)]
         edge_count += len(ranges)
         _check_size(0, edge_count)
-        table.append(_joined(sorted(ranges)))
+        table.append(_joined(sorted(ranges)) if len(edges) > 1 else tuple(ranges))
     return _canonical(Dfa(tuple(table), dfa.accepting))
 
 
@@ -238,6 +250,13 @@ def minimal(dfa: Dfa) -> Dfa:
         lambda block: member[block] in dfa.accepting,
     )
     return _canonical(result)
+
+
+def is_plainly_minimal(dfa: Dfa) -> bool:
+    """A quick proof that holds for most patterns: each state is alive, and has lengths of its own ahead."""
+    ahead = length_ranges(dfa)
+    marks = {(lengths, edges and edges[0][0]) for lengths, edges in zip(ahead, dfa.edges, strict=True)}
+    return len(marks) == len(ahead) and min(shortest for shortest, _ in ahead) >= 0
 
 
 def _canonical(dfa: Dfa) -> Dfa:

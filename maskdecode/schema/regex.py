@@ -6,8 +6,7 @@ steps run over kinds of character that the pattern cannot tell apart, so `\\p{L}
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 
 from maskdecode.schema.automata import (
@@ -16,6 +15,7 @@ from maskdecode.schema.automata import (
     Effort,
     TooManyStates,
     explore,
+    is_plainly_minimal,
     minimal,
     overlay,
     relabelled,
@@ -102,7 +102,7 @@ def _outcome(pattern: str) -> Dfa | tuple[type[Exception], str]:
         return type(error), str(error)
 
 
-class _Side(Enum):
+class _Side(IntEnum):
     """What lies on one side of a position in the string."""
 
     NOTHING = auto()
@@ -120,30 +120,33 @@ class _Nfa:
         self.reads: dict[int, int] = {}  # state -> number of its set
         self.anchors: dict[int, Anchor] = {}
         self.start = self._build(tree, _MATCHED)
+        self._skips: dict[tuple[_Side, _Side], list[list[int]]] = {}
 
-    def closure(self, states: Iterable[int], before: _Side, after: _Side) -> set[int]:
-        """The states reached without reading, at a position with those neighbours."""
-        boundary = (before is _Side.WORD) != (after is _Side.WORD)
-        reached = set(states)
+    def closure(self, states: frozenset[int], before: _Side, after: _Side) -> set[int]:
+        """The states reached without reading, between those neighbours. A match may start there too."""
+        skips = self._skips.get((before, after)) or self._skips_between(before, after)
+        reached = {self.start, *states}
         pending = list(reached)
         for state in pending:
-            if state in self.reads:
-                continue
-            match self.anchors.get(state):
-                case None:
-                    passes = True
-                case Anchor.START:
-                    passes = before is _Side.NOTHING
-                case Anchor.END:
-                    passes = after is _Side.NOTHING
-                case anchor:
-                    passes = boundary == (anchor is Anchor.BOUNDARY)
-            for following in self.following[state] if passes else ():
+            for following in skips[state]:
                 if following not in reached:
                     reached.add(following)
                     pending.append(following)
         self.effort.spend(8 + len(reached))
         return reached
+
+    def _skips_between(self, before: _Side, after: _Side) -> list[list[int]]:
+        boundary = (before is _Side.WORD) != (after is _Side.WORD)
+        passes = {
+            Anchor.START: before is _Side.NOTHING,
+            Anchor.END: after is _Side.NOTHING,
+            Anchor.BOUNDARY: boundary,
+            Anchor.NO_BOUNDARY: not boundary,
+        }
+        skips = self._skips[before, after] = self.following.copy()
+        for state in (*self.reads, *(state for state, anchor in self.anchors.items() if not passes[anchor])):
+            skips[state] = []
+        return skips
 
     def _add(self, *following: int) -> int:
         self.following.append(list(following))
@@ -195,39 +198,35 @@ _FOUND: _Position = (frozenset({_MATCHED}), _Side.OTHER)
 
 def _determinised(nfa: _Nfa) -> Dfa:
     kinds = _kinds(nfa)
-    kinds_in: dict[int, list[int]] = defaultdict(list)
+    sees_words = not {Anchor.BOUNDARY, Anchor.NO_BOUNDARY}.isdisjoint(nfa.anchors.values())
+    kinds_in: dict[_Side, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # then by set
     for kind, sets in enumerate(kinds):
         for number in sets:
-            kinds_in[number].append(kind)
-    sees_words = not {Anchor.BOUNDARY, Anchor.NO_BOUNDARY}.isdisjoint(nfa.anchors.values())
-    side_of = [_Side.WORD if sees_words and _WORD in sets else _Side.OTHER for sets in kinds]
-    sides = set(side_of)
+            kinds_in[_Side.WORD if sees_words and _WORD in sets else _Side.OTHER][number].append(kind)
+    is_anchored = (
+        nfa.anchors.get(nfa.start) is Anchor.START
+    )  # then a character that no state reads is the end
 
     def step(position: _Position) -> list[tuple[int, int, _Position]]:
-        targets: list[_Position] = [_FOUND] * len(kinds)
-        for side in sides:
-            reached = nfa.closure((nfa.start, *position[0]), position[1], side)  # a match may start anywhere
+        edges = []
+        for side, kinds_of in kinds_in.items():
+            reached = nfa.closure(*position, side)
             if _MATCHED in reached:
+                edges += [(kind, kind, _FOUND) for kind in kinds_of[_ANYTHING]]
                 continue
-            moves: dict[int, list[int]] = defaultdict(list)
+            entered: dict[int, list[int]] = {} if is_anchored else {kind: [] for kind in kinds_of[_ANYTHING]}
             for state in reached & nfa.reads.keys():
-                moves[nfa.reads[state]] += nfa.following[state]
-            entered: list[list[int]] = [[] for _ in kinds]
-            for number, states in moves.items():
-                nfa.effort.spend(len(kinds_in[number]) * (4 + len(states)) // 4)
-                for kind in kinds_in[number]:
-                    entered[kind] += states
-            for kind, states in enumerate(entered):
-                if side_of[kind] is side:
-                    targets[kind] = frozenset(states), side
-        nfa.effort.spend(4 * len(kinds))
-        return [(kind, kind, target) for kind, target in enumerate(targets)]
+                for kind in kinds_of[nfa.reads[state]]:
+                    entered.setdefault(kind, []).extend(nfa.following[state])
+            edges += [(kind, kind, (frozenset(states), side)) for kind, states in entered.items()]
+            nfa.effort.spend(4 * len(entered) + sum(map(len, entered.values())) // 2)
+        return sorted(edges)
 
     def is_accepting(position: _Position) -> bool:
-        return _MATCHED in nfa.closure((nfa.start, *position[0]), position[1], _Side.NOTHING)
+        return _MATCHED in nfa.closure(*position, _Side.NOTHING)
 
-    over_kinds = minimal(explore((frozenset[int](), _Side.NOTHING), step, is_accepting))
-    return relabelled(over_kinds, list(kinds.values()))
+    found = explore((frozenset[int](), _Side.NOTHING), step, is_accepting)
+    return relabelled(found if is_plainly_minimal(found) else minimal(found), list(kinds.values()))
 
 
 def _kinds(nfa: _Nfa) -> dict[frozenset[int], list[tuple[int, int]]]:

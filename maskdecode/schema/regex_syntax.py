@@ -66,6 +66,7 @@ _CONTROL_ESCAPES = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8}  # outsi
 _CLASS_ESCAPES = {"d": DIGIT, "w": WORD, "s": SPACE}
 _CLASS_ESCAPES |= {letter.upper(): all_but(characters) for letter, characters in _CLASS_ESCAPES.items()}
 
+_SYNTAX = "([.*+?{"  # what else starts an atom is a character or an escape
 _ANCHOR = re.compile(r"[$^]|\\[bB]")
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]+)(?:(,)([0-9]*))?\})\??")  # laziness changes no language
 _GROUP = re.compile(r"\((?:\?:|\?<[\w$]+>|(?!\?))")
@@ -157,6 +158,10 @@ class _Parser:
         return Repeat(body, int(fewest), None if comma and not most else int(most or fewest))
 
     def atom(self, depth: int) -> Node:
+        if self.pattern[self.position] not in _SYNTAX:
+            return OneOf(_as_set(self.character()))
+        if self.skip("["):
+            return OneOf(self.character_class())
         if self.read(_GROUP) or (self.is_unicode and self.read(_NAMED_GROUP)):
             body = self.alternatives(depth + 1)
             if not self.skip(")"):
@@ -174,8 +179,6 @@ class _Parser:
             raise self.malformed("a quantifier with no lower count")
         if self.skip("."):
             return OneOf(_BUT_NEWLINE if self.is_unicode else DOT)
-        if self.skip("["):
-            return OneOf(self.character_class())
         return OneOf(_as_set(self.character()))
 
     def character_class(self) -> Characters:

@@ -1,11 +1,8 @@
-"""Small tries are written by a loop and large ones by array operations. Both say what the words say."""
+"""A trie's nodes say what its words say."""
 
-import math
 from functools import reduce
 from operator import or_
-from unittest.mock import patch
 
-import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -30,11 +27,10 @@ def nodes_of(record):
     return found
 
 
-@pytest.mark.parametrize("threshold", [0, math.inf], ids=["arrays", "loop"])
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.dictionaries(words, st.sampled_from([1, 3, 1 << 62]), min_size=1, max_size=12))
 @example({LONG: 1, LONG + "b": 1, LONG[:256] + "b": 1})
-def test_a_node_for_each_prefix(threshold, shapes):
+def test_a_node_for_each_prefix(shapes):
     listed = sorted(shapes)
     values, leaves = {}, {}
     for prefix in {word[:length] for word in listed for length in range(len(word) + 1)}:
@@ -42,6 +38,5 @@ def test_a_node_for_each_prefix(threshold, shapes):
         first = listed.index(below[0])
         values[prefix] = shapes.get(prefix, 0), reduce(or_, map(shapes.get, below)), 0, 0
         leaves[prefix] = Node.IS_LEAF if prefix in shapes else 0, 0, first, first + len(below)
-    with patch.object(lexemes, "_LARGE_TRIE", threshold):
-        assert nodes_of(lexemes.value_lexeme(shapes, (), None)) == values
-        assert nodes_of(lexemes.leaf_lexeme(listed)) == leaves
+    assert nodes_of(lexemes.value_lexeme(shapes, (), None)) == values
+    assert nodes_of(lexemes.leaf_lexeme(listed)) == leaves
