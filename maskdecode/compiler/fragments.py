@@ -92,8 +92,9 @@ def prelude_of(settings: Settings) -> Prelude:
 
 
 def fragment_of(tool: Tool, prelude: Prelude) -> Fragment:
-    # Version 2 writes equal data alike, whatever objects it shares. Unlike ==, it tells 1 from true.
-    return _cached(Source(tool.name, marshal.dumps(tool.enforced, 2)), prelude)
+    # A plain tuple equals a Source, and is several times quicker to make.
+    known = FRAGMENTS.get((prelude, (tool.name, schema := tool.marshalled, None)))  # type: ignore[arg-type]
+    return known or _cached(Source(tool.name, schema), prelude)
 
 
 def answer_fragment(schema: bytes, prelude: Prelude) -> Fragment:

@@ -66,7 +66,7 @@ _CONTROL_ESCAPES = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8}  # outsi
 _CLASS_ESCAPES = {"d": DIGIT, "w": WORD, "s": SPACE}
 _CLASS_ESCAPES |= {letter.upper(): all_but(characters) for letter, characters in _CLASS_ESCAPES.items()}
 
-_SYNTAX = "([.*+?{"  # what else starts an atom is a character or an escape
+_SYNTAX = "([.*+?{\\"  # any other character stands for itself
 _ANCHOR = re.compile(r"[$^]|\\[bB]")
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]+)(?:(,)([0-9]*))?\})\??")  # laziness changes no language
 _GROUP = re.compile(r"\((?:\?:|\?<[\w$]+>|(?!\?))")

@@ -15,6 +15,8 @@ from maskdecode.spec.recent import Recent
 
 MAX_TOOLS = 50_000
 
+_MARSHALLED = "_marshalled"
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -47,6 +49,20 @@ class Tool:
     def __deepcopy__(self, memo: Any) -> "Tool":
         return replace(self, parameters=deepcopy(self.parameters, memo))
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A recalled tool gets its own copy of the schema only if somebody asks for it."""
+            if name != "parameters" or _MARSHALLED not in vars(self):
+                raise AttributeError(f"A Tool has no attribute {name!r}.")
+            return vars(self).setdefault(name, marshal.loads(vars(self)[_MARSHALLED]))
+
+    @property
+    def marshalled(self) -> bytes:
+        """`enforced`, in version 2, which writes equal data alike. Unlike ==, that tells 1 from true."""
+        own = vars(self)
+        return marshal.dumps(self.enforced, 2) if "parameters" in own else own[_MARSHALLED]
+
     @property
     def enforced(self) -> Any:
         """The schema that the mask follows. The prompt shows `parameters`."""
@@ -70,7 +86,7 @@ def read_tools(tools: Any, behind: tuple[Tool, ...] = ()) -> tuple[Tool, ...]:
     for position, (prefix, entry) in enumerate(entries(tools), len(behind)):
         if position >= MAX_TOOLS:
             raise LimitError(f"A catalog holds at most {MAX_TOOLS:,} tools. Split it into several guides.")
-        tool = _recall_or_read(entry, f"tools[{position}]")
+        tool = _recall_or_read(entry, position)
         if prefix:
             tool = replace(tool, name=checked_name({"name": prefix + tool.name}, f"tools[{position}]"))
         if tool.name in found:
@@ -82,21 +98,22 @@ def read_tools(tools: Any, behind: tuple[Tool, ...] = ()) -> tuple[Tool, ...]:
     return tuple(found.values())
 
 
-_READ: Recent[bytes, bytes] = Recent(8 << 20)
+_READ: Recent[bytes, dict[str, Any]] = Recent(8 << 20)
 """Marshalled plain definitions, and the fields of their tools. Agents send them with each request."""
 
 
-def _recall_or_read(entry: Any, where: str) -> Tool:
+def _recall_or_read(entry: Any, position: int) -> Tool:
     if isinstance(entry, Tool):
         plain = {"name": entry.name, "description": entry.description, "parameters": entry.parameters}
-        return replace(_recall_or_read(plain, where), declared=entry.declared, function=entry.function)
+        return replace(_recall_or_read(plain, position), declared=entry.declared, function=entry.function)
     try:
         given = marshal.dumps(entry)
     except ValueError:  # it holds more than plain data
-        return Tool(*read_definition(entry, where))
-    if fields := _READ.get(given):
-        return Tool(*marshal.loads(fields))
-    tool = Tool(*read_definition(entry, where))
-    fields = marshal.dumps((tool.name, tool.description, tool.parameters))
-    _READ.put(given, fields, len(given) + len(fields))
+        return Tool(*read_definition(entry, f"tools[{position}]"))
+    if (fields := _READ.get(given)) is None:
+        name, description, parameters, *_ = read_definition(entry, f"tools[{position}]")
+        fields = {"name": name, "description": description, _MARSHALLED: marshal.dumps(parameters, 2)}
+        _READ.put(given, fields, 2 * len(given))
+    tool = object.__new__(Tool)
+    vars(tool).update(fields)
     return tool
