@@ -27,7 +27,6 @@ from maskdecode.text.parsing import parse
 from maskdecode.text.prompting import Prefill, prefill
 from maskdecode.text.streaming import Stream
 from maskdecode.text.turns import open_turn
-from maskdecode.text.verdicts import judge
 from maskdecode.tokens.logits import end_ids_of, width_of
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import read_vocabulary
@@ -164,10 +163,7 @@ class Guide:
         if choice is None:
             return parse(self._codec, ids_or_text)
         choice = as_choice(choice)
-        program = self.engine.program_for(choice)
-        reply = parse(self._codec.under(program), ids_or_text)
-        judge(reply, program, choice)
-        return reply
+        return parse(self._codec.under(self.engine.program_for(choice)), ids_or_text, choice)
 
     def stream(self, *, after: Any = None, choice: Any = None) -> Stream:
         """Parses one turn while it is being written. `after` is the prompt; `choice` is as in `parse`.

@@ -33,7 +33,7 @@ from maskdecode_kernels.layout import (
 )
 from maskdecode_kernels.logits import mask_row
 from maskdecode_kernels.lookahead import byte_class, expected_classes
-from maskdecode_kernels.machine import advance, end_turn, step
+from maskdecode_kernels.machine import advance, end_turn, may_end, step
 from maskdecode_kernels.masks import fill_mask
 from maskdecode_kernels.memory import copy, tail, view
 
@@ -96,6 +96,8 @@ def fill(context_address: int, allowed_address: int, state_address: int, row_add
 
 @shared
 def _usual_byte(tables: Words, state: Words) -> int:
+    if state[State.OPENING]:
+        return -1
     if state[State.PHASE] == Phase.MARKUP:
         return tables[state[State.NODE] + Markup.USUAL_BYTE]
     return Byte.SPACE if state[State.PHASE] in (Phase.KEY_OR_SPACE, Phase.VALUE_OR_SPACE) else -1
@@ -113,7 +115,8 @@ def _is_layout(before: Words, after: Words, byte: int) -> bool:
 def _step_if_forced(tables: Words, state: Words, allowed: Words, trial: Words) -> int:
     """Take the only byte that the template could write next, and return it; or return -1."""
     only, phase = _usual_byte(tables, state), state[State.PHASE]
-    if only < 0 and (phase != Phase.MARKUP or tables[state[State.NODE] + Markup.ROLE] > Role.NAME_FOLLOWS):
+    is_open = phase != Phase.MARKUP or tables[state[State.NODE] + Markup.ROLE] > Role.NAME_FOLLOWS
+    if only < 0 and is_open and not may_end(tables, state):
         classes = expected_classes(tables, state)
         for byte in range(256):
             if classes >> byte_class(byte) & 1:

@@ -50,7 +50,8 @@ class Header:
     KEY_START = 11
     END_START = 12
     ANSWER = 13  # a Member with one Need, in the tables of a choice that has an answer
-    SIZE = 14
+    AFTER_ANSWER = 14  # Markup
+    SIZE = 15
 
 
 @constants
@@ -84,6 +85,7 @@ class Role:
     NAME_FOLLOWS = 3  # its edges are the name's rivals, which are followed beside it
     ARGUMENTS_FOLLOW = 4  # with this and the next, at the first byte that has no edge
     KEY_FOLLOWS = 5
+    ANSWER_FOLLOWS = 6  # at the first byte that is no whitespace. Its edges are followed beside it
 
 
 @constants
@@ -230,17 +232,18 @@ class State:
     FRAME = 4  # the innermost one
     DEPTH = 5
     REMEMBERED = 6
-    NODE = 7  # Node or Markup. This and the rest are zero between lexemes, so equal states look equal.
-    LEXEME = 8
-    SHAPES = 9
-    LENGTH = 10  # of the lexeme, or of the whitespace so far
-    REMAINDER = 11  # of a number
-    QUOTE = 11  # of a string or key under Style.PYTHON
-    RIVAL = 11  # of a name: the Markup that the same bytes have led to
-    PENDING = 12  # see characters.py
-    CODE = 13
-    KEY_HASH = 14
-    SIZE = 15
+    OPENING = 7  # in an answer that may yet be a call: the Markup or name's Node that its bytes lead to
+    NODE = 8  # Node or Markup. This and the rest are zero between lexemes, so equal states look equal.
+    LEXEME = 9
+    SHAPES = 10
+    LENGTH = 11  # of the lexeme, or of the whitespace so far
+    REMAINDER = 12  # of a number
+    QUOTE = 12  # of a string or key under Style.PYTHON
+    RIVAL = 12  # of a name: the Markup that the same bytes have led to
+    PENDING = 13  # see characters.py
+    CODE = 14
+    KEY_HASH = 15
+    SIZE = 16
 
 
 @constants

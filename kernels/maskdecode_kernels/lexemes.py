@@ -108,7 +108,7 @@ def _live_shapes(tables: Words, state: Words, node: int, length: int, remainder:
 
 
 @shared
-def _any_allowed(allowed: Words, first: int, end: int) -> bool:
+def any_allowed(allowed: Words, first: int, end: int) -> bool:
     while first < end:
         width = min(end - first, 32 - (first & 31))
         if allowed[Allowed.SIZE + (first >> SET_SHIFT)] >> (first & 31) & (1 << width) - 1:
@@ -123,7 +123,7 @@ def has_live_name(tables: Words, state: Words, allowed: Words, first: int, end: 
     member = state[state[State.FRAME] + Frame.MEMBER]
     if member:
         return first * TOOL_WORDS <= member - tables[Header.TOOLS] < end * TOOL_WORDS
-    return _any_allowed(allowed, first, end)
+    return any_allowed(allowed, first, end)
 
 
 @shared

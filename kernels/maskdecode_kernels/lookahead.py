@@ -87,6 +87,8 @@ def _lexeme_classes(tables: Words, state: Words) -> int:
 def expected_classes(tables: Words, state: Words) -> int:
     """A set of byte classes that holds every byte which `step` would take, and few others."""
     phase, node = state[State.PHASE], state[State.NODE]
+    if state[State.OPENING]:
+        return ALL_CLASSES
     if phase >= Phase.BARE:
         return _lexeme_classes(tables, state)
     if phase == Phase.MARKUP:
@@ -109,6 +111,8 @@ def slice_of(tables: Words, state: Words) -> tuple[int, int]:
     if phase == Phase.MARKUP and tables[node + Markup.SLICE]:
         return tables[node + Markup.SLICE], UNBOUNDED
     if phase not in (Phase.STRING, Phase.KEY, Phase.RAW_VALUE) or state[State.PENDING] != Pending.NOTHING:
+        return Slice.NONE, 0
+    if state[State.OPENING]:
         return Slice.NONE, 0
     lexeme, free = state[State.LEXEME], state[State.SHAPES] & tables[node + Node.FREE]
     budget, unlimited = 0, free

@@ -29,6 +29,7 @@ from maskdecode_kernels.layout import (
     Group,
     Header,
     Kind,
+    Lexeme,
     Markup,
     Node,
     Phase,
@@ -38,6 +39,7 @@ from maskdecode_kernels.layout import (
 )
 from maskdecode_kernels.lexemes import (
     TOOL_WORDS,
+    any_allowed,
     begin_lexeme,
     can_become,
     follow,
@@ -105,8 +107,11 @@ def _begin_container(tables: Words, state: Words, bracket: int) -> bool:
 
 @shared
 def leave_markup(tables: Words, state: Words, role: int) -> None:
-    """Begin the arguments or the key that follow."""
+    """Begin the arguments, the key or the answer that follows."""
     phase = tables[Header.ARGUMENTS_PHASE]
+    if role == Role.ANSWER_FOLLOWS:
+        phase, state[State.OPENING] = Phase.VALUE, state[State.NODE]
+        state[state[State.FRAME] + Frame.MEMBER] = tables[Header.ANSWER]
     leave_lexeme(state)
     state[State.PHASE] = phase
     if role == Role.ARGUMENTS_FOLLOW and phase in (Phase.FIRST_KEY, Phase.RAW_KEY):
@@ -131,9 +136,12 @@ def enter_markup(tables: Words, state: Words, node: int) -> None:
 
 @shared
 def _end_value(tables: Words, state: Words, kind: int, matched: int) -> None:
+    is_answer = state[state[State.FRAME] + Frame.MEMBER] == tables[Header.ANSWER]
     end_member(tables, state, kind, matched)
     style = open_style(tables, state)
-    if state[State.DEPTH] == 0:
+    if is_answer:
+        markup = Header.AFTER_ANSWER
+    elif state[State.DEPTH] == 0:
         if state[State.CALLS_LEFT] > 0:
             state[State.CALLS_LEFT] -= 1
         markup = Header.AFTER_CALL if state[State.CALLS_LEFT] else Header.AFTER_LAST_CALL
@@ -340,9 +348,8 @@ def _step_punctuation(tables: Words, state: Words, allowed: Words, byte: int) ->
 
 @shared
 def _step_markup(tables: Words, state: Words, byte: int) -> int:
-    node = follow(tables, state[State.NODE], byte)
-    if not node:
-        role = tables[state[State.NODE] + Markup.ROLE]
+    node, role = follow(tables, state[State.NODE], byte), tables[state[State.NODE] + Markup.ROLE]
+    if not node or (role == Role.ANSWER_FOLLOWS and byte > Byte.SPACE):
         if role > Role.NAME_FOLLOWS:
             leave_markup(tables, state, role)
         return _passed_on(role > Role.NAME_FOLLOWS)
@@ -357,6 +364,41 @@ def _step_markup(tables: Words, state: Words, byte: int) -> int:
 
 
 @shared
+def resume_opening(tables: Words, state: Words, node: int) -> None:
+    """Give up the answer, and go on from a Markup or a name's Node."""
+    state[State.OPENING] = state[State.DEPTH] = state[State.REMEMBERED] = 0
+    state[State.FRAME], state[State.TOP] = State.SIZE, State.SIZE + Frame.SIZE
+    state[State.SIZE + Frame.ALIVE], state[State.SIZE + Frame.MEMBER] = 1, 0
+    if node < tables[Header.NAMES]:
+        enter_markup(tables, state, node)
+    else:
+        begin_lexeme(tables, state, Phase.NAME, tables[Header.NAMES], 0)
+        state[State.NODE] = node
+
+
+@shared
+def _step_opening(tables: Words, state: Words, allowed: Words, byte: int, is_answer: bool) -> int:
+    """A call or thinking may begin like JSON. It takes over if the answer refuses, or at a whole name."""
+    node, names = state[State.OPENING], tables[Header.NAMES]
+    onward = follow(tables, node, byte)
+    if node < names:
+        if onward and not is_answer:
+            resume_opening(tables, state, onward)
+            return Outcome.TAKEN
+        if onward and tables[onward + Markup.ROLE] == Role.NAME_FOLLOWS:
+            onward = names + tables[names + Lexeme.START]
+    else:
+        leaf = tables[onward + Node.FIRST_LEAF]
+        onward = onward if onward and any_allowed(allowed, leaf, tables[onward + Node.END_LEAF]) else 0
+        is_whole = onward != 0 and tables[onward + Node.ACCEPTS] == Node.IS_LEAF
+        if not is_answer or (is_whole and any_allowed(allowed, leaf, leaf + 1)):
+            resume_opening(tables, state, node)
+            return Outcome.PASSED_ON
+    state[State.OPENING] = onward
+    return is_answer
+
+
+@shared
 def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
     """Take one byte, if the turn can be completed after it."""
     outcome = Outcome.PASSED_ON
@@ -366,8 +408,12 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
             outcome = _step_lexeme(tables, state, allowed, byte)
         elif phase > Phase.MARKUP:
             outcome = _step_punctuation(tables, state, allowed, byte)
+        elif phase == Phase.MARKUP:
+            outcome = _step_markup(tables, state, byte)
         else:
-            outcome = _step_markup(tables, state, byte) if phase == Phase.MARKUP else Outcome.REFUSED
+            return False
+        if state[State.OPENING] and outcome != Outcome.PASSED_ON:
+            outcome = _step_opening(tables, state, allowed, byte, outcome == Outcome.TAKEN)
     return outcome == Outcome.TAKEN
 
 
@@ -375,6 +421,8 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
 def may_end(tables: Words, state: Words) -> bool:
     """Whether an end token is legal. It stays so after the end, or a failure, so that no mask is empty."""
     phase = state[State.PHASE]
+    if phase == Phase.BARE and state[State.DEPTH] == 0:  # nothing else shows that such an answer has ended
+        return matched_shapes(tables, state) != 0
     return phase < Phase.MARKUP or (phase == Phase.MARKUP and tables[state[State.NODE] + Markup.MAY_END] != 0)
 
 

@@ -24,7 +24,7 @@ from maskdecode.formats.prose import (
 from maskdecode.formats.spelling import HASH, MARKER, NAME, SLOT, SPACING, loose, parts, slot_text
 from maskdecode_kernels.layout import Header, Phase, Role
 
-Body = Literal["calls", "text or calls", "text"]
+Body = Literal["calls", "text or calls", "text", "answer or calls", "answer"]
 
 
 class CompiledMarkup(NamedTuple):
@@ -45,6 +45,7 @@ def compile_markup(wire: Format, adds_space: bool) -> CompiledMarkup:
     call = _Call(wire)
     for field, site in call.returns().items():
         writer.words[field] = writer.add(site)
+    writer.words[Header.AFTER_ANSWER] = writer.add(turn.after_answer())
     writer.words[Header.ARGUMENTS_PHASE] = _arguments_phase(wire)
     if wire.xml and (texts := raw_endings(wire.xml).starts):
         writer.words[Header.KEY_START], writer.words[Header.END_START] = map(_packed, texts)
@@ -121,24 +122,36 @@ class _Turn:
 
     def bodies(self, after_thinking: bool) -> dict[Body, Site]:
         """What a turn may hold behind its thinking."""
-        wire = self._wire
+        wire, calls = self._wire, self._calls()
+        answer = gap("", Site(role=Role.ANSWER_FOLLOWS))
         if wire.text:
-            calls = self._calls()
+            answer = self._opened(wire.text, answer)
             return {
                 "calls": self._wrapped_calls(calls),
                 "text or calls": either(self._indented(calls), *self._blocks(wire.text, calls)),
                 "text": either(*self._blocks(wire.text, None)),
+                "answer or calls": either(answer, self._wrapped_calls(calls)),
+                "answer": answer,
             }
         # A call that has no tag must start the turn, or else any text that began like it would be one.
         indent = SPACING if after_thinking or wire.prose_first else " " if self._adds_space else ""
-        calls = self._calls()
+        answer_or_calls = either(answer, self._indented(calls))
         if indent == " ":
             calls = Site({ord(" "): (calls,)}, skips=(calls,), usual=calls.usual)
         return {
             "calls": self._indented(calls) if indent == SPACING else calls,
             "text or calls": self._prose(indent, may_call=True),
             "text": self._prose(indent, may_call=False),
+            "answer or calls": answer_or_calls,
+            "answer": answer,
         }
+
+    def after_answer(self) -> Site:
+        end = gap("", self._end)
+        if not self._wire.text:
+            return end
+        trigger, rest = closer(self._wire, self._wire.text)
+        return either(end, gap("", exact(trigger, _literal(rest, end))))
 
     def _calls(self) -> Site:
         ways = []

@@ -7,6 +7,9 @@ from typing import Any
 from maskdecode.compiler.fragments import Fragment, answer_fragment, narrowed_fragment, prelude_of
 from maskdecode.compiler.program import Program, with_fragments
 from maskdecode.errors import ChoiceError
+from maskdecode.formats import Format
+from maskdecode.formats.prose import openings
+from maskdecode.formats.spelling import MARKER
 from maskdecode.schema.narrowing import Place, UnknownArgument, find_place, narrowing_of, refusal
 from maskdecode.schema.normal import NARROWING_PATH
 from maskdecode.schema.shapes import Unenforced
@@ -38,7 +41,22 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
     answer = answer_fragment(choice.answer.schema, prelude) if choice.answer else None
     if answer and not answer.words:
         raise ChoiceError(f"No value satisfies the answer {choice.answer!r}. Correct its schema.")
+    if answer:
+        _refuse_names_like_answers(base.wire, allowed)
     return with_fragments(base, narrowed, answer), gaps + list(answer.unenforced if answer else ())
+
+
+def _refuse_names_like_answers(wire: Format, names: tuple[str, ...]) -> None:
+    """Inside a string of an answer, the mask follows a name byte by byte."""
+    is_json = any(
+        way.trigger.startswith(("{", "[")) and not MARKER.match(way.trigger) for way in openings(wire)
+    )
+    for name in names if is_json and wire.middle.startswith('"') else ():
+        if not name.isascii():
+            raise ChoiceError(
+                f"In the {wire.name} format a call begins like an answer, and only an ASCII name tells them "
+                f"apart. Rename or exclude {name!r}."
+            )
 
 
 def _new_gaps(narrowed: Fragment, original: Fragment) -> Iterator[Unenforced]:

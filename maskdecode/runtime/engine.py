@@ -94,6 +94,8 @@ class Engine:
             report_unenforced(unenforced, self.strict, "`parse` checks a turn in full, given its choice.")
         leaves = [program.leaves[name] for name in program.allowed(choice)]
         body: Body = "text" if not leaves else "text or calls" if choice.mode == "auto" else "calls"
+        if choice.answer:
+            body = "answer or calls" if leaves else "answer"
         state = program.first_state(body, may_think=choice.max_thinking != 0)
         state[State.THINKING_LEFT] = -1 if choice.max_thinking is None else choice.max_thinking
         state[State.CALLS_LEFT] = choice.max_calls or -1

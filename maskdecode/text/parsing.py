@@ -9,19 +9,22 @@ from maskdecode.compiler.program import Program
 from maskdecode.formats import Markers
 from maskdecode.formats.prose import Opening, closer, opener, openings
 from maskdecode.formats.spelling import HASH, SPACING, loose, parts
+from maskdecode.spec.choice import Choice
 from maskdecode.spec.reply import Reply
+from maskdecode.text.answers import sees_answer
 from maskdecode.text.calls import CallReader, Delta
 from maskdecode.text.codec import Codec
 from maskdecode.text.scanner import WHITESPACE, Scanner, Stopped, Unexpected, Waiting
 from maskdecode.text.turns import last_turn
+from maskdecode.text.verdicts import judge
 
 __all__ = ["Delta", "TurnParser", "parse"]
 
 
-def parse(codec: Codec, ids_or_text: Any) -> Reply:
+def parse(codec: Codec, ids_or_text: Any, choice: Choice | None = None) -> Reply:
     """The last assistant turn of a sequence of token ids, or of a text."""
     turn, ended = last_turn(codec, ids_or_text)
-    parser = TurnParser(codec.program)
+    parser = TurnParser(codec.program, choice)
     parser.feed(turn)
     # Decoding usually drops the end token, so a text that lacks one is not truncated for that alone.
     return parser.close(ended=ended, needs_end=not isinstance(ids_or_text, str))
@@ -51,8 +54,10 @@ class _Prose:
 class TurnParser:
     """Feed it the bytes of one turn, then close it. `deltas` grows as it reads; the owner may empty it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, choice: Choice | None = None) -> None:
+        """With a `choice`, `program` is the one under it, and the reply is held to both."""
         self.deltas: list[Delta] = []
+        self._program, self._choice = program, choice
         self._wire, self._adds_space = program.wire, program.settings.adds_space
         self._source = Scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -72,7 +77,12 @@ class TurnParser:
         self._source.closed, self._calls.ended = True, ended
         next(self._reader, None)
         truncated = self._stopped_inside or self._calls.stopped_inside or (needs_end and not ended)
-        return Reply("".join(self._text.pieces), "".join(self._thinking.pieces), self._calls.calls, truncated)
+        reply = Reply(
+            "".join(self._text.pieces), "".join(self._thinking.pieces), self._calls.calls, truncated
+        )
+        if self._choice:
+            judge(reply, self._program, self._choice)
+        return reply
 
     def _turn(self) -> Waiting[None]:
         source, wire = self._source, self._wire
@@ -108,6 +118,11 @@ class TurnParser:
     def _body(self, indent: str, at_start: bool) -> Waiting[None]:
         """Bare text, and calls."""
         source, ways = self._source, openings(self._wire)
+        if self._choice and self._choice.answer:
+            if (yield from sees_answer(source, self._program, self._choice)):
+                yield from source.until((), self._text.add)
+                return
+            at_start = True
         self._text.add(indent)
         for way in ways:
             pieces = loose(way.trigger)[1::2]
@@ -147,7 +162,8 @@ class TurnParser:
                 break
         else:
             return False
-        stop = yield from source.until(tuple(trigger for trigger, _ in closers if trigger), self._text.add)
+        until = source.until_outside_strings if self._program.answer else source.until
+        stop = yield from until(tuple(trigger for trigger, _ in closers if trigger), self._text.add)
         source.take(len(stop or ""))
         yield from source.whitespace()
         for rest in sorted((parts(rest)[0] for trigger, rest in closers if trigger == stop), key=len)[::-1]:

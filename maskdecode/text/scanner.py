@@ -99,6 +99,12 @@ class Scanner:
                 ahead += 1
         return True
 
+    def look(self, ahead: int) -> Waiting[str]:
+        """The character that far on, or "" if the text ends before it."""
+        while not self.closed and self._at + ahead >= len(self._text):
+            yield
+        return self._text[self._at + ahead : self._at + ahead + 1]
+
     def has_more(self) -> Waiting[bool]:
         while not self.closed and self._at == len(self._text):
             yield
@@ -154,6 +160,14 @@ class Scanner:
             yield
         sink(self.take(match.start() - self._at))
         return match.group()
+
+    def until_outside_strings(self, stops: tuple[str, ...], sink: Sink) -> Waiting[str | None]:
+        """As `until`, in JSON."""
+        while (stop := (yield from self.until((*stops, '"'), sink))) == '"':
+            sink(self.take(1))
+            yield from self.json_string(sink)
+            sink(self.take(1))
+        return stop
 
     def json_string(self, sink: Sink) -> Waiting[None]:
         """Pass on the inside of a JSON string as written, leaving the closing quote unread."""

@@ -12,15 +12,14 @@ from maskdecode.spec.reply import Reply
 from maskdecode.text.codec import Codec
 from maskdecode.text.parsing import Delta, TurnParser
 from maskdecode.text.turns import open_turn
-from maskdecode.text.verdicts import judge
 
 
 class Stream:
     """One turn, read token by token. `after` is the prompt, whose prefill or think block begins the turn."""
 
     def __init__(self, codec: Codec, *, after: Any = None, choice: Choice | None = None) -> None:
-        self._codec, self._choice = codec, choice
-        self._parser = TurnParser(codec.program)
+        self._codec = codec
+        self._parser = TurnParser(codec.program, choice)
         self._reply: Reply | None = None
         if after is not None:
             self._read(open_turn(codec, after))
@@ -38,7 +37,7 @@ class Stream:
     def finish(self) -> list[Delta]:
         """Say that no more tokens will come, and get what was held back. An end token does the same."""
         if self._reply is None:
-            self._close(ended=False)
+            self._reply = self._parser.close(ended=False)
         return self._take_deltas()
 
     @property
@@ -54,12 +53,7 @@ class Stream:
         end = next((at for at, token in enumerate(ids) if token in self._codec.end_ids), None)
         self._parser.feed(self._codec.vocabulary.spell(ids[:end]))
         if end is not None:
-            self._close(ended=True)
-
-    def _close(self, ended: bool) -> None:
-        self._reply = self._parser.close(ended=ended)
-        if self._choice:
-            judge(self._reply, self._codec.program, self._choice)
+            self._reply = self._parser.close(ended=True)
 
     def _take_deltas(self) -> list[Delta]:
         deltas = self._parser.deltas.copy()

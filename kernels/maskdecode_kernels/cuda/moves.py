@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
-from maskdecode_kernels.characters import Byte, Pending
+from maskdecode_kernels.characters import Byte
 from maskdecode_kernels.cuda.memory import atomic_swap, region
 from maskdecode_kernels.cuda.records import Block, Cache, Grammar, Move
 from maskdecode_kernels.cuda.rows import copy_state, place_of, tables_of
@@ -42,7 +42,7 @@ def _stays_in_place(grammar: Grammar, state: Words, allowed: Words, text: Spelle
     """Whether the token changes nothing but a count of characters or of thinking tokens."""
     tables, node, is_string = tables_of(allowed), state[State.NODE], state[State.PHASE] == Phase.STRING
     is_prose = state[State.PHASE] == Phase.MARKUP and tables[node + Markup.SLICE] != 0
-    if not (is_string or is_prose) or state[State.PENDING] != Pending.NOTHING or state[State.QUOTE]:
+    if not (is_string or is_prose) or state[State.PENDING] | state[State.QUOTE] | state[State.OPENING]:
         return False
     length = state[State.LENGTH] + text.end - text.start
     stays = not is_string or length <= tables[state[State.LEXEME] + Lexeme.ROOMY]

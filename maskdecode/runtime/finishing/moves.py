@@ -36,7 +36,7 @@ from maskdecode_kernels.layout import (
     Variant,
 )
 from maskdecode_kernels.lexemes import matched_shapes
-from maskdecode_kernels.machine import begin_key, end_name, leave_markup
+from maskdecode_kernels.machine import begin_key, end_name, leave_markup, resume_opening
 
 Move = tuple[bytes, Snapshot]
 
@@ -69,6 +69,11 @@ class Moves:
     def __call__(self, at: Snapshot) -> list[Move]:
         """The moves from a state in which the turn cannot end yet."""
         state = words_of(at)
+        moves, opening = self._own(at, state), state[State.OPENING]
+        has_begun = state[State.DEPTH] or state[State.PHASE] != Phase.VALUE
+        return moves + self._behind(at, resume_opening, opening) if opening and has_begun else moves
+
+    def _own(self, at: Snapshot, state: Words) -> list[Move]:
         if state[State.PENDING] != Pending.NOTHING:
             rest = self._taken(at, _ESCAPES if state[State.PENDING] > Pending.HEX else _CONTINUATIONS)
             is_listed = self._tables[state[State.LEXEME] + Lexeme.LISTED]
@@ -114,6 +119,8 @@ class Moves:
     def _signs(self, state: Words) -> list[bytes]:
         """What may follow a value in the open container, its end first."""
         tables, group = self._tables, open_group(state)
+        if not state[State.DEPTH]:
+            return [b" "]
         if open_style(tables, state) & Style.XML:
             xml = self.stepper.engine.program.wire.xml
             return _each(xml.value_close.encode()[:1]) if xml else []
@@ -148,7 +155,9 @@ class Moves:
             known |= distances(tables, node, toll)
         for first, last, target in edges(tables, node):
             is_space = first == last == tables[node + Markup.USUAL_BYTE] and chr(first) in SPACING
-            if known.get(target, UNBOUNDED) < known[node] + is_space:
+            is_beside_answer = tables[node + Markup.ROLE] == Role.ANSWER_FOLLOWS and chr(first) not in SPACING
+            is_call = is_beside_answer and known.get(target, 0) >= CALL_TOLL  # which may be the shorter turn
+            if is_call or known.get(target, UNBOUNDED) < known[node] + is_space:
                 yield characters(first, last, 1)[0].encode("latin-1")
 
     def _value(self, at: Snapshot, state: Words) -> list[Move]:
