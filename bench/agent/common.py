@@ -42,7 +42,6 @@ def save(args: argparse.Namespace, name: str, results: dict[str, Any], figure: F
         "model": args.model,
         "threads": args.threads,
         "processor": processor_name(),
-        "processor": processor_name(),
         "versions": ", ".join(f"{name} {version(name)}" for name in _VERSIONED),
     }
     args.out.mkdir(parents=True, exist_ok=True)
