@@ -79,6 +79,7 @@ class Worker:
             parallel_config=ParallelConfig(**parallel),
             num_speculative_tokens=drafts,
             reasoning_config=None,
+            speculative_config=None,
         )
         self.width = model.get_vocab_size()
         self.states = RequestState(slots, 256, 256, drafts, self.width, CPU)
