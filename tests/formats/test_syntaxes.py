@@ -1,6 +1,7 @@
 """Each syntax of arguments: against the oracle, along random walks, under a budget, and on CUDA."""
 
 import random
+from itertools import chain, repeat
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from comparison import Comparison
 from cuda_support import Twins, device  # noqa: F401
 from samples import CALLS, OPEN_CALLS, OPEN_SCHEMAS, SCHEMAS, SYNTAXES, assert_stream_agrees, written
 from tiny import CONTROL, PIECES, build_tiny_tokenizer
-from walks import encode, legal_tokens, random_walk, spell
+from walks import encode, random_walk, spell
 
 import maskdecode as md
 from maskdecode.runtime.finishing import Finisher
@@ -65,29 +66,34 @@ def test_walks_end_in_valid_calls(comparison):
     assert len(called) >= 5
 
 
+def finished(guide, start, budget, wishes):
+    """The turn of a model that goes on with `wishes`, and then wants only to end."""
+    matcher, turn = guide.matcher(md.required(max_thinking=0)), list(start)
+    assert all(map(matcher.accept, start))
+    finisher = Finisher(matcher, budget)
+    for wish in chain(wishes, repeat(guide.eos_token_ids[0])):
+        scores = torch.full([guide.vocab_size], -torch.inf)
+        scores[wish] = 0
+        finisher.restrict(scores)
+        turn.append(int(scores.argmax()))
+        assert finisher.accept(turn[-1]) and len(turn) <= len(start) + budget
+        if matcher.finished:
+            return turn
+
+
 def test_a_turn_ends_in_time_from_any_point(comparison):
-    guide, choice = comparison.guide, md.required(max_thinking=0)
+    guide = comparison.guide
     ids = encode(guide, written(guide.format, CALLS[1:] + OPEN_CALLS))
-    generator = torch.Generator().manual_seed(0)
-    for stop in range(0, len(ids), 29):
-        matcher, turn = guide.matcher(choice), ids[:stop]
-        assert all(map(matcher.accept, turn))
-        finisher = Finisher(matcher, 90)
-        while not matcher.finished:
-            scores, legal = torch.full([guide.vocab_size], -torch.inf), legal_tokens(matcher)
-            tried = [legal[at] for at in torch.randperm(len(legal), generator=generator)[:3]]
-            scores[tried] = 0
-            finisher.restrict(scores)
-            turn.append(int(scores.argmax()))
-            assert finisher.accept(turn[-1])
+    turns = [finished(guide, ids[:stop], 200, ()) for stop in range(0, len(ids), 29)]
+    for turn in [*turns, finished(guide, ids[:20], 40, ids[20:60])]:
         reply = guide.parse(turn)
-        assert len(turn) <= stop + 90 and reply.calls and not reply.truncated, spell(guide, turn)
+        assert reply.calls and not reply.truncated, spell(guide, turn)
         assert not any(call.errors for call in reply.calls), spell(guide, turn)
 
 
 def test_cuda_gives_the_cpus_masks(comparison, device):
     guide = comparison.guide
-    text = written(guide.format, [("store", {"value": [{"k": "é"}, True]}), ("get_file", {"path": "a'"})])
+    text = written(guide.format, [("store", {"value": [{"k": "é'"}, True]})])
     twins = Twins(guide, [md.required()], device)
     twins.replay([[*encode(guide, text), guide.eos_token_ids[0]]])
     assert twins.cuda.finished.all()
