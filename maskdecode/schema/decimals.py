@@ -15,7 +15,7 @@ from maskdecode.schema.regex import compile_pattern
 KEPT_DIGITS = 15
 
 
-class _Place(NamedTuple):
+class _Progress(NamedTuple):
     state: int  # of the range's automaton
     significant: int = 0  # digits from the first that is not 0
     decimals: int | None = None  # digits after the point, or None before it
@@ -29,34 +29,36 @@ def multiples_with_a_point(spellings: Dfa, step: Fraction) -> Dfa:
         raise TooManyStates(f"it has more than {MAX_DIGITS} decimals")
     modulus = int(step * 10**places)
 
-    def after(place: _Place, character: str, state: int) -> _Place | None:
+    def after(place: _Progress, character: str, state: int) -> _Progress | None:
         _, significant, decimals, remainder = place
         if not character.isdigit():
             starts = {"-": None, ".": 0}
-            return _Place(state, significant, starts[character], remainder) if character in starts else None
+            return (
+                _Progress(state, significant, starts[character], remainder) if character in starts else None
+            )
         digit = int(character)
         significant += bool(significant or digit)
         if decimals is None:
             remainder = (10 * remainder + digit * 10**places) % modulus
-            return _Place(state, significant, None, remainder) if significant <= KEPT_DIGITS else None
+            return _Progress(state, significant, None, remainder) if significant <= KEPT_DIGITS else None
         if digit and (decimals == places or significant > KEPT_DIGITS):
             return None
         decimals = min(decimals + 1, places)
         remainder = (remainder + digit * 10 ** (places - decimals)) % modulus
         if decimals < places:
-            return _Place(state, min(significant, KEPT_DIGITS), decimals, remainder)
-        return None if remainder else _Place(state, 0, places, 0)  # only zeros may follow
+            return _Progress(state, min(significant, KEPT_DIGITS), decimals, remainder)
+        return None if remainder else _Progress(state, 0, places, 0)  # only zeros may follow
 
-    def edges(place: _Place) -> Iterator[tuple[int, int, _Place]]:
+    def edges(place: _Progress) -> Iterator[tuple[int, int, _Progress]]:
         for first, last, state in spellings.edges[place.state]:
             for code in range(first, last + 1):
                 if target := after(place, chr(code), state):
                     yield code, code, target
 
-    def is_multiple(place: _Place) -> bool:
+    def is_multiple(place: _Progress) -> bool:
         return place.state in spellings.accepting and bool(place.decimals) and not place.remainder
 
-    return minimal(explore(_Place(0), edges, is_multiple))
+    return minimal(explore(_Progress(0), edges, is_multiple))
 
 
 @cache

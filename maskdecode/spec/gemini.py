@@ -23,7 +23,7 @@ _KEYWORDS = _COUNTS | {
 
 def declarations_in(group: Mapping[str, Any]) -> list[Any]:
     """The functions of one of Gemini's `Tool`s, which may also switch built-in tools on."""
-    declarations = []
+    declarations: list[Any] = []
     for key, value in group.items():
         if value is None:
             continue

@@ -90,7 +90,7 @@ class _Namespace(jinja2.utils.Namespace):
 class _DictMaker:
     """`dict`, less the methods of its class, with which a template could change what it is given."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 
