@@ -10,7 +10,7 @@ from langchain_core.messages.utils import convert_to_messages
 from langchain_core.outputs import ChatGenerationChunk
 
 import maskdecode as md
-from maskdecode.hosts._local import Deltas, History, Outcome
+from maskdecode.hosts._local import Deltas, History, Served
 
 _INVALID = "invalid: "
 """Goes before a streamed call's arguments if it has errors. LangChain runs whatever it can read as JSON."""
@@ -38,7 +38,7 @@ def read_history(messages: Sequence[BaseMessage], instruction: str) -> History:
     return history
 
 
-def whole_message(outcome: Outcome, model_name: str) -> AIMessage:
+def whole_message(outcome: Served, model_name: str) -> AIMessage:
     reply = outcome.reply
     valid, invalid = [], []
     for call in reply.calls:
@@ -56,9 +56,9 @@ def whole_message(outcome: Outcome, model_name: str) -> AIMessage:
     )
 
 
-def chunks(item: Deltas | Outcome, model_name: str) -> Iterator[ChatGenerationChunk]:
+def chunks(item: Deltas | Served, model_name: str) -> Iterator[ChatGenerationChunk]:
     """Calls come whole, in the last one: LangChain would close the JSON of an unfinished call, and run it."""
-    if isinstance(item, Outcome):
+    if isinstance(item, Served):
         calls = [
             {"index": index, "name": call.name, "args": _marked(call), "id": call.id}
             for index, call in enumerate(item.reply.calls)
@@ -75,7 +75,7 @@ def chunks(item: Deltas | Outcome, model_name: str) -> Iterator[ChatGenerationCh
             yield ChatGenerationChunk(message=AIMessageChunk(delta["content"]))
 
 
-def _metadata(outcome: Outcome, model_name: str) -> dict[str, Any]:
+def _metadata(outcome: Served, model_name: str) -> dict[str, Any]:
     reply = outcome.reply
     reason = "length" if reply.truncated else "tool_calls" if reply.calls else "stop"
     return {

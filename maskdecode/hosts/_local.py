@@ -80,7 +80,7 @@ class Ask:
     options: Mapping[str, Any] = field(default_factory=dict)  # those of `Decoder.generate`
 
 
-class Outcome(NamedTuple):
+class Served(NamedTuple):
     reply: md.Reply
     prompt_tokens: int
     cached_tokens: int
@@ -157,11 +157,11 @@ class LocalModel:
         self._compile_options = self.decoder.facts.compile_options(plain.eos_token_ids)
         self._compile_options |= compile_options or {}
 
-    def answer(self, ask: Ask) -> Outcome:
+    def answer(self, ask: Ask) -> Served:
         with closing(self.stream(ask)) as items:
-            return next(item for item in items if isinstance(item, Outcome))
+            return next(item for item in items if isinstance(item, Served))
 
-    def stream(self, ask: Ask) -> Generator[Deltas | Outcome, None, None]:
+    def stream(self, ask: Ask) -> Generator[Deltas | Served, None, None]:
         """Decodes under both the request's choice and the policy's. Yields at each token; last the outcome.
 
         It holds the model until then. So hand it to a framework through `worker.in_thread` or `off_loop`.
@@ -181,7 +181,7 @@ class LocalModel:
                 reply = yield from _until(() if choice.answer else ask.stop, progress)
             after = self.decoder.stats
         written = after.forced + after.sampled - before.forced - before.sampled
-        yield Outcome(reply, len(prompt), after.reused - before.reused, written)
+        yield Served(reply, len(prompt), after.reused - before.reused, written)
 
     def _compile(self, tools: str) -> md.Guide:
         guide = md.compile(list(map(_tool, json.loads(tools))), self._tokenizer, **self._compile_options)

@@ -26,7 +26,7 @@ import maskdecode as md
 from maskdecode.agent.notices import answer_schema
 from maskdecode.agent.worker import in_thread, off_loop
 from maskdecode.hosts._langchain_messages import chunks, read_history, whole_message
-from maskdecode.hosts._local import Ask, Chooser, LocalModel, Outcome, decoding_options, with_format
+from maskdecode.hosts._local import Ask, Chooser, LocalModel, Served, decoding_options, with_format
 from maskdecode.spec.checks import require_option
 from maskdecode.spec.tools import read_tools
 
@@ -135,7 +135,7 @@ class MaskedModel(BaseChatModel):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **options: Any
     ) -> ChatResult:
         async with aclosing(off_loop(self._local.stream(self._ask(messages, stop, **options)))) as items:
-            while not isinstance(outcome := await anext(items), Outcome):
+            while not isinstance(outcome := await anext(items), Served):
                 pass
         return self._result(outcome)
 
@@ -154,7 +154,7 @@ class MaskedModel(BaseChatModel):
                 for chunk in chunks(item, self.model_name):
                     yield chunk
 
-    def _result(self, outcome: Outcome) -> ChatResult:
+    def _result(self, outcome: Served) -> ChatResult:
         return ChatResult(generations=[ChatGeneration(message=whole_message(outcome, self.model_name))])
 
     def _ask(

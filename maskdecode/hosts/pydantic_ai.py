@@ -18,7 +18,7 @@ from pydantic_ai.usage import RequestUsage
 
 import maskdecode as md
 from maskdecode.agent.worker import off_loop
-from maskdecode.hosts._local import Ask, Chooser, Deltas, History, LocalModel, Outcome, decoding_options
+from maskdecode.hosts._local import Ask, Chooser, Deltas, History, LocalModel, Served, decoding_options
 
 __all__ = ["MaskedModel"]
 
@@ -102,7 +102,7 @@ class MaskedModel(Model):
     ) -> parts.ModelResponse:
         settings, parameters = self.prepare_request(model_settings, model_request_parameters)
         async with aclosing(self._decode(messages, settings or {}, parameters)) as items:
-            while not isinstance(outcome := await anext(items), Outcome):
+            while not isinstance(outcome := await anext(items), Served):
                 pass
         reply = outcome.reply
         return parts.ModelResponse(
@@ -132,7 +132,7 @@ class MaskedModel(Model):
 
     def _decode(
         self, messages: list[parts.ModelMessage], settings: ModelSettings, parameters: ModelRequestParameters
-    ) -> AsyncGenerator[Deltas | Outcome, None]:
+    ) -> AsyncGenerator[Deltas | Served, None]:
         tools = [
             {
                 "name": tool.name,
@@ -162,7 +162,7 @@ class _LiveResponse(StreamedResponse):
     """The private members that it sets and overrides are those that pydantic-ai documents for subclasses."""
 
     _name: str
-    _items: AsyncGenerator[Deltas | Outcome, None]
+    _items: AsyncGenerator[Deltas | Served, None]
     _began: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     async def _get_event_iterator(self) -> AsyncIterator[parts.ModelResponseStreamEvent]:
@@ -170,7 +170,7 @@ class _LiveResponse(StreamedResponse):
             if self.cancelled:
                 await self._items.aclose()
                 return
-            for delta in self._finish(item) if isinstance(item, Outcome) else item:
+            for delta in self._finish(item) if isinstance(item, Served) else item:
                 for event in self._events(delta):
                     yield event
 
@@ -188,7 +188,7 @@ class _LiveResponse(StreamedResponse):
                 tool_call_id=call.get("id"),
             )
 
-    def _finish(self, outcome: Outcome) -> Deltas:
+    def _finish(self, outcome: Served) -> Deltas:
         """A call that was cut off before its arguments would be run with none. Unfinished JSON is not run."""
         self._usage, self.provider_details = _usage(outcome), outcome.details
         self.finish_reason = _finish_reason(outcome.reply)
@@ -218,7 +218,7 @@ class _LiveResponse(StreamedResponse):
         return self._began
 
 
-def _usage(outcome: Outcome) -> RequestUsage:
+def _usage(outcome: Served) -> RequestUsage:
     return RequestUsage(
         input_tokens=outcome.prompt_tokens,
         cache_read_tokens=outcome.cached_tokens,

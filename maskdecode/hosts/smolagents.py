@@ -21,7 +21,7 @@ from smolagents.models import (
 
 import maskdecode as md
 from maskdecode.agent.worker import in_thread
-from maskdecode.hosts._local import Ask, Chooser, History, LocalModel, Outcome, with_format
+from maskdecode.hosts._local import Ask, Chooser, History, LocalModel, Served, with_format
 
 __all__ = ["MaskedModel"]
 
@@ -97,7 +97,7 @@ class MaskedModel(Model):
         ask = self._ask(messages, stop_sequences, response_format, tools_to_call_from, options)
         begun = 0
         with closing(in_thread(self._local.stream(ask))) as items:
-            while not isinstance(item := next(items), Outcome):
+            while not isinstance(item := next(items), Served):
                 for delta in item:
                     if delta.get("content"):
                         yield ChatMessageStreamDelta(delta["content"])

@@ -232,7 +232,7 @@ def _only_required(subschema: Subschema) -> list[str]:
     """Its required keys, if it asks nothing else of any value or is the test for a dependent schema's key."""
     keywords = subschema.keywords
     is_plain = isinstance(subschema, Derived) or (len(keywords) == 1 and not subschema.faults)
-    return keywords.get("required", []) if is_plain else []  # type: ignore[no-any-return]
+    return keywords.get("required", []) if is_plain else []
 
 
 def _required(term: Term) -> dict[str, None]:

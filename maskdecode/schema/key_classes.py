@@ -22,7 +22,7 @@ def partition(
     labelled: tuple[tuple[Dfa, int], ...],
 ) -> tuple[dict[frozenset[int], Dfa], list[tuple[int, str]]]:
     """All strings, by the labels of the languages that hold them; and each label left out, and why."""
-    cells, left_out = {frozenset[int](): ANY_TEXT}, []
+    cells, left_out = {frozenset[int](): ANY_TEXT}, list[tuple[int, str]]()
     for language, label in labelled:
         if left_out:  # each failure is slow, and one is seldom alone
             left_out.append((label, left_out[0][1]))

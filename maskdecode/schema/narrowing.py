@@ -64,9 +64,10 @@ def find_place(tool: str, root: Value, argument: str) -> Place:
     values = [root]
     for word in words:
         is_index = word.isascii() and word.isdigit() and len(word) < 9 and int(word) <= _MAX_INDEX
-        step: Step = int(word) if is_index else None
+        index = int(word) if is_index else None
+        step: Step = index
         found = (
-            [item for value in values for item in _items(value, step)]
+            [item for value in values for item in _items(value, index)]
             if is_index or word == EVERY_ITEM
             else []
         )

@@ -57,7 +57,7 @@ class Keys:
         for part in self._term.parts:
             keywords = part.keywords
             if keywords.get("additionalProperties") is IMPOSSIBLE and not keywords.get("patternProperties"):
-                return keywords.get("properties", ())  # type: ignore[no-any-return]
+                return keywords.get("properties", ())
         return self._declared if self._closed and not self._declaring else None
 
     def build(self, value_of: ValueOf) -> Object:

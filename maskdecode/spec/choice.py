@@ -50,7 +50,7 @@ class Choice:
             raise ChoiceError(f"{self.mode}() takes no names. For a subset, use specified() or auto().")
 
     def __repr__(self) -> str:
-        name, given = self.mode, [*map(repr, self.names)]
+        name, given = str(self.mode), [*map(repr, self.names)]
         options = {
             key: getattr(self, key) for key in ("exclude", "max_calls", "max_thinking", "values", "answer")
         }

@@ -53,7 +53,7 @@ def _read_langchain(tool: Any, where: str) -> Exported:
     if not tool.args_schema and schema["properties"] and {"args", "kwargs"}.issuperset(schema["properties"]):
         raise ToolError(f"{where} takes only *args or **kwargs. Name its arguments, or set `args_schema`.")
     injected = whole.model_fields.keys() - visible.model_fields.keys()
-    hidden: dict[str, Any] = dict.fromkeys(injected, (SkipJsonSchema[Any], None))
+    hidden: dict[str, Any] = dict.fromkeys(injected, (SkipJsonSchema[Any], None))  # type: ignore[misc]
     # `visible` has lost the aliases that `invoke` reads.
     own = read_arguments(create_model(whole.__name__, __base__=whole, **hidden) if hidden else whole, where)
     shown = schema if _names(schema) == _names(own.shown) else own.shown

@@ -147,7 +147,8 @@ class CallReader:
     def _arguments(self) -> Waiting[None]:
         source, wire, draft = self._source, self._wire, self._draft
         if wire.xml:
-            root = self._tools[draft.name].root.shapes if draft.name in self._tools else []
+            tool = self._tools.get(draft.name or "")
+            root = tool.root.shapes if tool else []
             alternatives = [shape for shape in root if isinstance(shape, Object)]
             elements = Elements(source, wire.xml, alternatives, self._send)
             draft.errors = elements.errors
