@@ -78,7 +78,7 @@ class Conversation:
         self._scribe = Scribe(self._decoder, system, template_options or {}, workspace, variation)
         self._ledger = self._scribe.begin(guide, history)
         self._lock = threading.Lock()
-        given = {"system": system, "seed": self._seed, "template_options": template_options}
+        given: dict[str, Any] = {"system": system, "seed": self._seed, "template_options": template_options}
         given |= {"policy": policy, "workspace": workspace, "plan": plan}
         self._saved_options = {name: value for name, value in given.items() if value is not None}
         self._saved_options |= {"note_tools": note_tools, "jump_forward": jump_forward, **sampling}

@@ -59,20 +59,20 @@ def whole_message(outcome: Served, model_name: str) -> AIMessage:
 def chunks(item: Deltas | Served, model_name: str) -> Iterator[ChatGenerationChunk]:
     """Calls come whole, in the last one: LangChain would close the JSON of an unfinished call, and run it."""
     if isinstance(item, Served):
-        calls = [
+        calls: list[Any] = [
             {"index": index, "name": call.name, "args": _marked(call), "id": call.id}
             for index, call in enumerate(item.reply.calls)
         ]
         last = AIMessageChunk(
-            "", tool_call_chunks=calls, chunk_position="last", **_metadata(item, model_name)
+            content="", tool_call_chunks=calls, chunk_position="last", **_metadata(item, model_name)
         )
         yield ChatGenerationChunk(message=last)
         return
     for delta in item:
         if delta.get("reasoning_content"):
-            yield ChatGenerationChunk(message=AIMessageChunk("", additional_kwargs=delta))
+            yield ChatGenerationChunk(message=AIMessageChunk(content="", additional_kwargs=delta))
         elif delta.get("content"):
-            yield ChatGenerationChunk(message=AIMessageChunk(delta["content"]))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=delta["content"]))
 
 
 def _metadata(outcome: Served, model_name: str) -> dict[str, Any]:

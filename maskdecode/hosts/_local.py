@@ -112,7 +112,7 @@ def with_format(choice: md.Choice, response_format: Any) -> md.Choice:
                 f"Unknown response_format {response_format!r:.80}. Write "
                 '{"type": "json_schema", "json_schema": {"schema": ...}}.'
             )
-    return replace(choice, answer=schema) if _allows_text(choice) else choice
+    return replace(choice, answer=md.answer(schema).answer) if _allows_text(choice) else choice
 
 
 def decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -149,7 +149,7 @@ class MaskedModel(Model):
             choice = replace(choice, max_thinking=0)
         native = parameters.output_object if parameters.output_mode == "native" else None
         if native and choice.mode in ("auto", "none"):
-            choice = replace(choice, answer=native.json_schema)
+            choice = replace(choice, answer=md.answer(native.json_schema).answer)
         outputs = [tool.name for tool in parameters.output_tools]
         options = decoding_options({name: value for name, value in settings.items() if name in _SAMPLING})
         stop = settings.get("stop_sequences") or ()

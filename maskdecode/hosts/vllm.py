@@ -158,7 +158,7 @@ class ToolCallProcessor(LogitsProcessor):
                     return _Seat(bench, bench.free.pop())
         size = min(GROWTH * max((len(bench.batch) for bench in alike if not bench.free), default=1), slots)
         batch = guide.batch([choice] * size, device=device, history=max(self._drafts, 1))
-        batch.reset(0, **turn)
+        batch.reset(0, guide=guide, **turn)
         nobody = torch.full((slots,), -1, dtype=torch.int32, device=self._requests.device)
         self._benches.append(bench := _Bench(guide.format, device, batch, list(range(1, size)), nobody))
         return _Seat(bench, 0)
