@@ -1,7 +1,6 @@
 """Loads what `--model` names: a GGUF file with llama.cpp, and anything else with transformers."""
 
 import io
-import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr
@@ -58,12 +57,11 @@ def _load_gguf(path: str, device: str) -> Loaded:
 def _open_gguf(path: str, **options: Any) -> Any:
     from llama_cpp import Llama
 
-    with redirect_stderr(io.StringIO()) as log:  # only its log tells why a file does not load
+    with redirect_stderr(io.StringIO()):  # its warnings of window sizes would only mislead
         try:
             return Llama(path, verbose=False, **options)
         except ValueError as error:
-            logged = re.search(r"(?m)^\w+: (.*(?:error|failed|invalid).*)", log.getvalue())
-            cause = _first_line(logged[1] if logged else error)
+            cause = _first_line(error)
     raise MaskdecodeError(
         f"Cannot load the model {path!r}: {cause} Give --model a whole GGUF file, of an architecture that "
         "this llama.cpp knows."
@@ -105,5 +103,5 @@ def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
         ) from None
 
 
-def _first_line(error: Exception | str) -> str:
+def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".: ") + "."
