@@ -11,8 +11,7 @@ import maskdecode as md
 from maskdecode.agent import Decoder, Event
 from maskdecode.agent.observations import as_data
 from maskdecode.agent.worker import decode
-from maskdecode.spec.declared import Declared
-from maskdecode.spec.tools import Tool
+from maskdecode.hosts._definitions import from_definition
 
 CATALOGS = 8
 """Compiled catalogs kept per model. Frameworks send their tools anew with every request."""
@@ -67,10 +66,7 @@ class History:
 
 @dataclass(frozen=True)
 class Ask:
-    """One request. `answer_tools` are those through which the framework takes an answer.
-
-    A tool's definition may have a schema under "enforced", which the mask follows in place of the one shown.
-    """
+    """One request. `answer_tools` are those through which the framework takes an answer."""
 
     history: History
     tools: Sequence[Mapping[str, Any]]
@@ -184,17 +180,11 @@ class LocalModel:
         yield Served(reply, len(prompt), after.reused - before.reused, written)
 
     def _compile(self, tools: str) -> md.Guide:
-        guide = md.compile(list(map(_tool, json.loads(tools))), self._tokenizer, **self._compile_options)
+        definitions = list(map(from_definition, json.loads(tools)))
+        guide = md.compile(definitions, self._tokenizer, **self._compile_options)
         if guide.tools and isinstance(self._policy, md.Policy):
             self._policy.bind(guide)
         return guide
-
-
-def _tool(definition: dict[str, Any]) -> Any:
-    if "enforced" not in definition:
-        return definition
-    shown = definition["function"]
-    return Tool(**shown, declared=Declared(shown["parameters"], definition["enforced"]))
 
 
 def _until(stop: Sequence[str], progress: Generator[Any, None, None]) -> Generator[Deltas, None, md.Reply]:

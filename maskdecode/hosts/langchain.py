@@ -25,10 +25,10 @@ from typing_extensions import is_typeddict
 import maskdecode as md
 from maskdecode.agent.notices import answer_schema
 from maskdecode.agent.worker import in_thread, off_loop
+from maskdecode.hosts._definitions import to_definition
 from maskdecode.hosts._langchain_messages import chunks, read_history, whole_message
 from maskdecode.hosts._local import Ask, Chooser, LocalModel, Served, decoding_options, with_format
 from maskdecode.spec.checks import require_option
-from maskdecode.spec.tools import read_tools
 
 __all__ = ["MaskedModel"]
 
@@ -187,10 +187,7 @@ def _choice(given: Any) -> md.Choice:
 def _definition(given: Any) -> dict[str, Any]:
     """A class or function is described as LangChain would, since it may hold what only LangChain reads."""
     is_read_as_it_is = isinstance(given, BaseTool) or (isinstance(given, dict) and "title" not in given)
-    (tool,) = read_tools([given if is_read_as_it_is else convert_to_openai_tool(given)])
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    definition = {"type": "function", "function": function}
-    return definition if tool.enforced == tool.parameters else definition | {"enforced": tool.enforced}
+    return to_definition(given if is_read_as_it_is else convert_to_openai_tool(given))
 
 
 def _readable(schema: Any) -> Any:
