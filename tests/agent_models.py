@@ -32,7 +32,7 @@ def scripted_model(tokenizer, *turns, **config):
         for row, end in enumerate(range(len(context) - output.logits.shape[1] + 1, len(context) + 1)):
             _, *said = tokenizer.decode(context[:end]).split("<|im_start|>assistant\n")
             wanted = turns[min(len(said), len(turns)) - 1] + "<|im_end|>"
-            if wanted.startswith(said[-1]) and wanted != said[-1]:
+            if said and wanted.startswith(said[-1]) and wanted != said[-1]:
                 output.logits[0, row, tokenizer.encode(wanted[len(said[-1]) :])[0]] += 30
 
     model.register_forward_hook(nudge, with_kwargs=True)

@@ -51,7 +51,7 @@ def one_lane(monkeypatch):
 
 
 def test_lanes_get_the_logits_of_their_own_sequences(tiny_tokenizer):
-    model, found = random_model(tiny_tokenizer), {}
+    model, found = random_model(tiny_tokenizer, vocab_size=400), {}
     sequences = [
         tuple(range(first, first + length)) for first, length in ((5, 9), (40, 300), (7, 20), (5, 6))
     ]

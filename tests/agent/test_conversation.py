@@ -126,7 +126,7 @@ def test_text_from_users_and_tools_stays_text(request, fixture):
     guide = md.compile(SWITCHES, tokenizer)
 
     def markup(text):
-        conversation = md.Conversation(random_model(tokenizer), guide)
+        conversation = md.Conversation(scripted_model(tokenizer, call_text("fan", on=True)), guide)
         conversation.user(text)
         conversation.observe(
             conversation.step(md.specified("fan", max_calls=1, max_thinking=0)).calls[0], text

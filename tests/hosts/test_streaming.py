@@ -158,9 +158,11 @@ def test_native_output_is_masked_behind_calls_and_a_policys_values_hold(masked):
         seen[:] = events
         return md.auto(values={"read": {"path": ["b"]}})
 
-    local = masked(PydanticModel, READ, '{"count": 3}', policy=policy)
-    agent = pydantic_ai.Agent(local, tools=[read], output_type=pydantic_ai.NativeOutput(Report))
-    for result in (agent.run_sync("Go."), streamed(agent)[0]):
+    def agent():  # a scripted model follows only one cache
+        local = masked(PydanticModel, READ, '{"count": 3}', policy=policy)
+        return pydantic_ai.Agent(local, tools=[read], output_type=pydantic_ai.NativeOutput(Report))
+
+    for result in (agent().run_sync("Go."), streamed(agent())[0]):
         assert result.output == Report(count=3)
         (call,) = result.all_messages()[1].provider_details["calls"].values()
         assert call["steered"][0]["path"] == "/path"
@@ -170,8 +172,8 @@ def test_native_output_is_masked_behind_calls_and_a_policys_values_hold(masked):
 
 
 def test_a_policys_answer_holds_for_text_and_must_agree_with_the_requests(masked):
-    local = masked(PydanticModel, "Prose.", policy=lambda events: md.answer({"enum": ["yes"]}))
-    assert pydantic_ai.Agent(local, tools=[read]).run_sync("Go.").output == '"yes"'
+    local = masked(PydanticModel, "Prose.", policy=lambda _: md.answer({"enum": ["yes"]}, max_thinking=0))
+    assert json.loads(pydantic_ai.Agent(local, tools=[read]).run_sync("Go.").output) == "yes"
     with pytest.raises(md.ChoiceError, match="no reply is both"):
         pydantic_ai.Agent(local, tools=[read], output_type=pydantic_ai.NativeOutput(Report)).run_sync("Go.")
 

@@ -23,7 +23,9 @@ CHOICES = [
     md.specified("天气", max_thinking=0),
 ]
 
-MISTRAL_TEMPLATE = "<s>[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS][INST] Hi[/INST]"
+MISTRAL_TEMPLATE = (
+    "<s>[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS][INST] {{ messages[-1].content }}[/INST]"
+)
 LLAMA_HEADER = "<|start_header_id|>{{ %s }}<|end_header_id|>\n\n"
 LLAMA_TEMPLATE = (
     f"{{% for m in messages %}}{LLAMA_HEADER % 'm.role'}{{{{ m.content }}}}<|eot_id|>{{% endfor %}}"

@@ -1,7 +1,7 @@
 """Alternatives that are followed side by side, and keys that are not declared, in JSON and in XML."""
 
 import pytest
-from schemas import INTEGER, NULL, STRING, as_argument, errors, gaps, guide_for, passes, record, walked_calls
+from schemas import INTEGER, NULL, STRING, as_argument, errors, guide_for, passes, record, walked_calls
 from walks import encode, legal_tokens
 
 import maskdecode as md
@@ -13,6 +13,11 @@ HALF = "\ud83d"  # of a surrogate pair
 @pytest.fixture(params=["hermes", "qwen-xml"])
 def guide_of(request, tiny_tokenizer):
     return lambda parameters: guide_for(parameters, tiny_tokenizer, format=request.param)
+
+
+def gaps(guide):
+    """Less the characters that XML cannot write in a key, which are listed for every open object."""
+    return [(gap.path, gap.keyword) for gap in guide.unenforced if "an undeclared key" not in gap.reason]
 
 
 def any_of(branches):
