@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             status: int = options.command(options)
         sys.stdout.flush()
         return status
-    except MaskdecodeError as error:
+    except (MaskdecodeError, ModuleNotFoundError) as error:
         note(f"error: {error}")
         return 2
     except KeyboardInterrupt:

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import Any
 
 import maskdecode
@@ -21,6 +20,7 @@ from maskdecode.cli.run import compile_tools, read_choice, sampling_settings, sh
 from maskdecode.cli.terminal import one_line, paint, progress
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, auto, select
+from maskdecode.spec.dependencies import require_installed
 from maskdecode.spec.per_turn import Answer
 from maskdecode.spec.reply import Call
 from maskdecode.spec.tools import Tool
@@ -32,8 +32,7 @@ _EXCERPT = 200
 
 
 def run_with_server(options: argparse.Namespace) -> int:
-    if find_spec("mcp") is None:
-        raise MaskdecodeError("--mcp needs the official SDK. In a checkout, pip install '.[mcp]'")
+    require_installed("--mcp", "mcp", extra="mcp")
     if options.prompt is None:
         raise MaskdecodeError("--mcp needs a task. Give it as PROMPT.")
     if options.tools or options.trace:

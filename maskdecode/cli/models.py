@@ -4,12 +4,12 @@ import io
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from maskdecode.agent.backends import library_of
 from maskdecode.cli.terminal import progress
 from maskdecode.errors import MaskdecodeError
+from maskdecode.spec.dependencies import require_installed
 from maskdecode.text.detection import usual_end_ids
 
 
@@ -28,17 +28,14 @@ def load_tokenizer(name: str) -> Any:
     """No weights are read."""
     if name.lower().endswith(".gguf"):
         return _load_gguf(name, "cpu").tokenizer
+    require_installed("Any model but a GGUF file", "transformers")
     with progress("importing transformers"):
         from transformers import AutoTokenizer
     return _from_pretrained(AutoTokenizer, name)
 
 
 def _load_gguf(path: str, device: str) -> Loaded:
-    if find_spec("llama_cpp") is None:
-        raise MaskdecodeError(
-            "A GGUF file needs llama-cpp-python, which is not installed. Install maskdecode with its "
-            "`llama-cpp` extra: in a checkout, pip install '.[llama-cpp]'"
-        )
+    require_installed("A GGUF file", "llama_cpp", extra="llama-cpp")
     from llama_cpp import llama_supports_gpu_offload
 
     tokenizer = _open_gguf(path, vocab_only=True)
@@ -69,6 +66,7 @@ def _open_gguf(path: str, **options: Any) -> Any:
 
 
 def _load_pretrained(name: str, device_name: str) -> Loaded:
+    require_installed("Any model but a GGUF file", "torch", "transformers")
     with progress("importing torch and transformers"):
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -4,9 +4,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 
 from maskdecode.errors import MaskdecodeError
+from maskdecode.spec.dependencies import require_installed
 
 _PROCESSOR = "maskdecode.hosts.vllm:ToolCallProcessor"
 _OURS = {
@@ -23,8 +23,7 @@ _REFUSED = {
 
 def serve(options: argparse.Namespace) -> int:
     arguments = vllm_arguments(options.model, options.flags)
-    if find_spec("vllm") is None:
-        raise MaskdecodeError("serve needs vLLM. In a checkout, install it with pip install '.[vllm]'")
+    require_installed("serve", "vllm", extra="vllm")
     # The Rust front end would load none of our Python.
     environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_USE_RUST_FRONTEND": "0"}
     os.execve(

@@ -3,6 +3,11 @@
 transformers has no argument for a processor of one's own, so this file adds one to the manager's list.
 """
 
+# ruff: noqa: E402
+from maskdecode.spec.dependencies import require_installed
+
+require_installed(__name__, "torch", "transformers")
+
 import copy
 import warnings
 from collections.abc import Sequence

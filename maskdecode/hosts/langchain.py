@@ -1,9 +1,9 @@
 """A LangChain chat model whose tool calls and structured output are always valid."""
 
 # ruff: noqa: E402
-from maskdecode.hosts._extras import require
+from maskdecode.spec.dependencies import require_installed
 
-require("langchain_core", extra="langchain")
+require_installed(__name__, "langchain_core", extra="langchain")
 
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence

@@ -1,9 +1,9 @@
 """A logits processor for mlx-lm."""
 
 # ruff: noqa: E402
-from maskdecode.hosts._extras import require
+from maskdecode.spec.dependencies import require_installed
 
-require("mlx_lm", extra="mlx-lm")
+require_installed(__name__, "mlx_lm", extra="mlx-lm")
 
 from collections.abc import Sequence
 from typing import Any

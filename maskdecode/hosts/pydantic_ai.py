@@ -1,9 +1,9 @@
 """A pydantic-ai model whose tool calls, structured output included, are always valid."""
 
 # ruff: noqa: E402
-from maskdecode.hosts._extras import require
+from maskdecode.spec.dependencies import require_installed
 
-require("pydantic_ai", extra="pydantic-ai")
+require_installed(__name__, "pydantic_ai", extra="pydantic-ai")
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager

@@ -1,9 +1,9 @@
 """A smolagents model whose tool calls are always valid."""
 
 # ruff: noqa: E402
-from maskdecode.hosts._extras import require
+from maskdecode.spec.dependencies import require_installed
 
-require("smolagents", extra="smolagents")
+require_installed(__name__, "smolagents", extra="smolagents")
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

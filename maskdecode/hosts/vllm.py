@@ -1,9 +1,9 @@
 """A logits processor for vLLM: `--logits-processors maskdecode.hosts.vllm:ToolCallProcessor`."""
 
 # ruff: noqa: E402
-from maskdecode.hosts._extras import require
+from maskdecode.spec.dependencies import require_installed
 
-require("vllm", extra="vllm")
+require_installed(__name__, "vllm", extra="vllm")
 
 from contextlib import suppress
 from dataclasses import dataclass

@@ -13,6 +13,7 @@ from maskdecode.runtime.cpu_batch import CpuBatch
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.self_check import SelfCheck
 from maskdecode.spec.choice import required
+from maskdecode.spec.dependencies import require_installed
 from maskdecode.spec.tools import read_tools
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def new_batch(engine: Engine, choices: Sequence[Any], device: Any, history: int 
         raise MaskdecodeError(
             f'A batch is kept on "cpu" or "cuda", not {device!r}. One on the CPU masks logits anywhere.'
         )
+    require_installed("A batch on a GPU", "torch")
     gpu = _indexed(device)
     if obstacle := _STEPS.obstacle(gpu, engine):
         raise MaskError(

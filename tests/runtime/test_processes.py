@@ -39,3 +39,36 @@ def test_the_kernels_pass_as_plain_python_where_numpy_checks_their_bounds():
     files = [TESTS / name for name in ("test_apply.py", "test_batch.py", "test_matcher.py")]
     quick = "not (forced or (rows_follow and not one) or return_to or wrong_row)"
     assert " passed" in python("-m", "pytest", "-q", "-k", quick, *files, NUMBA_DISABLE_JIT="1")
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+import maskdecode as md
+from maskdecode.cli import main
+
+guide = md.compile([{"name": "f"}], md.Vocabulary([*(bytes([n]) for n in range(256)), b"<e>"], end_ids=[256]))
+for use in (
+    guide.processor,
+    lambda: md.Conversation(object(), guide),
+    lambda: __import__("maskdecode.hosts.continuous_batching"),
+    lambda: guide.batch([md.auto()], device="cuda"),
+):
+    try:
+        use()
+    except ModuleNotFoundError as error:
+        print(error)
+sys.stderr = sys.stdout
+assert main(["run", "--model", "any", "--tools", sys.argv[1]]) == main(["check", "--model", "any"]) == 2
+"""
+
+
+def test_what_needs_torch_or_transformers_says_how_to_get_them():
+    lines = python("-c", WITHOUT_TORCH, TESTS.parents[1] / "examples" / "tools.json").splitlines()
+    both = "torch transformers"
+    assert [line.partition("pip install ")[2] for line in lines] == [
+        *[both] * 3,
+        "torch",
+        both,
+        "transformers",
+    ]

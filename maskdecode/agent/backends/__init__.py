@@ -7,8 +7,12 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from maskdecode.spec.dependencies import require_installed
 from maskdecode.tokens.readers import llama_cpp as gguf_reader
 
 
 def library_of(model: Any) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{'llama_cpp' if gguf_reader.fits(model) else 'transformers'}")
+    if gguf_reader.fits(model):
+        return importlib.import_module(f"{__name__}.llama_cpp")
+    require_installed("Any model but a llama_cpp.Llama", "torch", "transformers")
+    return importlib.import_module(f"{__name__}.transformers")
