@@ -160,10 +160,8 @@ class Guide:
         >>> guide.parse('<tool_call>{"name": "get_time", "arguments": {}}</tool_call>').calls[0].name
         'get_time'
         """
-        if choice is None:
-            return parse(self._codec, ids_or_text)
-        choice = as_choice(choice)
-        return parse(self._codec.under(self.engine.program_for(choice)), ids_or_text, choice)
+        choice = None if choice is None else as_choice(choice)
+        return parse(self.engine.codec_for(choice), ids_or_text, choice)
 
     def stream(self, *, after: Any = None, choice: Any = None) -> Stream:
         """Parses one turn while it is being written. `after` is the prompt; `choice` is as in `parse`.
@@ -171,9 +169,7 @@ class Guide:
         >>> guide.stream().feed(tokenizer.encode("Noon."))
         [{'content': 'Noon.'}]
         """
-        if choice is None:
-            return Stream(self._codec, after=after)
-        return self.engine.stream(as_choice(choice), after)
+        return self.engine.stream(None if choice is None else as_choice(choice), after)
 
     def explain(self, ids_or_text: Any, choice: Any = None) -> Explanation | None:
         """None if the mask passes this whole turn. Otherwise where it stops, why, and what may come there.

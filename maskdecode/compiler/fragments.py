@@ -14,7 +14,6 @@ from maskdecode.schema.normal import SHARED_VALUES, normalise
 from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.validation import Validator
 from maskdecode.spec.recent import Recent
-from maskdecode.spec.tools import Tool
 
 ANSWER = ""  # in the place of a tool's name, which cannot be empty
 
@@ -77,7 +76,7 @@ class Fragment:
         return Validator(schema, self.root if self.closes_objects else None, narrowing, is_answer)
 
 
-FRAGMENTS: Recent[tuple[Prelude, Source], Fragment] = Recent(KEPT_BYTES)
+FRAGMENTS: Recent[tuple[Prelude, str, bytes], Fragment] = Recent(KEPT_BYTES)
 
 
 @lru_cache(maxsize=32)
@@ -91,28 +90,18 @@ def prelude_of(settings: Settings) -> Prelude:
     return Prelude(settings, markup, syntax, tables)
 
 
-def fragment_of(tool: Tool, prelude: Prelude) -> Fragment:
-    # A plain tuple equals a Source, and is several times quicker to make.
-    known = FRAGMENTS.get((prelude, (tool.name, schema := tool.marshalled, None)))  # type: ignore[arg-type]
-    return known or _cached(Source(tool.name, schema), prelude)
-
-
-def answer_fragment(schema: bytes, prelude: Prelude) -> Fragment:
-    return _cached(Source(ANSWER, schema), prelude)
+def fragment_of(name: str, schema: bytes, prelude: Prelude) -> Fragment:
+    """Of a tool, or of an ANSWER. It is compiled only if the cache lacks it."""
+    key = prelude, name, schema
+    if (fragment := FRAGMENTS.get(key)) is None:
+        fragment = _compile(Source(name, schema), prelude)
+        FRAGMENTS.put(key, fragment, 8 * len(fragment.words) + _SHAPE_BYTES * len(schema))
+    return fragment
 
 
 def narrowed_fragment(tool: Fragment, narrowings: list[Any], prelude: Prelude) -> Fragment:
     """It is not cached: values change with each turn, and would push the tools out."""
     return _compile(tool.source._replace(narrowing=marshal.dumps({"allOf": narrowings})), prelude)
-
-
-def _cached(source: Source, prelude: Prelude) -> Fragment:
-    if (fragment := FRAGMENTS.get((prelude, source))) is None:
-        fragment = _compile(source, prelude)
-        FRAGMENTS.put(
-            (prelude, source), fragment, 8 * len(fragment.words) + _SHAPE_BYTES * len(source.schema)
-        )
-    return fragment
 
 
 def _compile(source: Source, prelude: Prelude) -> Fragment:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from maskdecode.compiler.fragments import Fragment, answer_fragment, narrowed_fragment, prelude_of
+from maskdecode.compiler.fragments import ANSWER, Fragment, fragment_of, narrowed_fragment, prelude_of
 from maskdecode.compiler.program import Program, with_fragments
 from maskdecode.errors import ChoiceError
 from maskdecode.formats import Format
@@ -38,7 +38,7 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
             f"{choice!r} demands a call, but nothing is left for {' and '.join(places)}. Give a value that "
             "fits, allow another tool, or use auto()."
         )
-    answer = answer_fragment(choice.answer.schema, prelude) if choice.answer else None
+    answer = fragment_of(ANSWER, choice.answer.schema, prelude) if choice.answer else None
     if answer and not answer.words:
         raise ChoiceError(f"No value satisfies the answer {choice.answer!r}. Correct its schema.")
     if answer:

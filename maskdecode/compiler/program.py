@@ -92,7 +92,10 @@ def compile_program(
 ) -> Program:
     """`compiled` has fragments of some of these tools, by name, which the cache may have dropped by now."""
     prelude, compiled = prelude_of(settings), compiled or {}
-    fragments = {tool.name: compiled.get(tool.name) or fragment_of(tool, prelude) for tool in tools}
+    fragments = {
+        tool.name: compiled.get(tool.name) or fragment_of(tool.name, tool.marshalled, prelude)
+        for tool in tools
+    }
     wire, markup = settings.wire, prelude.markup
     spelled = sorted(
         (written_name(name, wire.middle) + markup.name_end, name)

@@ -18,6 +18,11 @@ def apply_mask(logits: Any, bitmask: Any) -> None:
     """Set to -inf, in place, each logit whose bit is 0, and those past the end of the mask.
 
     `logits` is one row or many, and `bitmask` has an int32 row for each, or one row for them all.
+
+    >>> logits = np.zeros(3, np.float32)
+    >>> md.apply_mask(logits, np.array([0b101], np.int32))
+    >>> logits.tolist()
+    [0.0, -inf, 0.0]
     """
     score_type(logits)
     if type_name(bitmask) != "int32":

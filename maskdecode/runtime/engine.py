@@ -78,9 +78,12 @@ class Engine:
         """The guide's program, with the values and the answer of `choice`."""
         return self.start(choice).program if choice.values or choice.answer else self.program
 
-    def stream(self, choice: Choice, after: Any = None) -> Stream:
-        """A parser that holds a turn to `choice`."""
-        return Stream(self.codec.under(self.program_for(choice)), after=after, choice=choice)
+    def codec_for(self, choice: Choice | None) -> Codec:
+        """What reads a turn under `choice`, or else under the tools' own schemas."""
+        return self.codec if choice is None else self.codec.under(self.program_for(choice))
+
+    def stream(self, choice: Choice | None, after: Any = None) -> Stream:
+        return Stream(self.codec_for(choice), after=after, choice=choice)
 
     def addresses(self, start: Start, state: array) -> tuple[int, int, int]:
         """The first arguments of a kernel that steps `state`, for a caller that holds the GIL."""

@@ -47,7 +47,11 @@ class Reply:
     steered: list[Steered] = field(default_factory=list, compare=False, kw_only=True)
 
     def to_message(self) -> dict[str, Any]:
-        """The turn as an OpenAI-style assistant message, which `Guide.prompt` takes back."""
+        """The turn as an OpenAI-style assistant message, which `Guide.prompt` takes back.
+
+        >>> guide.parse("Noon.").to_message()
+        {'role': 'assistant', 'content': 'Noon.'}
+        """
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.thinking:
             message["reasoning_content"] = self.thinking

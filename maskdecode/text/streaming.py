@@ -25,7 +25,11 @@ class Stream:
             self._read(open_turn(codec, after))
 
     def feed(self, tokens: int | Iterable[int]) -> list[Delta]:
-        """The OpenAI-style deltas that these tokens settle. Tokens behind the turn's end are ignored."""
+        """The OpenAI-style deltas that these tokens settle. Tokens behind the turn's end are ignored.
+
+        >>> guide.stream().feed(tokenizer.encode("Noon.<|im_end|>Night."))
+        [{'content': 'Noon.'}]
+        """
         tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         self._read(
             token_ids(
@@ -35,7 +39,12 @@ class Stream:
         return self._take_deltas()
 
     def finish(self) -> list[Delta]:
-        """Say that no more tokens will come, and get what was held back. An end token does the same."""
+        """Say that no more tokens will come, and get what was held back. An end token does the same.
+
+        >>> stream = guide.stream()
+        >>> stream.feed(tokenizer.encode("1 <")), stream.finish()
+        ([{'content': '1'}], [{'content': ' <'}])
+        """
         if self._reply is None:
             self._reply = self._parser.close(ended=False)
         return self._take_deltas()
