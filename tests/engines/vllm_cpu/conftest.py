@@ -22,8 +22,9 @@ os.environ.update(
 )
 
 MODEL = os.environ.get("MASKDECODE_SERVED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+HERE = Path(__file__).parent
 SETTINGS = {
-    "PYTHONPATH": str(Path(__file__).parent / "plugin"),
+    "PYTHONPATH": os.pathsep.join([str(HERE / "plugin"), str(HERE.parents[2])]),
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",

@@ -111,7 +111,8 @@ def test_the_clients_own_parse_and_json_object(url):
 
 
 def test_each_of_n_samples_is_masked_and_arguments_stream(url):
-    request = chat_request(DARK, HOUSE, "set_heat", one=True) | {"n": 2, "temperature": 1.5}
+    # A hot draw may spell the call a byte at a time, with all the spacing that the mask allows.
+    request = chat_request(DARK, HOUSE, "set_heat", one=True, limit=1024) | {"n": 2, "temperature": 1.5}
     create = partial(openai_client(url).chat.completions.create, **request)
     whole, chunks = together(create, lambda: list(create(stream=True)))
     fragments = {0: [], 1: []}
@@ -124,7 +125,7 @@ def test_each_of_n_samples_is_masked_and_arguments_stream(url):
 
 
 def test_a_change_of_choice_reuses_all_full_blocks(url):
-    question = "Nobody has asked this before: what should happen to the lights in the hall?"
+    question = "What now? " * BLOCK  # other tests have cached the tools, so it must fill blocks of its own
     first = chat(url, question, HOUSE, "auto", limit=1)
     strict = [each | {"strict": True} for each in HOUSE]
     values = {"values": {"set_heat": {"to": [18]}}}
