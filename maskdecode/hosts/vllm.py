@@ -25,6 +25,9 @@ logger = init_logger("vllm.maskdecode")  # vLLM shows only the loggers below its
 GROWTH = 8
 """The first batch has this many rows, and each further one this many times more."""
 
+BANNED = -1e30
+"""Stands for vLLM's own bans under the mask: such a token is drawn only if no other is legal."""
+
 
 @dataclass(eq=False)
 class _Bench:
@@ -58,6 +61,7 @@ class ToolCallProcessor(LogitsProcessor):
         self._seats: dict[int, _Seat] = {}
         self._admitted: dict[int, Any] = {}  # slot -> arguments, until the request's tokens can be read
         self._refused = np.zeros(req_states.max_num_reqs, dtype=bool)
+        self._has_bans = np.zeros(req_states.max_num_reqs, dtype=bool)
         self._read = np.zeros(req_states.max_num_reqs, dtype=np.int64)  # tokens taken, drafts included
         self._warm_up()
 
@@ -78,6 +82,8 @@ class ToolCallProcessor(LogitsProcessor):
         arguments = sampling_params.extra_args or {}
         if "maskdecode_tools" in arguments:
             self._admitted[req_idx] = arguments
+            bans = (sampling_params.min_tokens, sampling_params.bad_words, sampling_params.allowed_token_ids)
+            self._has_bans[req_idx] = any(bans)
         return req_idx in self._admitted
 
     def apply_staged_writes(self) -> None:
@@ -101,6 +107,8 @@ class ToolCallProcessor(LogitsProcessor):
             depths = self._undo_rejected_drafts(seats, ctx) if self._drafts else 1
             for bench in {seat.bench for seat in seats.values()}:
                 rows = bench.row_of_slot[slots]
+                if self._has_bans[ctx.idx_mapping_np].any():
+                    logits.clamp_(min=torch.where(rows >= 0, BANNED, -torch.inf)[:, None])
                 for depth in range(depths):
                     now = rows if depths == 1 else torch.where(ctx.expanded_local_pos == depth, rows, -1)
                     bench.batch.step(logits, tokens, rows=now)
@@ -140,7 +148,7 @@ class ToolCallProcessor(LogitsProcessor):
 
     def _vacate(self, slot: int) -> None:
         self._admitted.pop(slot, None)
-        self._refused[slot] = False
+        self._refused[slot] = self._has_bans[slot] = False
         if seat := self._seats.pop(slot, None):
             bench = seat.bench
             bench.free.append(seat.row)

@@ -200,6 +200,18 @@ def test_draft_rows(folder, tiny_tokenizer):
     assert [request.called() for request in requests][1:] == ["get_file", "user"]
 
 
+def test_a_ban_holds_unless_it_leaves_no_legal_token(folder, tiny_tokenizer):
+    worker, plain = Worker(folder, 2), Request(tiny_tokenizer)
+    request = Request(tiny_tokenizer, OTHER_TOOLS, turn='<tool_call>\n{"name": "user", "arguments": {"on": ')
+    plain.params.allowed_token_ids = request.params.allowed_token_ids = tiny_tokenizer.encode("f")
+    worker.admit(plain, request)
+    while not request.finished:
+        (token, _), (_, mask) = worker.sample([request, plain])
+        assert token in request.legal() and mask == set(plain.params.allowed_token_ids)
+        request.output.append(token)
+    assert request.guide.parse(request.ids).calls[0].arguments == {"on": False}
+
+
 def test_more_requests_than_a_first_batch_holds(folder, tiny_tokenizer):
     worker = Worker(folder, 12)
     requests = [
