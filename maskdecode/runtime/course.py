@@ -13,11 +13,15 @@ from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher, Part
 from maskdecode.schema.references import pointer
 from maskdecode.spec.choice import Choice
+from maskdecode.spec.per_turn import Answer
 from maskdecode_kernels.layout import Frame, Phase, State
 
 Word = Literal["name", "key", "string", "bare"]
 
 _FREE_TEXT = ("text", "thinking")
+
+_UNLIKE_ANY_CALL = Answer.of({"const": 0})
+"""A call that begins like the answer is read as one up to the end of its name. Beside this, none is."""
 
 
 class Spot(NamedTuple):
@@ -38,6 +42,8 @@ class Course:
     """A turn from its very start, as far as `choice` allows it, with no limit on thinking."""
 
     def __init__(self, engine: Engine, choice: Choice, tokens: Sequence[int]) -> None:
+        if choice.answer and _holds_call(engine, choice, tokens):
+            choice = replace(choice, answer=_UNLIKE_ANY_CALL)
         start = engine.start(choice if choice.max_thinking is None else replace(choice, max_thinking=None))
         self._by_token, self._by_byte = Matcher(engine, start), Matcher(engine, start)
         self._engine, self._keywords = engine, engine.codec.wire.keywords
@@ -58,6 +64,11 @@ class Course:
         """Those of one token. An end token spells nothing, and has the spot behind the text."""
         first, end = self.offsets[position : position + 2]
         return self.spots[first : max(end, first + 1)]
+
+    def begins_answer(self, offset: int) -> bool:
+        """Whether this byte is the answer's first. The spot before it is still in the markup."""
+        parts = [spot.part for spot in self.spots[offset : offset + 2]]
+        return not self.names and parts == ["markup", "arguments"]
 
     def _take(self, token: int) -> bool:
         if not (0 <= token < self._engine.vocab_size and self._by_token.accept(token)):
@@ -110,6 +121,11 @@ class Course:
     def _begins_with(self, word: Word | None, state: Sequence[int]) -> bool:
         """Whether the byte that was just taken is part of `word`. Other words begin behind some markup."""
         return word == "bare" or bool(self._keywords and state[State.PHASE] == Phase.RAW_VALUE)
+
+
+def _holds_call(engine: Engine, choice: Choice, tokens: Sequence[int]) -> bool:
+    known = [token for token in tokens if 0 <= token < engine.vocab_size]
+    return choice.mode == "auto" and any("tool_calls" in delta for delta in engine.stream(choice).feed(known))
 
 
 def answer_in(text: str) -> tuple[bool, Any]:

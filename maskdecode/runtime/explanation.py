@@ -79,7 +79,8 @@ def explain(engine: Engine, turn: Any, choice: Choice) -> Explanation | None:
     spot, reply = course.spots[-1], _read(engine, choice, tokens)
     routes, state = Routes(engine, matcher.position), snapshot_of(matcher.position.state)
     call = reply.calls[spot.call] if course.names and spot.call < len(reply.calls) else None
-    if spot.part == "arguments":
+    is_answer = choice.answer and answer_in(reply.text)[0] and text[offset:].lstrip().startswith(reply.text)
+    if spot.part == "arguments" or is_answer:
         rule = _value_rule(matcher, course, call, reply.text)
         if rule is None:  # the text is too broken to name the place, so a valid ending stands in
             whole = passed + _ending(routes, state)

@@ -31,7 +31,8 @@ FAINT = 0.05
 _SPACING = b" \t\r\n"
 _BEFORE_KEY = _SPACING + b"\"'"
 _IN_BARE_WORD = re.compile(rb"[\w.+-]")
-_STARTS_VALUE = re.compile(rb'[-\d"\[{]|true|false|null')
+_STARTS_VALUE = re.compile(rb'["\[{]|null')
+_STARTS_BARE_VALUE = re.compile(rb"-|\d|(?i:true|false|none)\b")
 _LAST_WORD = re.compile(rb"\S*\Z")
 _RESPELLED = [(b"True", b"true"), (b"False", b"false"), (b"None", b"null"), (b"'", b'"')]
 _ESCAPED = [(b"\n", b"\\n"), (b"\t", b"\\t"), (b"\r", b"\\r")]
@@ -157,10 +158,16 @@ class Review:
         """None if `rival` means what was written, or is a mere slip in the format."""
         spelling = self._engine.codec.vocabulary.spell([rival])
         first = self.course.offsets[position]
+        if rival in self._engine.codec.end_ids and self.course.spots[first].word == "bare":
+            spelling = b"\n"  # it ends a number, however the vocabulary spells it
         if (parting := self._parting(first, spelling)) is None:
             return None
         offset, rest = parting
         spot = self.course.spots[offset]
+        if spot.word == "bare" and not spot.members:
+            return self._clash_in_bare_answer(offset, rest)
+        if self.course.begins_answer(offset) and self._is_another_answer(offset, rest):
+            return _Clash(spot._replace(part="arguments"), self._wording.plain(b"", rest, None))
         if spot.part == "arguments":
             return self._clash_in_value(offset, rest)
         if spot.part == "name":
@@ -180,6 +187,19 @@ class Review:
         )
         return _Clash(spot, (bytes(begun[0]) if begun else b"") + spelling.strip(), opens_call)
 
+    def _is_another_answer(self, offset: int, rest: bytes) -> bool:
+        """Prose may begin with a number too. Within a string or a list, the model can still say it."""
+        is_bare = self.course.spots[offset + 1].word == "bare"
+        return bool(_STARTS_VALUE.match(rest) or (is_bare and _STARTS_BARE_VALUE.match(rest)))
+
+    def _clash_in_bare_answer(self, offset: int, rest: bytes) -> _Clash | None:
+        """A number that the model would have gone on from, as in "6 times 7 is", may not be its answer."""
+        spot, text = self.course.spots[offset], self.course.text
+        begun = bytes(text[spot.since : offset])
+        if begun.isalpha() or not (rest.strip() or _IN_BARE_WORD.match(text, offset)):
+            return None
+        return _Clash(spot, begun + rest.rstrip())
+
     def _clash_in_value(self, offset: int, rest: bytes) -> _Clash | None:
         spots = self.course.spots
         spot, after = spots[offset], spots[min(offset + 1, len(spots) - 1)]
@@ -187,8 +207,8 @@ class Review:
             # Both end the number, so they differ over the next member.
             members = (*spot.members[:-1], spot.members[-1] + 1) if spot.members else ()
             spot = spot._replace(members=members, word=None)
-        if not spot.members and not spot.word and (self.course.names or not _STARTS_VALUE.match(rest)):
-            return None  # such as a code fence before the root
+        if not spot.members and not spot.word:
+            return None  # such as a code fence before the arguments
         begun = bytes(self.course.text[spot.since : offset]) if spot.word else b""
         if spot.word == "key":
             key = (begun + rest).lstrip(_BEFORE_KEY)
@@ -216,7 +236,7 @@ class Review:
         while wanted:
             in_string = spots[offset].word == "string"
             alike = [(wanted[:1], wanted[:1]), *(_ESCAPED if in_string else _RESPELLED)]
-            if not in_string:
+            if not in_string and self._is_free_to_space(offset, wanted):
                 alike += [(bytes([space]), b"") for space in _SPACING]
                 alike += [(b"", bytes([space])) for space in _SPACING]
             for meant, written in alike:
@@ -226,6 +246,12 @@ class Review:
             else:
                 return offset, wanted
         return None
+
+    def _is_free_to_space(self, offset: int, wanted: bytes) -> bool:
+        """Spacing ends a number, so it counts where one side goes on with it, and in a bare answer."""
+        spot = self.course.spots[offset]
+        goes_on = _IN_BARE_WORD.match(wanted) or _IN_BARE_WORD.match(self.course.text, offset)
+        return spot.word != "bare" or bool(spot.members and not goes_on)
 
 
 def _combined(shares: Sequence[float]) -> float:

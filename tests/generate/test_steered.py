@@ -1,7 +1,9 @@
 """Where the mask overruled the model: on scripted scores, in `generate`, and in `Decoder`."""
 
 import copy
+import json
 import warnings
+from typing import Literal
 
 import pytest
 import torch
@@ -290,3 +292,76 @@ def test_the_decoder_and_generate_agree(tiny_tokenizer, guide):
     (expected,) = processor.replies(generate(model, guide, [prompt], [processor]))
     reply = Decoder(model, guide, jump_forward=False).generate(prompt, choice).reply
     assert_same_steering(reply, expected)
+
+
+def test_a_number_that_spacing_ends_is_named_like_any_other(guide):
+    wanted, written = (raw_call("refund", f'{{"amount": {n}\n, "code": "a"}}') for n in (250, 25))
+    assert places(watched(guide, wanted, written).calls[0].steered) == [("/amount", "250")]
+
+
+REPORT = {"type": "object", "properties": PROPERTIES, "required": ["amount"]}
+BENT_ANSWERS = [
+    (REPORT, '{"amount": 250}', '{"amount": 25}', "/amount", "250"),
+    (REPORT, '{"sizes": [1, 7], "amount": 25}', '{"sizes": [1, 5], "amount": 25}', "/sizes/1", "7"),
+    (REPORT, '{"urgent": true}', '{"urgent": true, "amount": 25}', "/amount", "}"),
+    (REPORT, "[{", '{"amount": 25}', "", "["),
+    (PROPERTIES["amount"], "250", "25", "", "250"),
+    (PROPERTIES["amount"], "250", "25\n", "", "250"),
+    (PROPERTIES["amount"], "25,000", "25", "", "25,"),
+    (PROPERTIES["amount"], "7", "70", "", "7"),
+    (PROPERTIES["amount"], "-25", "25", "", "-"),
+    ({"enum": [1, 2]}, "10", "1", "", "10"),
+    ({"enum": [1, 2]}, "\n3", "\n2", "", "3"),
+    (PROPERTIES["file"], '"report_draft.txt"', '"report_final.txt"', "", "report_d"),
+    ({"const": True}, "false", "true", "", "false"),
+    (PROPERTIES["sizes"], "[7, 1]", "[5, 1]", "/0", "7"),
+]
+
+
+@pytest.fixture(scope="module", params=["hermes", "llama3"])
+def answering(request, tiny_tokenizer):
+    """In the second format a call begins like an answer."""
+    with warnings.catch_warnings(action="ignore"):
+        return md.compile(TOOLS, tiny_tokenizer, format=request.param)
+
+
+@pytest.mark.parametrize(("schema", "wanted", "written", "path", "text"), BENT_ANSWERS)
+def test_a_changed_answer_is_named(answering, schema, wanted, written, path, text):
+    for choice in (md.answer(schema), md.auto(answer=schema)):
+        reply = watched(answering, wanted, written, choice)
+        assert (reply.value, places(reply.steered)) == (json.loads(written), [(path, text)])
+
+
+@pytest.mark.parametrize(
+    ("schema", "wanted", "written"),
+    [
+        (REPORT, '```json\n{"amount": 25}', '{"amount": 25}'),
+        (REPORT, "Sure: 25", '{"amount": 25}'),
+        (REPORT, '{"amount": 25}Done.', '{"amount": 25}'),
+        (PROPERTIES["sizes"], "1, 2", "[1, 2]"),
+        ({"type": "boolean"}, "false.", "false"),
+    ],
+)
+def test_the_form_of_an_answer_is_no_meaning(guide, schema, wanted, written):
+    thought = "<think>\nhm\n</think>\n\n"
+    assert watched(guide, thought + wanted, thought + written, md.answer(schema)).steered == []
+
+
+def test_an_answer_says_when_the_model_wanted_a_call(guide):
+    reply = watched(guide, call_text("order", **A1), '{"amount": 25}', md.answer(REPORT))
+    assert places(reply.steered) == [("", "<tool_call>")] and reply.steering > 0.99
+
+
+def test_a_call_beside_an_answer_that_begins_alike_has_its_own_places(syntax):
+    wire, guide = syntax
+    turns = (turn_in(wire, ("refund", {"code": "a", "amount": amount})) for amount in (250, 25))
+    reply = watched(guide, *turns, md.auto(answer={}))
+    assert (reply.steered, reply.steering) == ([], None)
+    assert places(reply.calls[0].steered) == [("/amount", "250")] and reply.calls[0].steering < 0.01
+
+
+def test_the_decoder_gives_a_typed_answer_with_its_steering(tiny_tokenizer, guide):
+    decoder = Decoder(scripted_model(tiny_tokenizer, "[1, 2, 3]"), guide)
+    choice = md.answer(tuple[Literal[1], Literal[2]], max_thinking=0)
+    reply = decoder.generate(guide.prompt(MESSAGES), choice).reply
+    assert (reply.value, places(reply.steered)[0]) == ((1, 2), ("", ","))

@@ -147,3 +147,34 @@ def test_bad_input_is_refused(guide):
         guide.explain(None)
     with pytest.raises(md.ChoiceError):
         guide.explain(PING, md.specified("pong"))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "path", "rule"),
+    [
+        (TOOLS[0]["parameters"], '{"note": "a", "amount": 250}', "/amount", "maximum"),
+        (TOOLS[0]["parameters"], '{"note": "a"}', "", "required"),
+        (PROPERTIES["lines"], '[{"sku": "C3"}]', "/0/sku", "enum"),
+        (PROPERTIES["amount"], "250", "", "maximum"),
+        (PROPERTIES["amount"], "7", "", "minimum"),
+        (PROPERTIES["amount"], '"50"', "", "type"),
+        (PROPERTIES["amount"], "Fifty.", None, "choice"),
+    ],
+)
+def test_it_explains_an_answer(guide, schema, text, path, rule):
+    for choice in (md.answer(schema), md.auto(answer=schema)):
+        found = guide.explain(text, choice)
+        assert (found.tool, found.path, found.rule) == (None, path, rule)
+
+
+def test_it_tells_a_call_from_an_answer_that_begins_alike(syntax):
+    wire, guide = syntax
+    choice = md.auto(answer={"type": "object", "additionalProperties": {"type": "string"}})
+    found = guide.explain(turn_in(wire, ("refund", {"amount": 250})), choice)
+    assert (found.tool, found.path, found.rule) == ("refund", "/amount", "maximum")
+    found = guide.explain('{"name": 5}', choice)
+    assert (found.tool, found.path, found.rule) == (None, "/name", "type")
+
+
+def test_a_valid_answer_needs_no_explanation(guide):
+    assert guide.explain("<think>\nhm\n</think>\n\n50", md.answer(int)) is None
