@@ -96,11 +96,8 @@ class Batch(ABC):
         """
         row, failed = _up_to("row", row, len(self) - 1), False
         engine, start = self._seats[row]
-        if guide is not None and not (engine := guide.engine).reads_like(self._engine):
-            raise MaskError(
-                "The rows of a batch share a tokenizer, a format, a vocab_size and end tokens. Make another "
-                "batch for this guide."
-            )
+        if guide is not None:
+            engine = self._engine_of(guide)
         if choice is not None or guide is not None:
             start = engine.start(start.choice if choice is None else as_choice(choice))
         matcher = Matcher(engine, start, () if after is None else open_turn(engine.codec, after))
@@ -167,6 +164,16 @@ class Batch(ABC):
 
     @abstractmethod
     def _phases(self) -> np.ndarray: ...
+
+    def _engine_of(self, guide: HasEngine) -> Engine:
+        if not isinstance(getattr(guide, "engine", None), Engine):
+            raise MaskError(f"`guide` takes what maskdecode.compile returns, not a {type(guide).__name__}.")
+        if not guide.engine.reads_like(self._engine):
+            raise MaskError(
+                "The rows of a batch share one tokenizer object, a format, a vocab_size and end tokens. Make "
+                "another batch for this guide."
+            )
+        return guide.engine
 
     def _reset_all(self) -> None:
         for row in range(len(self)):

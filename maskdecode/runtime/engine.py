@@ -62,6 +62,9 @@ class Engine:
     def __deepcopy__(self, memo: Any) -> "Engine":
         return self
 
+    def __reduce__(self) -> Any:
+        raise TypeError("A batch or a processor cannot be pickled. Pickle its guide, and make a new one.")
+
     def start(self, choice: Choice) -> Start:
         """Where a turn under `choice` begins."""
         if (start := self._starts.get(choice)) is None:

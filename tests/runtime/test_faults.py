@@ -167,6 +167,20 @@ def test_a_guide_pickles_as_its_inputs_and_works_in_a_spawned_worker(tiny_tokeni
         assert pool.submit(first_legal_tokens, guide).result() == first_legal_tokens(guide)
 
 
+def test_what_a_guide_makes_says_that_it_does_not_pickle(guide):
+    for made in (guide.matcher(), guide.batch([md.auto()]), guide.processor()):
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            pickle.dumps(made)
+
+
+def test_a_row_follows_only_a_guide_of_the_same_tokenizer_object(guide):
+    batch = guide.batch([md.auto()])
+    with pytest.raises(md.MaskError, match="one tokenizer object"):
+        batch.reset(0, guide=pickle.loads(pickle.dumps(guide)))
+    with pytest.raises(md.MaskError, match="not a list"):
+        batch.reset(0, guide=tools_of(SCHEMAS))
+
+
 def test_a_budget_that_is_far_too_small_is_refused_after_a_short_search(tiny_tokenizer, monkeypatch):
     many = {"type": "array", "items": {"type": "integer"}, "minItems": 100_000}
     guide = md.compile(tools_of({"f": record({"a": many}, "a")}), tiny_tokenizer)

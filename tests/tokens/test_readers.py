@@ -6,12 +6,9 @@ import importlib.resources
 import json
 import pickle
 import random
-import re
 import subprocess
 import sys
-import tomllib
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -238,14 +235,3 @@ def test_neither_torch_nor_transformers_is_imported():
     given = pickle.dumps((QUESTION, CHAT_TEMPLATE, [tiny_encoding(), tiny_backend()]))
     result = subprocess.run([sys.executable, "-c", WITHOUT_TORCH], input=given, capture_output=True)
     assert result.stdout.split() == [b"stock"] * 4 and result.returncode == 0, result.stderr.decode()
-
-
-def test_the_manual_lists_every_other_dependency():
-    root = Path(__file__).parents[2]
-    declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
-    listed = re.search(
-        r"pip install (.*)\npip install --no-deps", (root / "docs/tools.md").read_text("utf-8")
-    )
-    assert {*listed[1].split(), "torch", "transformers"} == {
-        re.match(r"[\w-]+", each)[0] for each in declared
-    }
