@@ -86,6 +86,14 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     run_page(page, monkeypatch)
 
 
+@pytest.mark.usefixtures("shared_models")
+def test_the_design_page_shows_what_its_code_prints(monkeypatch, capsys):
+    page = ROOT / "docs" / "design.md"
+    run_page(page, monkeypatch)
+    shown = re.findall(r"(?s)\n```\n\n```text\n(.*?)```", page.read_text(encoding="utf-8"))
+    assert shown and capsys.readouterr().out == "".join(shown)
+
+
 def test_marks_decide_which_blocks_run(tmp_path, monkeypatch):
     page = tmp_path / "page.md"
     page.write_text(
