@@ -27,7 +27,7 @@ class Report(BaseModel):
 
 def policy(events):
     """Count first, order only what was counted, and then answer."""
-    if ("success", "order_place") in events:
+    if ("call", "order_place") in events:  # never twice: one that has no result may have been placed
         return md.none()
     if counted := [event.arguments["item"] for event in events if event == ("success", "stock_count")]:
         return md.specified("order_place", max_calls=1, values={"order_place": {"item": counted}})

@@ -21,12 +21,12 @@ def tool_note(allowed: tuple[str, ...], total: int) -> str:
 
 
 def new_tools(tools: Sequence[Tool]) -> str:
+    """Laid out as many templates list tools. A small model passes over bare definitions."""
     definitions = (
         {"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools
     )
-    return "\n".join(
-        ["You may now also call these tools, in the same way as the others:", *map(_json, definitions)]
-    )
+    listing = "\n".join(_json({"type": "function", "function": each}) for each in definitions)
+    return f"You may now also call these tools, in the same way as the others:\n<tools>\n{listing}\n</tools>"
 
 
 def answer_schema(choice: Choice | None) -> str:
