@@ -1,6 +1,7 @@
 """A conversation that only ever appends, so that its KV cache is never lost."""
 
 import asyncio
+import inspect
 import os
 import threading
 import warnings
@@ -16,7 +17,7 @@ from maskdecode.agent.decoder import Decoder, Stats, Turn
 from maskdecode.agent.ledger import Ledger
 from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Chooser, Event, bind_policy
-from maskdecode.agent.runner import Handlers, Runner, awaited, perform
+from maskdecode.agent.runner import Handlers, Runner, awaited, not_async, perform
 from maskdecode.agent.scribe import Scribe
 from maskdecode.agent.worker import decode, off_loop
 from maskdecode.agent.workspace import Plan, Workspace, provided_handlers
@@ -32,6 +33,7 @@ from maskdecode.text.results import Message
 MAX_NEW_TOKENS = 256
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Each step has a seed of its own, this far from the last. So the random state is the seed and the step."""
+_NOT_SAMPLING = inspect.signature(Decoder.stream).parameters.keys()
 
 Change = Callable[[Ledger], Ledger]
 
@@ -73,6 +75,7 @@ class Conversation:
         self._provided = provided_handlers({tool.name for tool in guide.tools}, workspace, plan)
         self._plan, self._note_tools, self._on_text = plan, note_tools, on_text
         self._sampling = sampling if shared else {}
+        self._decoder.require_settings(self._sampling)
         self._seed = None if seed is None else whole_number("seed", seed, least=0)
         system, history = _split_system(system, read_messages(messages) if messages else [])
         self._scribe = Scribe(self._decoder, system, template_options or {}, workspace, variation)
@@ -82,6 +85,7 @@ class Conversation:
         given |= {"policy": policy, "workspace": workspace, "plan": plan}
         self._saved_options = {name: value for name, value in given.items() if value is not None}
         self._saved_options |= {"note_tools": note_tools, "jump_forward": jump_forward, **sampling}
+        self._saved_options.pop("cache_bytes", None)  # the memory of this process, not of the next
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any, guide: Guide, **options: Any) -> Self:
@@ -163,7 +167,7 @@ class Conversation:
         ) as turn:
             while isinstance(piece := next(turn), str):
                 if piece and on_text:
-                    on_text(piece)
+                    not_async("on_text", on_text(piece))
         return self._end_turn(before, *piece)
 
     def observe(self, call: Call, result: Any, *, failed: bool = False) -> None:
@@ -196,8 +200,9 @@ class Conversation:
             report = conversation.run("Count the milk.", answer=Report).value
         """
         runner = Runner(handlers, self._provided, approve, run_cut_short)
-        typed, room = _run_options(answer, max_steps, on_call, step_options)
+        typed = _run_options(answer, max_steps, on_call)
         given = step_options.pop("choice", None)
+        room = self._reply_room(given, **step_options)
         self._change(partial(self._scribe.task, task, notices.answer_schema(typed)))
         for _ in range(max_steps):
             reply = self.step(self._run_choice(given, typed), **step_options)
@@ -207,7 +212,7 @@ class Conversation:
                 result = runner.result(call, self.guide)
                 self._change(partial(self._scribe.result, call, result, reply_room=room))
                 if on_call:
-                    on_call(call, result)
+                    not_async("on_call", on_call(call, result))
         _warn_of_limit(max_steps)
         return reply
 
@@ -230,8 +235,9 @@ class Conversation:
             reply = await asyncio.wait_for(conversation.arun("Count the milk."), 60)
         """
         runner = Runner(handlers, self._provided, approve, run_cut_short)
-        typed, room = _run_options(answer, max_steps, on_call, step_options)
+        typed = _run_options(answer, max_steps, on_call)
         given = step_options.pop("choice", None)
+        room = self._reply_room(given, **step_options)
         step_options["max_new_tokens"] = room
         await self._change_off_loop(partial(self._scribe.task, task, notices.answer_schema(typed)))
         for _ in range(max_steps):
@@ -243,6 +249,15 @@ class Conversation:
         return reply
 
     # A turn
+
+    def _reply_room(
+        self, choice: Any, /, max_new_tokens: int = MAX_NEW_TOKENS, on_text: Any = None, **options: Any
+    ) -> int:
+        """Checks a run's options for its steps, so that a mistake in one does not leave the task appended."""
+        self.guide.allowed(as_choice(choice))
+        require_callback("on_text", on_text)
+        self._decoder.require_settings({key: options[key] for key in options.keys() - _NOT_SAMPLING})
+        return whole_number("max_new_tokens", max_new_tokens)
 
     def _choice(self, given: Any) -> Choice:
         if not self.events:
@@ -339,14 +354,11 @@ def _require_guide(guide: Any) -> Guide:
     return guide
 
 
-def _run_options(
-    answer: Any, max_steps: int, on_call: Any, step_options: Mapping[str, Any]
-) -> tuple[Choice | None, int]:
-    """Checked before anything is appended: the choice that ends the run, and the room for a reply."""
+def _run_options(answer: Any, max_steps: int, on_call: Any) -> Choice | None:
+    """Checked before anything is appended. Returns the choice that ends the run."""
     whole_number("max_steps", max_steps)
     require_callback("on_call", on_call)
-    room = whole_number("max_new_tokens", step_options.get("max_new_tokens", MAX_NEW_TOKENS))
-    return None if answer is None else answer_choice(answer), room
+    return None if answer is None else answer_choice(answer)
 
 
 def _split_system(system: str | None, messages: list[Message]) -> tuple[str | None, list[Message]]:

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -127,6 +127,10 @@ class Decoder:
         reply, stopped_in_call = constraint.conclude(parser.reply)
         counts = map(operator.sub, astuple(self.stats), astuple(before))
         return Turn(*counts, ids=output, reply=reply, stopped_in_call=stopped_in_call)
+
+    def require_settings(self, sampling: Mapping[str, Any]) -> None:
+        """Raise now for sampling settings that a turn would refuse."""
+        self._sampling.turn([0], 1, lambda scores: scores, sampling, None)
 
     def require_room(self, length: int) -> None:
         """Raise unless a sequence of `length` tokens leaves the model room for one more."""

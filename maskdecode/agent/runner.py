@@ -50,19 +50,21 @@ class Runner:
     def result(self, call: Call, guide: Guide) -> Any:
         job = self._job(call, guide)
         if isinstance(job, Job) and self._approve:
-            job = _refusal(_not_async("approve", self._approve(call))) or job
+            shown = deepcopy(call)
+            job = _refusal(call, shown, not_async("approve", self._approve(shown))) or job
         if not isinstance(job, Job):
             return job
         try:
             result = job.function(**job.arguments)
         except Exception as error:
             return error
-        return _not_async(f"The handler of {call.name!r}", result)
+        return not_async(f"The handler of {call.name!r}", result)
 
     async def approved(self, call: Call, guide: Guide) -> Job | Exception:
         job = self._job(call, guide)
         if isinstance(job, Job) and self._approve:
-            return _refusal(await _off_loop(self._approve, call)) or job
+            shown = deepcopy(call)
+            return _refusal(call, shown, await _off_loop(self._approve, shown)) or job
         return job
 
     def _job(self, call: Call, guide: Guide) -> Job | Exception:
@@ -101,18 +103,31 @@ async def awaited(value: Any) -> Any:
 async def _off_loop(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     if inspect.iscoroutinefunction(function):
         return await function(*arguments, **keywords)
-    return await awaited(await asyncio.to_thread(function, *arguments, **keywords))
+
+    def in_thread() -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except StopIteration as error:  # a future cannot hold one, and would be awaited for ever
+            raise RuntimeError("the function raised StopIteration") from error
+
+    return await awaited(await asyncio.to_thread(in_thread))
 
 
-def _not_async(owner: str, value: Any) -> Any:
+def not_async(owner: str, value: Any) -> Any:
     if inspect.iscoroutine(value):
         value.close()
         raise MaskdecodeError(f"{owner} is async, and run is not. Use `await conversation.arun(...)`.")
     return value
 
 
-def _refusal(verdict: Any) -> Exception | None:
+def _refusal(call: Call, shown: Call, verdict: Any) -> Exception | None:
+    """`shown` is the copy of `call` that `approve` was given."""
     if verdict is True:
+        if (shown.name, shown.arguments) != (call.name, call.arguments):
+            raise MaskdecodeError(
+                f"approve changed a call of {call.name!r}, but a call runs only as the model wrote it. "
+                "Return a reason that says what to write, or change the arguments in the handler."
+            )
         return None
     if not isinstance(verdict, str | bool | None):
         raise MaskdecodeError(

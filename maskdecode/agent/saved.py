@@ -49,11 +49,18 @@ def write(
         "ids_end_in": ledger.transcript.last,
     }
     document = json.loads(json.dumps(document))  # as a reader will see it
-    target = Path(os.path.realpath(path))
+    content = json.dumps(document | {"checksum": _checksum(document)}).encode() + b"\n"
+    try:
+        _replace(Path(os.path.realpath(path)), content)
+    except OSError as error:  # it would name the draft, which the caller has never heard of
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _replace(target: Path, content: bytes) -> None:
     descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=".maskdecode-", suffix=".tmp")
     try:
         with open(descriptor, "wb") as file:
-            file.write(json.dumps(document | {"checksum": _checksum(document)}).encode() + b"\n")
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)

@@ -31,11 +31,11 @@ class Scribe:
     variation: Variation | None
 
     def begin(self, guide: Guide, history: Sequence[Message] = ()) -> Ledger:
+        calls = [call["function"] for message in history for call in message.get("tool_calls", ())]
+        parts = [self.system, *(each["content"] for each in history), *(each["arguments"] for each in calls)]
+        self.decoder.require_room_for("".join(as_text(part) for part in parts if part))
         ledger = Ledger(guide, Transcript(Template(guide, self.system, self.template_options)))
-        if not history:
-            return ledger
-        self.decoder.require_room_for("".join(message["content"] for message in history))
-        return self._with_room(ledger.with_history(history))
+        return self._with_room(ledger.with_history(history)) if history else ledger
 
     def user(self, text: str, ledger: Ledger) -> Ledger:
         if not isinstance(text, str):

@@ -160,9 +160,58 @@ def test_a_huge_message_is_refused_without_being_tokenized(scripted, monkeypatch
         "encode_rendered",
         lambda codec, text, first: sizes.append(len(text)) or encode(codec, text),
     )
-    with pytest.raises(md.ContextError, match="window is full"):
-        conversation.user("word " * 2_000_000)
-    assert 0 < sum(sizes) < 200_000
+    huge = "word " * 2_000_000
+    call = md.Reply(calls=[md.Call("read", {"path": huge}, "a")]).to_message()
+    for attempt in (
+        lambda: conversation.user(huge),
+        lambda: scripted("Hi.", system=huge),
+        lambda: scripted("Hi.", messages=[{"role": "user", "content": "Go."}, call]),
+    ):
+        sizes.clear()
+        with pytest.raises(md.ContextError, match="window is full"):
+            attempt()
+        assert 0 < sum(sizes) < 200_000
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"aprove": print}, {"choice": md.specified("nope")}, {"on_text": 1}, {"num_beams": 2}]
+)
+def test_a_mistake_in_a_runs_options_does_not_leave_its_task_behind(scripted, run, mistake):
+    with pytest.raises(md.MaskdecodeError):
+        run(conversation := scripted("Ok."), "Go.", **mistake)
+    assert conversation.ids == []
+
+
+def test_a_mistake_in_the_options_is_refused_at_once_on_a_shared_decoder(tiny_tokenizer):
+    guide = md.compile(TOOLS, tiny_tokenizer)
+    with pytest.raises(md.MaskdecodeError, match="Unknown option 'polcy'"):
+        md.Conversation(Decoder(random_model(tiny_tokenizer), guide), guide, polcy=print)
+
+
+@pytest.mark.parametrize("callback", ["on_call", "on_text"])
+def test_run_does_not_pass_over_an_async_callback(scripted, callback):
+    async def note(*arguments):
+        pass
+
+    with pytest.raises(md.MaskdecodeError, match=f"{callback} is async"):
+        scripted(READ, "Ok.").run("Go.", {"read": lambda path: "x"}, **{callback: note})
+
+
+def test_a_call_that_approve_has_edited_is_not_run_unedited(scripted, run):
+    def approve(call):
+        call.arguments["path"] = "harmless"
+        return True
+
+    ran = []
+    with pytest.raises(md.MaskdecodeError, match="approve changed a call of 'read'"):
+        run(scripted(READ), "Go.", {"read": lambda path: ran.append(path)}, approve=approve)
+    assert ran == []
+
+
+def test_a_handlers_stop_iteration_is_a_failure_and_does_not_hang_the_run(scripted):
+    conversation = scripted(READ, "Ok.")
+    asyncio.run(asyncio.wait_for(conversation.arun("Go.", {"read": lambda path: next(iter([]))}), 300))
+    assert conversation.events[2] == ("failure", "read") and "StopIteration" in conversation.events[2].result
 
 
 def test_tools_that_arrive_later_are_announced_and_change_no_earlier_token(scripted, run):

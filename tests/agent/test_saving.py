@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import pytest
 from agent_models import call_text, random_model, scripted_model, tool
 
 import maskdecode as md
-from maskdecode.agent import Variation
+from maskdecode.agent import Decoder, Variation
 
 TOOLS = [tool("read", path={"type": "string"}), tool("write", path={"type": "string"})]
 BOTH = call_text("read", path="a") + "\n" + call_text("write", path="b")
@@ -133,7 +134,7 @@ def test_another_tokenizer_or_catalog_is_refused(tiny_tokenizer, smol_tokenizer,
 
 def test_a_save_that_fails_leaves_the_old_file(tiny_tokenizer, guide, path, monkeypatch):
     def full(descriptor):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     conversation = md.Conversation(random_model(tiny_tokenizer), guide)
     conversation.save(path)
@@ -143,6 +144,19 @@ def test_a_save_that_fails_leaves_the_old_file(tiny_tokenizer, guide, path, monk
     with pytest.raises(OSError, match="No space"):
         conversation.save(path)
     assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
+    with pytest.raises(FileNotFoundError, match=r"absent/chat\.json"):
+        conversation.save(path.parent / "absent" / "chat.json")
+
+
+def test_a_conversation_can_be_loaded_onto_a_shared_decoder(tiny_tokenizer, guide, path):
+    model = random_model(tiny_tokenizer)
+    original = md.Conversation(model, guide, seed=1, do_sample=True, cache_bytes=1)
+    original.user("Go.")
+    original.save(path)
+    loaded = md.Conversation.load(path, Decoder(model, guide), guide)
+    for each in (original, loaded):
+        each.step(md.none(), max_new_tokens=4)
+    assert loaded.ids == original.ids
 
 
 @pytest.mark.parametrize("fixture", ["tiny", "smol"])
