@@ -122,6 +122,8 @@ class CallReader:
             followers = [parts(text)[0] for text in (wire.middle, *wire.other_middles)]
             if wire.xml and not wire.middle.strip():
                 followers += wire.xml.key_open.strip(), wire.xml.end.strip()
+            elif not wire.middle.strip():  # the mask lets any whitespace stand for it, or none
+                followers.append("{")
             name = yield from self._source.name(followers, self._tools)
             name = name if name in self._tools else name.strip()
         self._draft.name = name

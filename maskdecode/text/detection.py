@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from maskdecode.compiler.fragments import Settings
@@ -135,11 +135,19 @@ def _proofs(wire: Format, prober: Prober, around: Surroundings) -> Iterator[_Pro
         yield _Proof(around.whole(thought), _SIMPLE, thinking=THOUGHT)
 
 
+class _Unvalidated(Program):
+    """The proof compares arguments itself. To validate them too, every `compile` would import jsonschema."""
+
+    def errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
+        return []
+
+
 def _is_proved(program: Program, prober: Prober, around: Surroundings) -> bool:
     """Whether the template's own turns pass the mask and parse back, and a wrong name does not pass."""
     proofs = list(_proofs(program.wire, prober, around))
+    unvalidated = _Unvalidated(*(getattr(program, field.name) for field in fields(program)))
     for turn, calls, text, thinking in proofs:
-        parser = TurnParser(program)
+        parser = TurnParser(unvalidated)
         parser.feed(turn.encode())
         reply = parser.close(ended=True)
         read = [(call.name, call.arguments) for call in reply.calls if not call.errors]

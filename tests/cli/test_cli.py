@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from agent_models import call_text, scripted_model
+from formats.test_detection import each_call, each_key, invented
 from tiny import build_tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
@@ -84,6 +85,43 @@ def test_check_lists_what_only_the_tables_relax(command, catalog):
     status, out, _ = command("check", "--strict", catalog)
     assert status == 1
     assert "a: multipleOf at /properties/n" in out
+
+
+def saved_tokenizer(folder, calls):
+    """Its template thinks, and writes each call as `calls` says."""
+    markers = ["<|pad|>", "<|from|>", "<|says|>", "<|muse|>", "<|unmuse|>", "<|zap|>", "<|with|>", "<|over|>"]
+    template = invented(each_call(calls), ("<|muse|>", "<|unmuse|>"))
+    build_tiny_tokenizer(control=markers, chat_template=template).save_pretrained(folder)
+    return folder
+
+
+def test_check_shows_what_a_models_template_says(command, tmp_path):
+    folder = saved_tokenizer(tmp_path, "<|zap|>NAME<|with|>JSON")
+    end = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|over|>")
+    status, out, err = command("check", "--model", folder, "--strict")
+    assert status == 0 and "warning" not in err
+    assert out.splitlines() == [
+        *("format", "  template, read from the chat template"),
+        *("a call", '  <|zap|>get_weather<|with|>{"city": "Paris", "days": 2}'),
+        *("think markers", "  <|muse|>", "  <|unmuse|>"),
+        *("end tokens", f"  {end} <|over|>"),
+    ]
+
+
+def test_check_holds_the_tools_to_the_models_format(command, catalog, tmp_path):
+    folder = saved_tokenizer(tmp_path, "<op NAME>\n" + each_key("<in KEY>RAW</in>\n") + "</op>")
+    status, out, _ = command("check", "--model", folder, catalog)
+    assert status == 0 and "<in city>Paris</in>" in out and "3 tools" in out
+    assert "ping: propertyNames" in out and "ping: propertyNames" not in command("check", catalog)[1]
+
+
+def test_check_says_when_no_format_fits(command, tmp_path):
+    folder = saved_tokenizer(tmp_path, "<op><NAME>JSON</NAME>")
+    status, out, err = command("check", "--model", folder)
+    assert status == 0 and "hermes, as no format fits" in out and "no format reproduces" in err
+    status, out, err = command("check", "--model", folder, "--strict")
+    assert (status, out) == (2, "") and "no format reproduces" in err
+    assert command("check")[0] == 2
 
 
 def test_prefix_groups_count_what_their_patterns_match():

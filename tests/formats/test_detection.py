@@ -11,6 +11,7 @@ from walks import accepts
 import maskdecode as md
 from maskdecode.errors import TokenizerError
 from maskdecode.formats import FORMATS, Format
+from maskdecode.schema.validation import Validator
 from maskdecode.tokens.template import ChatTemplate
 
 # One of each kind. tests/engines/test_all_templates.py checks them all.
@@ -102,6 +103,11 @@ def test_a_name_that_is_not_the_templates_is_warned_of(tiny_tokenizer, name):
     guide, said = compiled(tiny_tokenizer, format=name)
     assert guide.format == name
     assert [message.split()[-1] for message in said] == ["format='hermes'."] * (name != "hermes")
+
+
+def test_the_proof_needs_no_validator_which_is_slow_to_import(monkeypatch):
+    monkeypatch.delattr(Validator, "faults")
+    assert compiled(stand_in(INVENTED["elements"] + "{# of this test #}"))[0].format == "template"
 
 
 def test_a_template_is_probed_once(monkeypatch):

@@ -10,7 +10,7 @@ from templates import stand_in, trl_templates
 from walks import accepts, encode
 
 import maskdecode as md
-from maskdecode.formats import FORMATS, write_calls
+from maskdecode.formats import FORMATS, Format, write_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore::maskdecode.errors.MaskdecodeWarning")
 
@@ -74,6 +74,11 @@ def assert_masked_or_read(guide):
 @pytest.mark.parametrize("wire", [*FORMATS.values(), *SYNTAXES], ids=lambda wire: wire.name)
 def test_near_misses_of_a_given_format(wire):
     assert_masked_or_read(guide_for(wire, MARKERS.findall("".join(wire.literals())) if wire.text else ()))
+
+
+def test_near_misses_where_only_a_newline_ends_the_name():
+    functionary = Format("to", "", "", "", "\n", "", ">>>", text=("all\n", ""), preamble=("all\n", ">>>"))
+    assert_masked_or_read(guide_for(functionary))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
