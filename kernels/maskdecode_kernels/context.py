@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskdecode_kernels.jit import Words, constants, shared
-from maskdecode_kernels.layout import Allowed, Slice, set_words
+from maskdecode_kernels.layout import MAX_SHAPES, Allowed, Slice, State, set_words
 from maskdecode_kernels.memory import view
+from maskdecode_kernels.tries import most_words
 
 CACHE_WORDS = 1 << 20
 INDEX_SLOTS = 1 << 15
+MOST_EXITS = 32  # of a passage
+MOST_LEAVING = 1 << 14  # bytes, in the tokens that leave one
+_KEY_WORDS = 16 + 3 * MAX_SHAPES  # room for a passage's key
 
 
 class SliceArrays(NamedTuple):
@@ -30,7 +34,7 @@ class Lexicon:
     kinds: np.ndarray  # uint8 Token, by id, as wide as the logits
     spellings: np.ndarray  # uint8: token t is spellings[offsets[t]:offsets[t + 1]]
     offsets: np.ndarray  # int32
-    twins: np.ndarray  # int32: the next token with the same spelling, or -1
+    makeups: np.ndarray  # int64, in the order of the trie of Slice.NONE; see runs.py
     ends: np.ndarray  # int32 ids
     tags: np.ndarray  # a trie of the control tokens that the format reads as text
     slices: tuple[SliceArrays, ...]  # by Slice
@@ -47,13 +51,24 @@ class Lexicon:
 class Section:
     """Context words 2n and 2n + 1 are the address and length of array n."""
 
-    KINDS, SPELLINGS, OFFSETS, TWINS, ENDS, TAGS = range(6)
+    KINDS, SPELLINGS, OFFSETS, MAKEUPS, ENDS, TAGS = range(6)
     SIZES = 6  # int64, by Size
-    STATES = 7  # int64 scratch: a state for each level of a walk
-    STACK = 8  # int64 scratch: the trie nodes that a walk has yet to visit
-    ROW = 9  # int32 scratch: a mask
-    CACHE, INDEX = 10, 11  # int64; see cache.py
-    MASKS = 12  # and on, by Slice
+    CACHE, INDEX = 7, 8  # int64; see cache.py
+    CACHE_HALVES = 9  # the same ring, as int32
+
+    # Scratch for masks.py
+    STATES = 10  # int64: a state for each level of a walk
+    STACK = 11  # int64: the twigs that a walk has yet to visit
+    ROW, TOUCHED = 12, 13  # int32: a mask, and what a Draft keeps beside one
+
+    # Scratch for passages.py
+    PASSAGE_KEY = 14  # int64
+    LEVELS, EXITS = 15, 16  # int64: the registers after each byte of a token, and at each exit
+    INSIDE, INSIDE_TOUCHED = 17, 18  # as ROW and TOUCHED
+    LEAVING, PLACES = 19, 20  # int32: the tokens that leave, and what `grow_trie` needs of them
+    PATH = 21  # int32: a twig for each of LEVELS
+
+    MASKS = 22  # and on, by Slice
     TRIES = MASKS + Slice.COUNT
     COUNT = TRIES + Slice.COUNT
 
@@ -63,7 +78,8 @@ class Size:
     STORED_WORDS = 0  # of a row of SliceArrays.masks
     CACHE_HEAD = 1
     QUOTES_END_NO_WORD = 2
-    HORIZONS = 3  # and on, by Slice
+    MET_NAMES = 3  # whether the allowed tools have had a say in the walk
+    HORIZONS = 4  # and on, by Slice
     LAST_ROWS = HORIZONS + Slice.COUNT
 
 
@@ -73,16 +89,23 @@ class Context:
     def __init__(self, lexicon: Lexicon, state_words: int) -> None:
         slices = lexicon.slices
         horizons = [part.horizon for part in slices]
-        levels = max(horizons) + 2
-        sizes = [slices[0].masks.shape[1], 1, lexicon.quotes_end_no_word]
+        levels, words = max(horizons) + 3, set_words(len(lexicon.kinds))
+        sizes = [slices[0].masks.shape[1], 1, lexicon.quotes_end_no_word, 0]
+        exits = most_words(MOST_LEAVING, MOST_LEAVING + 4 * MOST_EXITS)
+        ring = np.empty(CACHE_WORDS + _KEY_WORDS + state_words + words + exits // 2, np.int64)
         self._arrays: list[Any] = [
-            *(lexicon.kinds, lexicon.spellings, lexicon.offsets, lexicon.twins, lexicon.ends, lexicon.tags),
+            *(lexicon.kinds, lexicon.spellings, lexicon.offsets, lexicon.makeups, lexicon.ends, lexicon.tags),
             np.array([*sizes, *horizons, *(len(part.masks) - 1 for part in slices)]),
-            np.empty(levels * state_words, np.int64),
-            np.empty(levels * 256, np.int64),
-            np.empty(set_words(len(lexicon.kinds)), np.int32),
-            np.empty(CACHE_WORDS + 2 * (state_words + len(lexicon.kinds) // 32 + 8), np.int64),
-            np.full(INDEX_SLOTS, 0, np.int64),
+            *(ring, np.full(INDEX_SLOTS, 0, np.int64), ring.view(np.int32)),
+            *(np.empty(levels * size, np.int64) for size in (state_words, 256)),
+            *(np.empty(size, np.int32) for size in (words, 2 * words + 2)),
+            np.empty(_KEY_WORDS, np.int64),
+            *(np.empty(count * State.SIZE, np.int64) for count in (levels, MOST_EXITS + 1)),
+            *(
+                np.empty(size, np.int32)
+                for size in (words, words + 1, 3 * MOST_LEAVING + 3, MOST_LEAVING + 1)
+            ),
+            np.empty(levels, np.int32),
             *(part.masks for part in slices),
             *(part.trie for part in slices),
         ]

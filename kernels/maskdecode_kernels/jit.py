@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
     entry: Any  # what callers hold: a partial that is aimed at the code once it loads, or numba's dispatcher
 
 
-_unregistered: list[Callable[..., Any]] = []
+_unregistered: list[tuple[Callable[..., Any], bool]] = []
 _unloaded: list[Kernel] = []
 _loading = threading.Lock()
 
@@ -55,12 +55,17 @@ def constants(namespace: Namespace) -> Namespace:
     return cast(Namespace, module)
 
 
-def shared(function: Function) -> Function:
+def shared(function: Function, *, is_inlined: bool = False) -> Function:
     """Plain Python that is compiled into whichever CPU or CUDA kernel calls it."""
-    _unregistered.append(function)
+    _unregistered.append((function, is_inlined))
     if "numba.extending" in sys.modules:  # as it is in any module that compiles
         _register_shared()
     return function
+
+
+def inlined(function: Function) -> Function:
+    """A shared function that is always copied into its callers: for the body of a hot loop."""
+    return shared(function, is_inlined=True)
 
 
 def kernel(signature: str, **options: bool) -> Callable[[Function], Function]:
@@ -119,7 +124,8 @@ def _register_shared() -> None:
     from numba.extending import register_jitable
 
     while _unregistered:
-        register_jitable(**OPTIONS)(_unregistered.pop())
+        function, is_inlined = _unregistered.pop()
+        register_jitable(**OPTIONS, forceinline=is_inlined)(function)
 
 
 def _code(declared: Kernel) -> Any:

@@ -51,7 +51,8 @@ class Header:
     END_START = 12
     ANSWER = 13  # a Member with one Need, in the tables of a choice that has an answer
     AFTER_ANSWER = 14  # Markup
-    SIZE = 15
+    MARKUP_DIGEST = 15  # the same in all tables with this markup, and in no others
+    SIZE = 16
 
 
 @constants
@@ -99,7 +100,9 @@ class Lexeme:
     MODULUS = 4  # of the remainder register; 1 if no shape has a multiple
     SETTLED = 5  # from this length on, no minimum matters
     ROOMY = 6  # up to this length, no maximum matters
-    SIZE = 7
+    DIGEST = 7  # of its Nodes, so that equal lexemes share passages; 0 if it is LISTED or has a multiple
+    COUNTS_DOWN = 8  # whether it has one shape, which may end or go on after any character, up to LENGTH_CAP
+    SIZE = 9
 
 
 @constants

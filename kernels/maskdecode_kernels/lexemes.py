@@ -99,9 +99,9 @@ def _passing_guards(tables: Words, lexeme: int, node: int, shapes: int, length: 
 
 
 @shared
-def _live_shapes(tables: Words, state: Words, node: int, length: int, remainder: int) -> int:
-    lexeme = state[State.LEXEME]
-    shapes = state[State.SHAPES] & tables[node + Node.REACHES]
+def live_shapes(tables: Words, lexeme: int, node: int, shapes: int, length: int, remainder: int) -> int:
+    """Those of `shapes` that can be completed from `node`."""
+    shapes &= tables[node + Node.REACHES]
     if shapes and tables[lexeme + Lexeme.GUARDS]:
         return _passing_guards(tables, lexeme, node, shapes, length, remainder)
     return shapes
@@ -139,13 +139,14 @@ def has_live_leaf(tables: Words, state: Words, allowed: Words, node: int) -> boo
 @shared
 def can_become(tables: Words, state: Words, allowed: Words, first: int, last: int) -> bool:
     """Whether an edge is open for some character from `first` to `last`, spelled as is pending."""
-    node, is_listed = state[State.NODE], tables[state[State.LEXEME] + Lexeme.LISTED] != 0
+    node, lexeme, shapes = state[State.NODE], state[State.LEXEME], state[State.SHAPES]
+    is_listed = tables[lexeme + Lexeme.LISTED] != 0
     edge = first_edge_from(tables, node, first)
     while first <= last and edge < edges_end(tables, node) and tables[edge + Edge.FIRST] <= last:
         target = node + tables[edge + Edge.TARGET]
         is_needless = is_needless_escape(state[State.PENDING], tables[edge + Edge.FIRST], state[State.QUOTE])
         if not (is_listed and is_needless) and (
-            _live_shapes(tables, state, target, state[State.LENGTH] + 1, state[State.REMAINDER])
+            live_shapes(tables, lexeme, target, shapes, state[State.LENGTH] + 1, state[State.REMAINDER])
             or has_live_leaf(tables, state, allowed, target)
         ):
             return True
@@ -214,7 +215,7 @@ def _read_character(tables: Words, state: Words, allowed: Words, character: int)
     length, remainder = state[State.LENGTH] + 1, state[State.REMAINDER]
     if tables[lexeme + Lexeme.MODULUS] > 1 and Byte.ZERO <= character <= Byte.NINE:
         remainder = (remainder * 10 + character - Byte.ZERO) % tables[lexeme + Lexeme.MODULUS]
-    shapes = _live_shapes(tables, state, node, length, remainder)
+    shapes = live_shapes(tables, lexeme, node, state[State.SHAPES], length, remainder)
     if shapes and state[State.PHASE] == Phase.RAW_KEY and _repeats_raw_key(tables, state, allowed, character):
         shapes = 0
     if not shapes and not has_live_leaf(tables, state, allowed, node):
@@ -229,6 +230,14 @@ def _read_character(tables: Words, state: Words, allowed: Words, character: int)
     state[State.REMAINDER] = remainder
     state[State.PENDING] = state[State.CODE] = 0
     return True
+
+
+@shared
+def is_closing_quote(state: Words, byte: int) -> bool:
+    is_quoted = state[State.PHASE] in (Phase.STRING, Phase.KEY)
+    return (
+        is_quoted and state[State.PENDING] == Pending.NOTHING and byte == max(state[State.QUOTE], Byte.QUOTE)
+    )
 
 
 @shared

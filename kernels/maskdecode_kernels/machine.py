@@ -45,6 +45,7 @@ from maskdecode_kernels.lexemes import (
     follow,
     has_live_leaf,
     has_live_name,
+    is_closing_quote,
     leave_lexeme,
     matched_shapes,
     read_byte,
@@ -237,7 +238,7 @@ def _end_raw_value(tables: Words, state: Words, allowed: Words, last_byte: int) 
 @shared
 def _step_lexeme(tables: Words, state: Words, allowed: Words, byte: int) -> int:
     phase, is_between = state[State.PHASE], state[State.PENDING] == Pending.NOTHING
-    if phase in (Phase.STRING, Phase.KEY) and is_between and byte == max(state[State.QUOTE], Byte.QUOTE):
+    if is_closing_quote(state, byte):
         if phase == Phase.STRING:
             return end_scalar(tables, state)
         return _end_key(tables, state, allowed) and _enter(state, Phase.COLON)

@@ -2,16 +2,19 @@
 
 The obvious way steps through every token. A trie shares the steps of common prefixes and drops a subtree
 at its first refused byte; `expected_classes` skips most of the bytes that would be refused; a slice supplies
-the tokens that stay inside a string or prose; and a cache keeps what the walk added to the slice.
+the tokens that stay inside free text; a passage stands in for a subtree that lies in one string or in the
+markup; and a cache keeps what the walk added to the slice.
 """
 
-import numpy as np
+from typing import NamedTuple
 
 from maskdecode_kernels import cache
-from maskdecode_kernels.context import Section, Size, int32s, int64s, length_of, tables_of
-from maskdecode_kernels.jit import Words, shared, word
-from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Phase, Slice, State
+from maskdecode_kernels.context import Section, Size, int32s, int64s, length_of, tables_of, uint8s
+from maskdecode_kernels.jit import Words, inlined, shared, word
+from maskdecode_kernels.layout import SET_SHIFT, Allowed, Header, Lexeme, Phase, Slice, State
 from maskdecode_kernels.lookahead import (
+    BYTE_CLASSES,
+    counts_down,
     expected_classes,
     forget_distant_keys,
     forget_distant_limits,
@@ -19,62 +22,139 @@ from maskdecode_kernels.lookahead import (
 )
 from maskdecode_kernels.machine import may_end, step
 from maskdecode_kernels.memory import clear, copy, tail
-from maskdecode_kernels.vocabulary import Twig
+from maskdecode_kernels.passages import TOO_MANY, Exit, has_passage, passage_at
+from maskdecode_kernels.tries import ROOT, Twig, children_end, own_tokens_end
 
-# A stack item is a trie node, the level of its parent's state, and whether it may overwrite that state.
-LEVEL_SHIFT, NODE_SHIFT = 1, 32
-
-
-@shared
-def _bit(token: int) -> int:
-    return np.int32(np.int64(1) << (token & 31))  # type: ignore[return-value]
+# A stack item is a twig, the level of its parent's state, and whether it may overwrite that state.
+LEVEL_SHIFT, TWIG_SHIFT = 1, 32
+FAR_FROM_LIMIT = -(1 << 32)  # a length
 
 
-@shared
-def _push_children(trie: Words, node: int, classes: int, level: int, stack: Words, height: int) -> int:
-    is_last = min(level, 1)  # the first pushed is visited last; level 0 is kept for the next walk
-    for child in range(trie[node + Twig.CHILDREN], trie[node + Twig.SIZE + Twig.CHILDREN], Twig.SIZE):
-        if classes >> word(trie[child + Twig.CLASS]) & 1:
-            stack[height] = child << NODE_SHIFT | level << LEVEL_SHIFT | is_last
-            height += 1
-            is_last = 0
+class Walk(NamedTuple):
+    context: Words
+    tables: Words
+    allowed: Words
+    draft: cache.Draft
+
+
+@inlined
+def _state_at(walk: Walk, level: int) -> Words:
+    return tail(int64s(walk.context, Section.STATES), level * walk.tables[Header.STATE_WORDS])
+
+
+@inlined
+def _push_children(walk: Walk, trie: Words, twig: int, level: int, height: int) -> int:
+    first, end = word(trie[twig + Twig.CHILDREN]), children_end(trie, twig)
+    classes = expected_classes(walk.tables, _state_at(walk, level)) if first < end else 0
+    stack, floor = int64s(walk.context, Section.STACK), height
+    for child in range(first, end, Twig.SIZE):
+        stack[height] = child << TWIG_SHIFT | level << LEVEL_SHIFT
+        height += classes & BYTE_CLASSES[trie[child + Twig.BYTE]] != 0
+    stack[floor] |= min(level, 1)  # the first pushed is visited last; level 0 is kept for the next walk
     return height
 
 
-@shared
-def _walk(
-    context: Words, allowed: Words, trie: Words, base: Words, row: Words, touched: Words, count: int
-) -> tuple[int, bool]:
-    """Add to `row` the trie's tokens that are legal from the state at level 0.
+@inlined
+def _visit(walk: Walk, trie: Words, height: int) -> tuple[int, int]:
+    """Step to the twig at that height of the stack, and add its tokens. Returns it, or 0, and its level."""
+    item = int64s(walk.context, Section.STACK)[height]
+    twig, level = item >> TWIG_SHIFT, (item & 0xFFFFFFFF) >> LEVEL_SHIFT
+    state = _state_at(walk, level)
+    if not item & 1:
+        level += 1
+        parent, state = state, _state_at(walk, level)
+        copy(state, parent, parent[State.TOP])
+    if state[State.PHASE] == Phase.NAME:
+        int64s(walk.context, Section.SIZES)[Size.MET_NAMES] = 1
+    if not step(walk.tables, state, walk.allowed, word(trie[twig + Twig.BYTE])):
+        return 0, level
+    for index in range(trie[twig + Twig.FIRST], own_tokens_end(trie, twig)):
+        cache.add_token(walk.draft, word(trie[index]))
+    return twig, level
 
-    Appends to `touched` each word that comes to differ from `base`. Returns the new count of those, and
-    whether the allowed tools had a say.
-    """
-    tables, twins = tables_of(allowed), int32s(context, Section.TWINS)
-    states, stack = int64s(context, Section.STATES), int64s(context, Section.STACK)
-    state_words, met_names = tables[Header.STATE_WORDS], False
-    height = _push_children(trie, 0, expected_classes(tables, states), 0, stack, 0)
-    while height:
+
+@shared
+def _walk_exit(walk: Walk, exit: Words, level: int, floor: int) -> None:
+    parent, state, trie = _state_at(walk, level), _state_at(walk, level + 1), tail(exit, Exit.SIZE)
+    copy(state, parent, parent[State.TOP])
+    for place in range(exit[Exit.START], exit[Exit.END]):
+        step(walk.tables, state, walk.allowed, word(uint8s(walk.context, Section.SPELLINGS)[place]))
+    height = _push_children(walk, trie, word(trie[ROOT]), level + 1, floor)
+    while height > floor:
         height -= 1
-        node, level = stack[height] >> NODE_SHIFT, (stack[height] & 0xFFFFFFFF) >> LEVEL_SHIFT
-        state = tail(states, level * state_words)
-        if not stack[height] & 1:
-            parent, state = state, tail(state, state_words)
-            copy(state, parent, parent[State.TOP])
-            level += 1
-        met_names |= state[State.PHASE] == Phase.NAME
-        if not step(tables, state, allowed, word(trie[node + Twig.BYTE])):
-            continue
-        token = word(trie[node + Twig.TOKEN])
-        while token >= 0:
-            index = token >> SET_SHIFT
-            touched[count] = index
-            count += row[index] == base[index]
-            row[index] |= _bit(token)
-            token = word(twins[token]) if trie[node + Twig.HAS_TWINS] else -1
-        if trie[node + Twig.CHILDREN] < trie[node + Twig.SIZE + Twig.CHILDREN]:
-            height = _push_children(trie, node, expected_classes(tables, state), level, stack, height)
-    return count, met_names
+        twig, level = _visit(walk, trie, height)
+        if twig:
+            height = _push_children(walk, trie, twig, level, height)
+
+
+@shared
+def _take_passage(walk: Walk, section: int, twig: int, level: int, height: int) -> bool:
+    """Add the legal tokens below `twig`, unless so many leave that the passage saves nothing."""
+    position = passage_at(walk.context, walk.tables, walk.allowed, _state_at(walk, level), section, twig)
+    notes = cache.notes_of(walk.context, position)
+    if notes[0] == TOO_MANY:
+        return False
+    cache.patch_draft(walk.context, position, walk.draft)
+    exit = tail(notes, 1)
+    for _ in range(notes[0]):
+        _walk_exit(walk, exit, level, height)
+        exit = tail(exit, Exit.SIZE + exit[Exit.TRIE_WORDS])
+    return True
+
+
+@shared
+def _walk(walk: Walk, section: int) -> None:
+    """Add the tokens of a trie that are legal from the state at level 0."""
+    trie = int32s(walk.context, section)
+    twig, level, height = word(trie[ROOT]), 0, 0
+    while True:
+        if twig and not (
+            has_passage(walk.tables, _state_at(walk, level), trie, twig)
+            and _take_passage(walk, section, twig, level, height)
+        ):
+            height = _push_children(walk, trie, twig, level, height)
+        if not height:
+            return
+        height -= 1
+        twig, level = _visit(walk, trie, height)
+
+
+@shared
+def _add_tried_tokens(walk: Walk, state: Words, part: int) -> None:
+    """Those that the slice does not settle."""
+    context, allowed, key = walk.context, walk.allowed, _state_at(walk, 0)
+    sizes = int64s(context, Section.SIZES)
+    copy(key, state, state[State.TOP])
+    forget_distant_limits(walk.tables, key, sizes[Size.HORIZONS + part])
+    key[State.THINKING_LEFT] = part  # no step reads it, and a string may have a slice at some lengths only
+    if sizes[Size.QUOTES_END_NO_WORD]:
+        forget_distant_keys(walk.tables, key, sizes[Size.HORIZONS + Slice.STRING])
+    # Only names set choices apart in the hash; in other states a mask seldom depends on the choice.
+    for_choice, for_tables = allowed[Allowed.SERIAL], allowed[Allowed.TABLES_SERIAL]
+    key_hash = cache.hash_key(key, for_choice if key[State.PHASE] == Phase.NAME else for_tables)
+    position = cache.find(context, key, key_hash, for_tables, for_choice)
+    if position:
+        cache.patch(context, position, walk.draft.row)
+        return
+    sizes[Size.MET_NAMES] = walk.draft.touched[0] = 0
+    for section in (Section.TRIES + part, Section.TAGS):
+        _walk(walk, section)
+    serial = for_choice if sizes[Size.MET_NAMES] else for_tables
+    cache.end_entry(context, cache.begin_entry(context, key, key_hash, serial, walk.draft), 0)
+
+
+@shared
+def _keep_to_pattern(walk: Walk, state: Words) -> None:
+    """Take from the slice's tokens those that the pattern refuses at any length."""
+    context, draft, unlimited = walk.context, walk.draft, _state_at(walk, 0)
+    copy(unlimited, state, state[State.TOP])
+    unlimited[State.LENGTH] = FAR_FROM_LIMIT
+    section = Section.TRIES + Slice.NONE
+    root = word(int32s(context, section)[ROOT])
+    position = passage_at(context, walk.tables, walk.allowed, unlimited, section, root)
+    inside = cache.as_row(context, position, int32s(context, Section.INSIDE))
+    for index in range(draft.words):
+        draft.row[index] &= inside[index] | ~draft.base[index]
 
 
 @shared
@@ -82,36 +162,27 @@ def _set_ends(context: Words, row: Words, is_legal: bool) -> None:
     ends = int32s(context, Section.ENDS)
     for index in range(length_of(context, Section.ENDS)):
         token = word(ends[index])
-        row[token >> SET_SHIFT] &= ~_bit(token)
+        row[token >> SET_SHIFT] &= ~cache.bit_of(token)
         if is_legal:
-            row[token >> SET_SHIFT] |= _bit(token)
+            row[token >> SET_SHIFT] |= cache.bit_of(token)
 
 
 @shared
 def fill_mask(context: Words, allowed: Words, state: Words, row: Words) -> None:
     tables, sizes = tables_of(allowed), int64s(context, Section.SIZES)
     part, budget = slice_of(tables, state)
+    # Near its maximum, a pattern would need a passage for each length. The slice has them all.
+    is_narrowed = part == Slice.NONE and counts_down(tables, state)
+    if is_narrowed:
+        part, budget = Slice.STRING, tables[state[State.LEXEME] + Lexeme.LENGTH_CAP] - state[State.LENGTH]
     stored = sizes[Size.STORED_WORDS]
     base = tail(int32s(context, Section.MASKS + part), min(budget, sizes[Size.LAST_ROWS + part]) * stored)
-    copied = 0 if part == Slice.NONE else min(stored, length_of(context, Section.ROW))
+    copied = 0 if part == Slice.NONE else stored
     copy(row, base, copied)
     clear(tail(row, copied), length_of(context, Section.ROW) - copied)
 
-    key = int64s(context, Section.STATES)
-    copy(key, state, state[State.TOP])
-    forget_distant_limits(tables, key, sizes[Size.HORIZONS + part])
-    if sizes[Size.QUOTES_END_NO_WORD]:
-        forget_distant_keys(tables, key)
-    state_hash = cache.hash_state(key, allowed)
-    position = cache.find(context, key, allowed, state_hash)
-    if position:
-        cache.patch(context, position, row)
-    else:
-        touched, count = cache.begin_entry(context, key, state_hash), 0
-        serial = allowed[Allowed.TABLES_SERIAL]
-        for trie in (Section.TRIES + part, Section.TAGS):
-            count, met_names = _walk(context, allowed, int32s(context, trie), base, row, touched, count)
-            if met_names:
-                serial = allowed[Allowed.SERIAL]
-        cache.end_entry(context, base, row, count, serial)
+    walk = Walk(context, tables, allowed, cache.Draft(row, base, stored, int32s(context, Section.TOUCHED)))
+    _add_tried_tokens(walk, state, part)
+    if is_narrowed:
+        _keep_to_pattern(walk, state)
     _set_ends(context, row, may_end(tables, state))

@@ -79,6 +79,17 @@ class _Writer:
             self.call("PyErr_SetString", VOID, builder.load(self._global(f"PyExc_{error}", POINTER)), text)
             builder.ret(POINTER(None))
 
+    def integer(self, item: Any, kind: Any) -> Any:
+        if not kind.signed:
+            return self.call("PyLong_AsUnsignedLongLongMask", LONG, item)
+        overflow = cgutils.alloca_once(self.builder, INT)
+        value = self.call("PyLong_AsLongLongAndOverflow", LONG, item, overflow)  # the quickest for an address
+        with self.builder.if_then(
+            cgutils.is_not_null(self.builder, self.builder.load(overflow)), likely=False
+        ):
+            self.call("PyLong_AsLongLong", LONG, item)  # raises the error
+        return value
+
     def unbox(self, item: ir.Value, kind: Any, usage: str) -> ir.Value:
         if isinstance(kind, types.Array):
             return self._unbox_array(item, kind, usage)
@@ -90,8 +101,7 @@ class _Writer:
             if isinstance(kind, types.Boolean):
                 value, read_as = self.call("PyObject_IsTrue", INT, item), types.int32
             elif isinstance(kind, types.Integer):
-                reader = "PyLong_AsLongLong" if kind.signed else "PyLong_AsUnsignedLongLongMask"
-                value, read_as = self.call(reader, LONG, item), types.int64
+                value, read_as = self.integer(item, kind), types.int64
             else:
                 raise TypeError(f"A kernel takes numbers and arrays, not {kind}.")
             may_have_failed = builder.icmp_signed("==", value, value.type(-1))

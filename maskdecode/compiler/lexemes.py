@@ -13,6 +13,7 @@ from os.path import commonprefix
 
 import numpy as np
 
+from maskdecode.compiler.digests import digest
 from maskdecode.compiler.tracks import Track
 from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
 from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
@@ -126,7 +127,12 @@ class _LexemeWriter:
         else:
             self._off_trie.append((start, 0, 0))
         self._write_tracks()
-        return array("q", self._out)
+        record = array("q", self._out)
+        if self._tracks and record[Lexeme.MODULUS] == 1:
+            record[Lexeme.DIGEST] = digest(memoryview(record)[record[Lexeme.START] :])
+        if len(self._tracks) == 1 and not self._words:
+            record[Lexeme.COUNTS_DOWN] = self._tracks[0][0].counts_down
+        return record
 
     def _spend(self, edges: int) -> None:
         if self._effort and edges > 0:

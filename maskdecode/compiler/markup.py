@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from maskdecode.compiler.digests import digest
 from maskdecode.compiler.free_text import Pattern, exact_pattern, free_text, loose_pattern
 from maskdecode.compiler.sites import MarkupWriter, Site, either, exact, gap, run
 from maskdecode.formats import Format, Markers
@@ -54,6 +55,7 @@ def compile_markup(wire: Format, adds_space: bool) -> CompiledMarkup:
     before_names = first, between, wire.middle.rpartition(NAME)[0]
     has_space = any(text.endswith(" ") for text in before_names) or (adds_space and not first)
     words, tags = array("q", writer.words), tuple(sorted(turn.endings))
+    words[Header.MARKUP_DIGEST] = digest(memoryview(words))
     return CompiledMarkup(words, starts, tags, call.name_end, call.followers, call.reserved, has_space)
 
 

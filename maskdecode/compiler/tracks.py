@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Edge, length_ranges
@@ -31,6 +31,13 @@ class Track:
     @property
     def is_bounded(self) -> bool:
         return self.limits is not None and self.limits.max_length != UNBOUNDED
+
+    @cached_property
+    def counts_down(self) -> bool:
+        """Whether it has a maximum, and apart from its limits may end or go on after any character."""
+        return self.is_bounded and all(
+            self.outlooks[target] == (0, UNBOUNDED) for edges in self.language.edges for _, _, target in edges
+        )
 
 
 @lru_cache(maxsize=1024)

@@ -14,7 +14,9 @@ from maskdecode.tokens.vocabulary import Vocabulary
 from maskdecode_kernels.characters import Escapes
 from maskdecode_kernels.context import Lexicon, SliceArrays
 from maskdecode_kernels.layout import Slice, Token
-from maskdecode_kernels.vocabulary import build_trie, count_characters, masks_by_cost
+from maskdecode_kernels.runs import find_makeups
+from maskdecode_kernels.tries import build_trie
+from maskdecode_kernels.vocabulary import count_characters, masks_by_cost
 
 _PYTHON_STOPS = "\"'\\" + "".join(map(chr, range(0x20)))  # what Python and JSON read differently
 
@@ -43,7 +45,6 @@ class TokenIndex:
         self._is_text = self._lengths > 0
         self._is_text[[token for token in control if token < len(spellings)]] = False
         self._text = self._sorted[self._is_text[self._sorted]]
-        self._twins = np.full(len(spellings), -1, np.int32)
         self.lexicon = lru_cache(maxsize=16)(self._lexicon)
         self._counted = lru_cache(maxsize=8)(self._count)
         self.spell = lru_cache(maxsize=1 << 15)(self._spell)
@@ -91,12 +92,18 @@ class TokenIndex:
             kinds,
             self._bytes,
             self._offsets,
-            self._twins,
+            self._makeups,
             np.array(reading.end_ids, np.int32),
-            build_trie(self._bytes, self._offsets, np.array(tags, np.int32), self._twins),
+            build_trie(self._bytes, self._offsets, np.array(tags, np.int32)),
             tuple(with_tags(slices[part]) for part in range(Slice.COUNT)),
             self._quotes_end_no_word,
         )
+
+    @cached_property
+    def _makeups(self) -> np.ndarray:
+        makeups = np.empty(len(self._text), np.int64)
+        find_makeups(self._bytes, self._offsets, self._text, makeups)
+        return makeups
 
     @cached_property
     def _quotes_end_no_word(self) -> bool:
@@ -128,7 +135,7 @@ class TokenIndex:
 
     def _slice(self, costs: np.ndarray) -> SliceArrays:
         tried = self._text[costs[self._text] == Slice.TRY]
-        trie = build_trie(self._bytes, self._offsets, tried, self._twins)
+        trie = build_trie(self._bytes, self._offsets, tried)
         return SliceArrays(costs, masks_by_cost(costs), trie, int(self._lengths[tried].max(initial=0)))
 
     def _warn_of_missing_bytes(self) -> None:
