@@ -5,6 +5,8 @@ A comment on the line above a block's fence changes that:
     <!-- needs: gpu -->       the block runs only where there is one, so later blocks cannot rely on it
     <!-- needs: server -->    the block is only compiled
     <!-- not run: REASON -->  the same, for any other reason
+
+If a page has `text` blocks right behind its code, they are all that it prints.
 """
 
 import re
@@ -26,6 +28,7 @@ BLOCK = re.compile(
     r"^(?: *<!-- (?P<mark>[^\n]*?) -->\n+)?(?P<indent> *)```(?:python|py)\n(?P<code>.*?)^(?P=indent)```",
     re.MULTILINE | re.DOTALL,
 )
+OUTPUT = re.compile(r"\n```\n\n```text\n(.*?)```", re.DOTALL)
 
 
 def blocks(page):
@@ -79,19 +82,13 @@ def shared_models():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))], ids=lambda p: p.name
 )
-def test_a_pages_python_runs(page, tmp_path, monkeypatch):
+def test_a_pages_python_runs(page, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     run_page(page, monkeypatch)
-
-
-@pytest.mark.usefixtures("shared_models")
-def test_the_design_page_shows_what_its_code_prints(monkeypatch, capsys):
-    page = ROOT / "docs" / "design.md"
-    run_page(page, monkeypatch)
-    shown = re.findall(r"(?s)\n```\n\n```text\n(.*?)```", page.read_text(encoding="utf-8"))
-    assert shown and capsys.readouterr().out == "".join(shown)
+    if shown := OUTPUT.findall(page.read_text(encoding="utf-8")):
+        assert capsys.readouterr().out == "".join(shown)
 
 
 def test_marks_decide_which_blocks_run(tmp_path, monkeypatch):

@@ -137,7 +137,10 @@ class Conversation:
         return self._decoder.stats
 
     def user(self, text: str) -> None:
-        """Append a user's message."""
+        """Append a user's message.
+
+        conversation.user("How is the weather in Rome?")
+        """
         self._change(partial(self._scribe.user, text))
 
     def add_tools(self, tools: Any) -> None:

@@ -73,7 +73,10 @@ class Decoder:
         self._current_turn = object()
 
     def generate(self, prompt: Sequence[int], choice: Any, **options: Any) -> Turn:
-        """The whole turn that follows `prompt`. The options are those of `stream`."""
+        """The whole turn that follows `prompt`. The options are those of `stream`.
+
+        calls = decoder.generate(guide.prompt(messages, md.auto()), md.required()).reply.calls
+        """
         chunks = self.stream(prompt, choice, **options)
         while True:
             try:
@@ -101,6 +104,9 @@ class Decoder:
         `finish` ends the turn validly within `max_new_tokens`. `on_text` gets each new piece of the reply's
         text, and `on_delta` each delta of `guide.stream`. `guide` and `seed` replace the decoder's own for
         this turn; the guide must have the same tokenizer. `trace` is for the library's own layers.
+
+            for ids in decoder.stream(prompt, md.auto()):
+                print(tokenizer.decode(ids), end="")
         """
         guide = guide or self.guide
         prompt = self._checked(prompt)

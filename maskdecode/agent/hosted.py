@@ -65,6 +65,8 @@ def with_breakpoints(prompt: Any) -> Any:
     The earlier of those two is where the previous request ended. Of the breakpoints already there, only
     one on the tools or on the request itself stays, so there are never more than the provider's four.
     Whatever was cached for an hour still is.
+
+        response = client.messages.create(**with_breakpoints(request))
     """
     marked = copy.deepcopy(prompt)
     request = _as_request(marked)
@@ -100,6 +102,8 @@ def routing_key(prompt: Any) -> str:
     """A digest of the tools and the system prompt: requests that share it belong on one worker.
 
     It is the same in every process and at every step, whatever the order of tools and keys.
+
+        response = client.chat.completions.create(**request, prompt_cache_key=routing_key(request))
     """
     request = _as_request(prompt)
     system = [request.get("system"), *(each.get("content") for each in _system_messages(request["messages"]))]
@@ -114,6 +118,9 @@ def first_difference(before: Any, after: Any) -> Difference | None:
     """Why `after` cannot reuse all that was cached for `before`; None if it only appends to it.
 
     Both are prompts as above, or both are rendered text.
+
+        if difference := first_difference(last_request, request):
+            print(difference)
     """
     if isinstance(before, str) and isinstance(after, str):
         return None if after.startswith(before) else _in_text("the text", before, after)

@@ -100,14 +100,20 @@ class Policy:
         return self._choices[self.state(events)]
 
     def state(self, events: Sequence[Event]) -> str:
-        """The name of the state that these events lead to."""
+        """The name of the state that these events lead to.
+
+        print(policy.state(conversation.events))
+        """
         state = self._start
         for event in events:
             state = self._after(state, event)
         return state
 
     def bind(self, guide: "Guide") -> Self:
-        """Check the policy against a catalog: every tool exists, and every state can be reached."""
+        """Check the policy against a catalog: every tool exists, and every state can be reached.
+
+        policy = md.Policy({"look": md.specified("read_*")}).bind(guide)
+        """
         allowed = {name: _allowed(guide, choice, f"state {name!r}") for name, choice in self._choices.items()}
         for transition in self._transitions:
             if transition.pattern:
@@ -122,7 +128,10 @@ class Policy:
         return self
 
     def mermaid(self) -> str:
-        """The machine as a Mermaid state diagram."""
+        """The machine as a Mermaid state diagram.
+
+        Path("policy.mmd").write_text(policy.mermaid())
+        """
         nodes = {name: f"s{index}" for index, name in enumerate(self._choices)}
         lines = ["stateDiagram-v2"]
         for name, choice in self._choices.items():

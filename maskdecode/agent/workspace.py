@@ -34,7 +34,10 @@ class Workspace:
         return [self.read_saved]
 
     def shorten(self, text: str) -> str:
-        """`text` itself if it is short. Otherwise it is saved, and its start and path stand in for it."""
+        """`text` itself if it is short. Otherwise it is saved, and its start and path stand in for it.
+
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": workspace.shorten(page)})
+        """
         text = as_text(text)
         if len(text) <= self.limit:
             return text
@@ -121,7 +124,10 @@ class Plan:
         return "Saved to todo.md."
 
     def recite(self) -> str:
-        """The reminder to append to the context; empty while there is no plan."""
+        """The reminder to append to the context; empty while there is no plan.
+
+        messages.append({"role": "user", "content": plan.recite() or "Go on."})
+        """
         if not self.path.exists():
             return ""
         try:
