@@ -28,7 +28,7 @@ BLOCK = re.compile(
     r"^(?: *<!-- (?P<mark>[^\n]*?) -->\n+)?(?P<indent> *)```(?:python|py)\n(?P<code>.*?)^(?P=indent)```",
     re.MULTILINE | re.DOTALL,
 )
-OUTPUT = re.compile(r"\n```\n\n```text\n(.*?)```", re.DOTALL)
+OUTPUT = re.compile(r"```python\n(?:(?!```).)*```\n\n```text\n(.*?)```", re.DOTALL)
 
 
 def blocks(page):
