@@ -10,6 +10,7 @@ from maskdecode.errors import ChoiceError
 from maskdecode.formats import Format
 from maskdecode.formats.prose import openings
 from maskdecode.formats.spelling import MARKER
+from maskdecode.schema.idle import refuse_non_schema, refuse_other_kinds
 from maskdecode.schema.narrowing import Place, UnknownArgument, find_place, narrowing_of, refusal
 from maskdecode.schema.normal import NARROWING_PATH
 from maskdecode.schema.shapes import Unenforced
@@ -38,6 +39,8 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
             f"{choice!r} demands a call, but nothing is left for {' and '.join(places)}. Give a value that "
             "fits, allow another tool, or use auto()."
         )
+    if choice.answer:
+        refuse_non_schema(choice.answer.declared.enforced)
     answer = fragment_of(ANSWER, choice.answer.schema, prelude) if choice.answer else None
     if answer and not answer.words:
         raise ChoiceError(f"No value satisfies the answer {choice.answer!r}. Correct its schema.")
@@ -76,7 +79,11 @@ def _read_values(base: Program, values: Values) -> _Narrowings:
     for pattern, arguments in values.items():
         names = [base.tools[index].name for index in sorted(matches((pattern,), base.indices))]
         for argument, allowed in arguments.items():
-            for name, place in _places(base, names, argument):
+            places = _places(base, names, argument)
+            if isinstance(allowed, dict):
+                standing = [value for _, place in places for value in place.values]
+                refuse_other_kinds(places[0][1].name, standing, allowed)
+            for name, place in places:
                 narrowings[name].append((place, narrowing_of(place, allowed)))
                 if isinstance(allowed, list) and base.fragments[name].unenforced:
                     _check_in_full(base.fragments[name], place, allowed)

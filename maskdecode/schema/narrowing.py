@@ -1,11 +1,9 @@
 """A turn's values for one argument, checked against the tool and written as one more schema to meet."""
 
-import difflib
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from maskdecode.errors import ChoiceError
-from maskdecode.schema.dialects import KEYWORDS
+from maskdecode.schema.idle import LIMITED_KIND, kinds_of, nearest, refuse_unknown_keywords
 from maskdecode.schema.instances import admits_instance
 from maskdecode.schema.normal import ANY_VALUE
 from maskdecode.schema.references import pointer
@@ -14,7 +12,9 @@ from maskdecode.schema.unions import value_at
 
 EVERY_ITEM = "*"
 _MAX_INDEX = 1_000
-_ANNOTATIONS = frozenset({"$comment", "default", "description", "examples", "title"})
+
+_NO_QUOTED_NUMBER = {"not": {"type": "string", "pattern": r"^[+-]?[0-9.]+(?:[Ee][+-]?[0-9]+)?$"}}
+"""A bound says nothing of strings, so "250" would slip past it where the argument is a Decimal."""
 
 Step = str | int | None
 """A key, the index of an item, or None for every item."""
@@ -83,8 +83,10 @@ def find_place(tool: str, root: Value, argument: str) -> Place:
 def narrowing_of(place: Place, allowed: Any) -> Any:
     """The schema that `allowed` stands for at `place`: it is a schema already, or a list of values."""
     if isinstance(allowed, dict):
-        _refuse_unknown_keywords(place, allowed)
-        return allowed
+        refuse_unknown_keywords(place.name, allowed)
+        is_bounded = any(LIMITED_KIND.get(keyword) == "numbers" for keyword in allowed)
+        may_be_quoted = {"numbers", "strings"} <= kinds_of(place.values)
+        return {"allOf": [allowed, _NO_QUOTED_NUMBER]} if is_bounded and may_be_quoted else allowed
     if not allowed:
         return False
     items = place.items
@@ -114,15 +116,6 @@ def _fits(values: list[Value], instance: Any) -> bool:
     return any(admits_instance(value, instance) for value in values)
 
 
-def _refuse_unknown_keywords(place: Place, schema: dict[str, Any]) -> None:
-    """JSON Schema ignores them, so a misspelt limit, or a dict of values, would narrow nothing."""
-    for keyword in schema.keys() - KEYWORDS - _ANNOTATIONS:
-        raise ChoiceError(
-            f"The values for {place.name} are a dict, which is read as a JSON Schema, but {keyword!r} is no "
-            f"keyword.{_nearest(keyword, KEYWORDS) or ' To allow its keys, pass list(...).'}"
-        )
-
-
 def _objects(values: list[Value]) -> list[Object]:
     return [shape for value in values for shape in value.shapes if isinstance(shape, Object)]
 
@@ -150,11 +143,6 @@ def _items(value: Value, index: int | None) -> list[Value]:
 
 def _advice(word: str, values: list[Value]) -> str:
     if keys := list(dict.fromkeys(_declared_keys(values))):
-        return _nearest(word, keys) or f" There it has {', '.join(map(repr, keys[:8]))}."
+        return nearest(word, keys) or f" There it has {', '.join(map(repr, keys[:8]))}."
     is_array = any(_items(value, None) for value in values)
     return f" For every item of an array, write {EVERY_ITEM} as the step." if is_array else ""
-
-
-def _nearest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""

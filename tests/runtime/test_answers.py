@@ -111,6 +111,20 @@ def test_where_no_tool_is_allowed_nothing_reads_as_a_call(guide):
     assert guide.parse(text, md.answer({})).value == {"name": "find", "parameters": {}}
 
 
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"title": "Dune", "year": 1965},
+        {"name": "person", "schema": PERSON},
+        {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}},
+    ],
+)
+def test_a_sample_or_a_wrapper_is_no_schema(guide, given):
+    with pytest.raises(md.ChoiceError, match="no JSON Schema keyword, so any value would pass"):
+        guide.matcher(md.answer(given))
+    assert accepts(guide, md.answer({"title": "Anything", "$schema": "", "x-note": 1}), "1")
+
+
 def test_a_name_that_cannot_be_told_from_an_answer_is_refused():
     tools = tools_of({"météo": record({})})
     with pytest.raises(md.ChoiceError, match="météo"):

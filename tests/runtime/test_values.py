@@ -4,6 +4,7 @@ import enum
 import pickle
 import random
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +108,17 @@ def test_the_masks_are_those_of_a_catalog_that_lists_the_values(tiny_tokenizer, 
             assert (expected == actual).all() and all(matcher.accept(token) for matcher in matchers)
 
 
+def test_a_bound_holds_for_a_number_that_may_be_quoted(tiny_tokenizer):
+    def pay(amount: Decimal, tip: int | str = 0): ...
+
+    guide = md.compile([pay], tiny_tokenizer, strict=True)
+    choice = md.required(values={"pay": {"amount": {"maximum": 80}, "tip": {"maximum": 5}}})
+    passing = ['{"amount": 79.5}', '{"amount": 1, "tip": "none"}']
+    for arguments in [*passing, '{"amount": 250}', '{"amount": "250"}', '{"amount": 1, "tip": "9"}']:
+        assert accepts(guide, choice, call("pay", arguments)) == (arguments in passing)
+        assert (guide.parse(call("pay", arguments), choice).calls[0].errors == []) == (arguments in passing)
+
+
 def test_a_pattern_narrows_each_tool_that_has_the_argument(guide):
     choice = md.required(values={"*": {"id": {"maxLength": 1}}, "click": {"id": ["a", "bb"]}})
     found = [
@@ -153,6 +165,9 @@ def test_values_change_no_token_of_the_prompt_and_compile_no_other_tool(guide, m
         ({"click": {"id": "a"}}, "Pass a list of them, even of one"),
         ({"click": {"id": [object()]}}, "not JSON"),
         ({"refund": {"amount": {"maximun": 5}}}, "'maximun' is no keyword. Did you mean 'maximum'"),
+        ({"read": {"paths": {"items": {"patern": "^a"}}}}, "'patern' is no keyword. Did you mean 'pattern'"),
+        ({"read": {"paths": {"pattern": "^a"}}}, "'paths' of 'read' would narrow nothing.*items of an array"),
+        ({"click": {"id": {"maximum": 3}}}, "'id' of 'click' would narrow nothing: 'maximum' limits numbers"),
         ({"refund": {"amount": {"maximum": "5"}}}, "malformed"),
         ({"click": ["a"]}, "Write values="),
         (
