@@ -133,13 +133,19 @@ class Review:
             call_shares.append(sum(chance for clash, chance in meant if clash.opens_call))
             if not meant or meant[0][1] < FAINT * max(glance.best_legal, rivals[0][1]):
                 continue
-            # What was only spelled differently counts for neither side.
+            # A slip in the format counts for neither side, and another spelling for what was written.
+            alike = [chance for token, chance in glance.rivals if self._respells(position, token)]
             lost = glance.removed - sum(chance for clash, chance in rivals if not clash)
             lost = max(lost, meant[0][1])
-            share = lost / (lost + 1 - glance.removed)
-            if meant[0][1] >= glance.best_legal or share > 0.5:
+            share = lost / (lost + 1 - glance.removed + sum(alike))
+            if meant[0][1] >= max([glance.best_legal, *alike]) or share > 0.5:
                 bends.append(_Bend(meant[0][0], share))
         return bends, call_shares
+
+    def _respells(self, position: int, rival: int) -> bool:
+        """Whether `rival` is what was written in another spelling, such as False for false."""
+        spelling = self._engine.codec.vocabulary.spell([rival])
+        return bool(spelling.strip()) and self._parting(self.course.offsets[position], spelling) is None
 
     def _contested_steps(self) -> Iterator[tuple[int, Glance, Matcher | None]]:
         """Each with a matcher that knows only the format, unless the turn has left that behind."""

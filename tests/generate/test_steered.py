@@ -347,6 +347,16 @@ def test_the_form_of_an_answer_is_no_meaning(guide, schema, wanted, written):
     assert watched(guide, thought + wanted, thought + written, md.answer(schema)).steered == []
 
 
+@pytest.mark.parametrize(("written", "found"), [("false", []), ("true", [("", "False")])])
+def test_another_spelling_counts_for_what_was_written(written, found):
+    spellings = [*(bytes([byte]) for byte in range(256)), b"False", b"True", b"false", b"true", b""]
+    guide = md.compile([], md.Vocabulary(spellings, control=[260], end_ids=[260]), format="hermes")
+    processor, scores = guide.processor(md.answer(bool), watch=True), torch.zeros(1, guide.vocab_size)
+    scores[0, 256:258] = torch.tensor([20, 18])
+    processor(torch.tensor([[65]]), scores)
+    assert places(processor.replies([[65, spellings.index(written.encode())]])[0].steered) == found
+
+
 def test_an_answer_says_when_the_model_wanted_a_call(guide):
     reply = watched(guide, call_text("order", **A1), '{"amount": 25}', md.answer(REPORT))
     assert places(reply.steered) == [("", "<tool_call>")] and reply.steering > 0.99
