@@ -1,12 +1,21 @@
-"""Runs kernels on several threads, which are all at rest again when the call returns or raises."""
+"""Runs kernels on several threads, which are all at rest again when the call returns or raises.
+
+An interrupt inside `ThreadPoolExecutor.submit` or `Thread.start` can leave a lock held, and then a later
+call, or the process's exit, waits forever. So this uses only parts that are written in C.
+"""
+
+from __future__ import annotations
 
 import os
 import sys
 import threading
+from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
+
+Task = Callable[[], None]
 
 
 def thread_count() -> int:
@@ -14,30 +23,32 @@ def thread_count() -> int:
     return sys.modules["torch"].get_num_threads() if "torch" in sys.modules else 1
 
 
-def run_together(tasks: Sequence[Callable[[], None]]) -> None:
+def run_together(tasks: Sequence[Task]) -> None:
     """The caller's thread takes part. An exception in it, such as an interrupt, drops what has not begun."""
-    waiting = deque(tasks)
-    busy = [threading.Lock() for _ in tasks[1:]]
+    waiting, errors = deque(tasks), []
+    busy = [threading.RLock() for _ in tasks[1:]]
 
-    def work_under(lock: threading.Lock) -> None:
+    def help_under(lock: threading.RLock) -> None:
         with lock:
-            _work_off(waiting)
+            try:
+                _work_off(waiting)
+            except BaseException as error:
+                errors.append(error)
 
     try:
-        helpers = [_pool().submit(work_under, lock) for lock in busy]
+        for number, lock in enumerate(busy):
+            _inbox(number).put(partial(help_under, lock))
         _work_off(waiting)
-        for helper in helpers:
-            helper.result()
+        _wait_for(busy)
     except BaseException:
-        # Not by their futures: an interrupt inside `submit` loses one whose task runs all the same.
         waiting.clear()
-        for lock in busy:
-            with lock:
-                pass
+        _wait_for(busy)
         raise
+    if errors:
+        raise errors[0]
 
 
-def _work_off(waiting: deque[Callable[[], None]]) -> None:
+def _work_off(waiting: deque[Task]) -> None:
     while True:
         try:
             task = waiting.popleft()
@@ -46,10 +57,25 @@ def _work_off(waiting: deque[Callable[[], None]]) -> None:
         task()
 
 
+def _wait_for(busy: list[threading.RLock]) -> None:
+    """A helper that takes its lock only later finds no task left."""
+    for lock in busy:
+        with lock:
+            pass
+
+
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="maskdecode")
+def _inbox(number: int) -> SimpleQueue[Task]:
+    """That of one helper, which starts when it is first needed and does not hold up the exit."""
+    inbox: SimpleQueue[Task] = SimpleQueue()
+    start_new_thread(_serve, (inbox,))
+    return inbox
 
 
-if hasattr(os, "register_at_fork"):  # a child inherits the pool, but none of its threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+def _serve(inbox: SimpleQueue[Task]) -> None:
+    while True:
+        inbox.get()()
+
+
+if hasattr(os, "register_at_fork"):  # a child inherits the inboxes, but none of their threads
+    os.register_at_fork(after_in_child=_inbox.cache_clear)

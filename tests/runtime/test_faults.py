@@ -48,21 +48,36 @@ def test_an_interrupt_leaves_no_thread_at_work(monkeypatch, moment):
             time.sleep(0.1)
             done.append(True)
 
-    class Pool:
-        def submit(self, *work):
-            threading.Thread(target=work[0], args=work[1:]).start()
+    class Inbox:
+        def put(self, work):
+            threading.Thread(target=work).start()
             begun.wait(10)
             if moment == "while it submits":
                 raise KeyboardInterrupt
-            return self
 
-        def result(self):
-            raise KeyboardInterrupt
+    def interrupt_the_first_wait(busy):
+        patch.undo()
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(threads, "_pool", Pool)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(threads, "_inbox", lambda number: Inbox())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        if moment == "while it waits":
+            patch.setattr(threads, "_wait_for", interrupt_the_first_wait)
         threads.run_together([task, task])
     assert done
+
+
+def test_a_helpers_error_is_raised_and_the_helper_goes_on():
+    both, caller = threading.Barrier(2, timeout=10), threading.get_ident()
+
+    def fail_in_the_helper():
+        both.wait()
+        if threading.get_ident() != caller:
+            raise MemoryError
+
+    for _ in range(2):
+        with pytest.raises(MemoryError):
+            threads.run_together([fail_in_the_helper] * 2)
 
 
 @pytest.mark.usefixtures("two_threads")

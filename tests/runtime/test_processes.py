@@ -1,9 +1,12 @@
 """What only a new process shows: its imports, its cache folder, and the kernels as plain Python."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 TESTS = Path(__file__).parent
 
@@ -72,3 +75,26 @@ def test_what_needs_torch_or_transformers_says_how_to_get_them():
         both,
         "transformers",
     ]
+
+
+INTERRUPTED = """
+import faulthandler, signal, threading, time
+from maskdecode.runtime.threads import run_together
+
+faulthandler.dump_traceback_later(60, exit=True)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for microseconds in range(1, 400):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
+        while True:
+            run_together([lambda: time.sleep(1e-4)] * 2)
+    except KeyboardInterrupt:
+        pass
+run_together([threading.Barrier(2).wait] * 2)
+print("both ran")
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no timer signal")
+def test_real_interrupts_leave_the_helpers_at_hand_and_let_the_process_end():
+    assert python("-c", INTERRUPTED).strip() == "both ran"
