@@ -83,6 +83,7 @@ class TemplateTurns:
                 written = self.vocabulary.spell(turn[1]).decode()
                 if all(name in written for name, _ in calls):
                     self._check_turn(guide, *turn, calls, thought if thought in written else "")
+        self._check_behind_a_result(guide)
         prompt, ids = self.turn([], TEXT, enable_thinking=False, thinking=False)
         if (
             self.vocabulary.spell(ids).startswith(TEXT.encode())
@@ -98,6 +99,16 @@ class TemplateTurns:
         prompt = self._ids(self._render([], add_generation_prompt=True, **options))
         assert guide.matcher(md.required(), after=prompt).part != "text"
         assert not guide.parse(prompt).text.strip()
+
+    def _check_behind_a_result(self, guide):
+        """A new turn starts there, which does not hold the call before it."""
+        result = {"role": "tool", "content": "Done.", "name": PLAN[0]}
+        for on in (False, True):
+            prompt = guide.prompt([*ASKED, self._message([PLAN]), result], enable_thinking=on, thinking=on)
+            reply, tail = guide.parse(prompt), self.vocabulary.spell(prompt).rstrip()
+            assert (reply.calls, reply.text.strip()) == ([], "")
+            if tail.endswith(b"<think>"):
+                assert guide.matcher(md.required(), after=prompt).part == "thinking"
 
     def _check_turn(self, guide, prompt, ids, calls, thought):
         for choice in (md.required(), md.auto()):

@@ -16,6 +16,7 @@ from maskdecode.spec.tools import Tool
 from maskdecode.text.chat import encode_rendered, render, traits_of
 from maskdecode.text.messages import read_messages
 from maskdecode.text.results import Message, missing_result
+from maskdecode.text.turns import first_index
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -71,11 +72,11 @@ class Template:
         tools = list(map(_canonical, sorted(self._guide.tools, key=lambda tool: tool.name)))
         return encode_rendered(self._codec, self._unclosed(self._render(messages, tools), messages[-1]))
 
-    def following(self, last: Last, messages: Sequence[Message]) -> list[int]:
+    def following(self, ids: Sequence[int], last: Last, messages: Sequence[Message]) -> list[int]:
         if last == "user" or last == "tool":
             text = self._behind_message(last, messages)
         else:
-            text = self._behind_turn(messages)
+            text = self._behind_turn(messages, _earlier_calls(first_index(self._codec, ids)))
         return self._encode(self._unclosed(text, messages[-1]))[last == "ended" :]
 
     def header(self, last: Last) -> list[int]:
@@ -89,14 +90,17 @@ class Template:
         spare = {place: missing_result(call.id, call.name) for place, call in enumerate(calls)}
         return [message for place in places if (message := results.get(place) or spare.get(place))]
 
-    def _behind_turn(self, messages: Sequence[Message]) -> str:
+    def _behind_turn(self, messages: Sequence[Message], earlier: Sequence[Message] = ()) -> str:
         count = next((n for n, message in enumerate(messages) if message["role"] != "tool"), len(messages))
         if count > 1 and self._traits.writes_calls and not self._traits.parallel_calls:
-            return self._behind_turn(messages[:1]) + self._behind_message("tool", messages[1:])
-        turn = _calls(messages[:count]) if count else [_QUESTION, _ANSWER]
+            return self._behind_turn(messages[:1], earlier) + self._behind_message("tool", messages[1:])
+        turn = [*earlier, *_calls(messages[:count])] if count else [_QUESTION, _ANSWER]
         own = self._within_turn(self._behind(turn) if count else self._last_answer)  # a call's id is in it
         text = self._behind([*turn, *messages])
-        return text.removeprefix(self._shared(own, text))
+        shared, closing = self._shared(own, text), self._codec.wire.closing.strip()
+        if closing and closing in own.removeprefix(shared) and closing in text:
+            return text.partition(closing)[2]  # Apriel gives calls ids once anything follows them
+        return text.removeprefix(shared)
 
     def _behind_message(self, last: str, messages: Sequence[Message]) -> str:
         if messages[0]["role"] != "tool" and (last == "user" or self._traits.user_after_result):
@@ -175,7 +179,9 @@ class Transcript:
         if not (self.held or messages):
             return self
         batch = read_messages(messages or self.template.with_gaps_filled(self.ids, dict(self.held)))
-        ids = self.template.following(self.last, batch) if self.ids else self.template.opening(batch)
+        ids = (
+            self.template.following(self.ids, self.last, batch) if self.ids else self.template.opening(batch)
+        )
         role = batch[-1]["role"]
         return self._append(ids, role if role in ("tool", "assistant") else "user")
 
@@ -206,6 +212,12 @@ def _calls(results: Sequence[Message], last_value: str = _MARK) -> list[Message]
     calls = [{"id": result["tool_call_id"], "name": result["name"]} for result in results]
     calls[-1]["arguments"] = {"key": last_value}
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
+
+
+def _earlier_calls(count: int) -> list[Message]:
+    """Cohere and Kimi number calls through the whole chat, and a result has the number of its call."""
+    results = [_RESULT | {"tool_call_id": f"earlier{n}"} for n in range(count)]
+    return [*_calls(results, "?"), results[0], _ANSWER | {"content": "?"}] if count else []
 
 
 def _canonical(tool: Tool) -> Tool:

@@ -31,6 +31,11 @@ def named_thinking(text: str) -> Markers | None:
     return Markers(f"<{marker[1]}>", f"</{marker[1]}>") if marker else None
 
 
+def _if_tagged(text: str) -> str:
+    """Plain text is a header only with a tag in it. Other signs are too common in a turn."""
+    return text if MARKER.search(text) else ""
+
+
 class Surroundings:
     """Everything of a template's turn but the calls themselves."""
 
@@ -163,7 +168,8 @@ class Surroundings:
         behind = self._followed[0].partition(RESULT)[2]
         if self.thinking:
             behind = re.split("|".join(re.escape(text.strip(SPACING)) for text in self.thinking), behind)[0]
-        other = "" if own.strip() in behind else self._from_last_token(behind)
+        # DeepSeek V3.2 goes on behind its results with no token at all.
+        other = "" if own.strip() in behind else self._from_last_token(behind) or _if_tagged(behind)
         return tuple(header for header in (own, other) if header.strip())
 
     def _from_last_token(self, text: str) -> str:

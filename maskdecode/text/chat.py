@@ -17,7 +17,7 @@ from maskdecode.text.fitting import RESULT_CLOSE, fitted
 from maskdecode.text.messages import read_messages
 from maskdecode.text.results import Message
 from maskdecode.text.shield import shielded, unshield, with_arguments_unwrapped, wrapped_arguments
-from maskdecode.text.traits import PROBE_TOOL, Render, Traits, giving_parts, probe
+from maskdecode.text.traits import PROBE_TOOL, Render, Traits, as_needed, probe
 from maskdecode.tokens.template import ChatTemplate
 
 _FIXED_OPTIONS = ("tools", "tokenize", "return_tensors", "return_dict", "padding", "truncation", "max_length")
@@ -38,10 +38,9 @@ def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, 
     history = [_shielded_message(message, codec, traits) for message in read_messages(messages)]
     history = fitted(history, definitions, traits, codec.wire)
     listed = definitions if traits.lists_tools else []
-    as_asked: Render = partial(_apply_template, codec.template, options)
-    closed = _closed_render(codec.template, options)
-    if traits.text_as_parts:
-        as_asked, closed = giving_parts(as_asked), giving_parts(closed)
+    needs = traits.text_as_parts, traits.needs_reasoning
+    as_asked = as_needed(partial(_apply_template, codec.template, options), *needs)
+    closed = as_needed(_closed_render(codec.template, options), *needs)
     text = as_asked(history, listed)
     _require_all_written(closed, history, bool(listed), codec.template.owner)
     return with_arguments_unwrapped(text)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from maskdecode.formats import Format, write_calls
@@ -30,7 +30,8 @@ _BETWEEN_TEXT_AND_CALL = {"role": "user", "content": "Go on."}
 def fitted(messages: list[Message], tools: list[Any], traits: Traits, wire: Format) -> list[Message]:
     """`messages` are as `read_messages` gives them, and every call's arguments are a dict."""
     if traits.writes_calls:
-        messages = [part for turn in _turns(messages) for part in _fitted_turn(turn, traits, wire)]
+        indexes = count()  # Kimi numbers its calls through the whole chat
+        messages = [part for turn in _turns(messages) for part in _fitted_turn(turn, indexes, traits, wire)]
     else:
         messages = [_with_calls_as_text(message, wire) for message in messages]
     if not traits.writes_results or not (traits.writes_calls or traits.lists_tools):
@@ -52,11 +53,11 @@ def _turns(messages: list[Message]) -> Iterator[list[Message]]:
     yield turn
 
 
-def _fitted_turn(turn: list[Message], traits: Traits, wire: Format) -> list[Message]:
+def _fitted_turn(turn: list[Message], indexes: Iterator[int], traits: Traits, wire: Format) -> list[Message]:
     message, *results = turn
     if "tool_calls" not in message:
         return turn
-    calls = [_fitted_call(call, index, traits, wire) for index, call in enumerate(message["tool_calls"])]
+    calls = [_fitted_call(call, next(indexes), traits, wire) for call in message["tool_calls"]]
     results = [result | {"tool_call_id": call["id"]} for call, result in zip(calls, results, strict=False)]
     written, blank = [], {"role": "assistant", "content": ""}
     if message["content"] and not traits.text_beside_calls:

@@ -36,19 +36,29 @@ class Traits(NamedTuple):
     repeats_roles: bool  # it takes two messages of one role in a row
     user_after_result: bool
     text_as_parts: bool  # it needs each text as a list of parts, as some of models that see images do
+    needs_reasoning: bool  # it refuses an assistant's message without that field
 
 
-def giving_parts(render: Render) -> Render:
-    def with_parts(message: Message) -> Message:
-        return message | {"content": [{"type": "text", "text": message["content"]}]}
+def as_needed(render: Render, text_as_parts: bool = False, needs_reasoning: bool = False) -> Render:
+    """Gives each message the shape that these traits ask for."""
 
-    return lambda messages, tools: render(list(map(with_parts, messages)), tools)
+    def shaped(message: Message) -> Message:
+        if needs_reasoning and message["role"] == "assistant":
+            message = {"reasoning_content": ""} | message
+        if text_as_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+    return lambda messages, tools: render(list(map(shaped, messages)), tools)
 
 
 def probe(render: Render, has_tools: bool) -> Traits:
     tools = [PROBE_TOOL] if has_tools else []
-    text_as_parts = not _writes_text(render, tools) and _writes_text(giving_parts(render), tools)
-    render = giving_parts(render) if text_as_parts else render
+    question, other, answer = _said("user", 1), _said("user", 2), _said("assistant", 3)
+    text_as_parts = _is_needed(render, as_needed(render, text_as_parts=True), [question], tools)
+    render = as_needed(render, text_as_parts)
+    needs_reasoning = _is_needed(render, as_needed(render, needs_reasoning=True), [question, answer], tools)
+    render = as_needed(render, needs_reasoning=needs_reasoning)
 
     def text(*messages: Message, tools: list[Any] = tools) -> str:
         try:
@@ -60,7 +70,6 @@ def probe(render: Render, has_tools: bool) -> Traits:
         written = text(*messages)
         return all(message["content"] in written for message in messages)
 
-    question, other, answer = _said("user", 1), _said("user", 2), _said("assistant", 3)
     system, arguments = _said("system", 4), {"key": "probe_value"}
 
     # The first shape of a call in which the template writes its arguments, and not as Python would print them
@@ -94,14 +103,20 @@ def probe(render: Render, has_tools: bool) -> Traits:
         repeats_roles=writes(question, other, answer, _said("assistant", 5), _said("user", 6)),
         user_after_result=writes(question, call, result, other),
         text_as_parts=text_as_parts,
+        needs_reasoning=needs_reasoning,
     )
 
 
-def _writes_text(render: Render, tools: list[Any]) -> bool:
-    try:
-        return "probe_1" in render([_said("user", 1)], tools)
-    except MaskdecodeError:
-        return False
+def _is_needed(plain: Render, shaped: Render, messages: list[Message], tools: list[Any]) -> bool:
+    """Whether only `shaped` writes the last of these messages."""
+
+    def writes(render: Render) -> bool:
+        try:
+            return messages[-1]["content"] in render(messages, tools)
+        except MaskdecodeError:
+            return False
+
+    return not writes(plain) and writes(shaped)
 
 
 def _said(role: str, number: int) -> Message:

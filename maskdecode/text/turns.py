@@ -8,7 +8,7 @@ from typing import Any
 
 from maskdecode.errors import MaskError
 from maskdecode.formats.prose import opener, openings
-from maskdecode.formats.spelling import filled
+from maskdecode.formats.spelling import INDEX, LONGEST_INDEX, NAME, filled, loose, parts
 from maskdecode.text.codec import Codec
 from maskdecode.text.headers import TurnLayout, WrittenTurn, ids_between
 from maskdecode.text.prompting import up_to_name
@@ -35,6 +35,19 @@ def last_turn(codec: Codec, ids_or_text: Any) -> WrittenTurn:
         if (turn := layout.behind_header(ids, start, stop)) is not None:
             return layout.up_to_end(turn + ids_between(ids, stop, len(ids)))
     return layout.bare_output(ids_between(ids, 0, len(ids)))
+
+
+def first_index(codec: Codec, ids: Any) -> int:
+    """The index that the last turn gives its first call. 0 if it has none."""
+    wire = codec.wire
+    before, slot, after = (wire.lead + wire.head + NAME + wire.middle).partition(INDEX)
+    if not slot:
+        return 0
+    left, right = "".join(loose(parts(before)[-1])[-2:-1]), "".join(loose(parts(after)[0])[1:2])
+    turn = last_turn(codec, ids).spelling.decode(errors="replace")
+    calls = turn[turn.find(wire.opening) :]
+    found = re.search(rf"{re.escape(left)}\s*([0-9]{{1,{LONGEST_INDEX}}})\s*{re.escape(right)}", calls)
+    return int(found[1]) if found else 0
 
 
 def _trailing_prefill(codec: Codec, ids: Any, start: int) -> list[int]:

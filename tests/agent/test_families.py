@@ -6,6 +6,7 @@ import re
 import warnings
 
 import pytest
+from formats.test_detection import each_call, invented
 from templates import stand_in, trl_templates
 
 import maskdecode as md
@@ -138,6 +139,36 @@ def test_a_transcript_appends_what_the_template_would(name):
         transcript = transcript.open_turn()
         assert transcript.ids[: len(before)] == before
         assert behind(word, spell(guide, transcript.ids), name) == behind(word, whole, name)
+
+
+def test_a_turn_is_not_closed_again_where_the_template_respells_earlier_calls():
+    identity = """{{ ', "id": "%s"' % c.id if m is not sameas(messages[-1]) }}"""
+    calls = "<do>[" + each_call('{"name": "NAME", "arguments": JSON' + identity + "}", ", ") + "]</do>"
+    guide = md.compile(TOOLS, stand_in(invented(calls)))
+    transcript = Transcript(Template(guide, None, {})).add(said("user", "How many?")).open_turn()
+    transcript, _ = take_turn(guide, transcript, turn("nuts"), 'nuts"}}]</do><|over|>')
+    text = spell(guide, transcript.hold(0, result("nuts", "Five.")).open_turn().ids)
+    assert text.partition("nuts")[2].startswith('"}}]</do><|over|><|from|>tool<|says|>Five.')
+
+
+def test_results_have_the_numbers_that_the_model_gave_its_calls():
+    calls = "<|do|>" + each_call("<|call|>{{ c.id }}<|with|>JSON")  # as Kimi's, it writes the id alone
+    source = invented(calls).replace("<|says|>", "<|says|>{{ m.tool_call_id }}", 1)
+    guide = md.compile(TOOLS, stand_in(source))
+    messages = [
+        said("user", "How many?"),
+        turn("nuts"),
+        result("nuts", "5"),
+        turn("pins"),
+        result("pins", "6"),
+    ]
+    whole = guide.prompt(messages)
+    assert re.findall(r"functions\.stock:(\d)", spell(guide, whole)) == [*"0011"]
+
+    transcript = Transcript(Template(guide, None, {})).add(*messages[:3]).open_turn()
+    output = whole[len(transcript.ids) :]
+    output = output[: output.index(guide.tokenizer.markup["<|over|>"]) + 1]
+    assert list(transcript.close_turn(output).hold(0, messages[4]).open_turn().ids) == whole
 
 
 @pytest.mark.parametrize("name", [name for name in SOURCES if name in UNUSUAL_ENDINGS])

@@ -76,6 +76,22 @@ def test_an_invented_templates_turns_pass(name):
     TemplateTurns(vocabulary).check(guide)
 
 
+def test_a_turn_may_start_behind_results_with_no_token():
+    vocabulary = stand_in(
+        "{% for m in messages %}{% if m.role == 'tool' %}<results>{{ m.content }}</results>\n\n"
+        "{% elif m.role == 'user' %}<|user|>{{ m.content }}<|model|>{% else %}{{ m.content }}"
+        f"{each_call('<|zap|>NAME<|with|>JSON')}<|over|>{{% endif %}}{{% endfor %}}"
+    )
+    TemplateTurns(vocabulary).check(compiled(vocabulary)[0])
+
+
+def test_a_template_that_demands_reasoning_gets_it_empty():
+    demand = "{{ raise_exception('Think.') if m.role == 'assistant' and m.reasoning_content is not string }}"
+    vocabulary = stand_in(INVENTED["tokens"].replace("<|says|>", "<|says|>" + demand, 1))
+    history = [*ASKED, {"role": "assistant", "content": "Yes."}, *ASKED]
+    assert b"<|says|>Yes.<|over|>" in vocabulary.spell(compiled(vocabulary)[0].prompt(history))
+
+
 @pytest.mark.parametrize(
     "call", ["<op><NAME>JSON</NAME>", "<op>NAME:" + each_key("<KEY>RAW</KEY>") + "</op>"]
 )
