@@ -1,9 +1,7 @@
 """Every real chat template's own turns pass with no `format=`, or `compile` says that they may not."""
 
-import json
-
 import pytest
-from template_turns import TemplateTurns, compiled
+from template_turns import PLAN, WRITE, TemplateTurns, compiled
 from templates import llama_cpp_templates, stand_in, trl_templates
 from walks import accepts
 
@@ -22,10 +20,11 @@ def test_its_turns_pass_or_it_is_warned_of(name):
     (guide, said), turns = compiled(vocabulary), TemplateTurns(vocabulary)
     if name.endswith(BEYOND):
         assert guide.format == "hermes" and "no format reproduces" in said[0]
-    elif "command-r-plus" in name:  # it moves its instructions, and ends no call, so no turn can be cut out
-        listed = json.dumps([{"tool_name": "get_time", "parameters": {}}], indent=4)
-        call = f"Action:\n```json\n{listed}\n```"
-        assert accepts(guide, md.required(), call) and guide.parse(call).calls[0].name == "get_time"
+    elif "command-r-plus" in name:  # it moves its instructions, and ends no call, so its turn is cut out here
+        written = vocabulary.spell(turns.turn([PLAN, WRITE])[1]).decode()
+        turn = written[written.index("\nAction:\n") : written.index("]```\n")] + "]```\n"
+        assert accepts(guide, md.required(), turn)
+        assert [(call.name, call.arguments) for call in guide.parse(turn).calls] == [PLAN, WRITE]
     elif turns.writes_calls:
         assert all("does not escape quotes" in message for message in said)
         turns.check(guide)
