@@ -60,6 +60,12 @@ class Guides:
         self.end_ids = [end for end in dict.fromkeys(ends) if end is not None]
         self.of = lru_cache(CATALOGS)(self._compile)
 
+    @property
+    def thinks(self) -> bool:
+        """Whether the chat template has a word for it."""
+        template = str(self._tokenizer.chat_template).lower()
+        return any(word in template for word in ("think", "thought", "reasoning"))
+
     def use_template(self, chat_template: str | None) -> None:
         """The server's own template, if it has one, decides the format and where a turn begins."""
         if chat_template and chat_template != self._tokenizer.chat_template:

@@ -63,6 +63,34 @@ def test_stock_fields_become_a_choice(fields, choice):
     assert read_request(fields.arguments()).choice == choice
 
 
+@pytest.mark.parametrize(
+    ("fields", "max_thinking"),
+    [
+        (Fields({}, TOOLS, "required"), 0),
+        (Fields({}, TOOLS, "auto", answer=SCHEMA), 0),
+        (Fields({}, TOOLS, "auto"), None),
+        (Fields(carried(maskdecode={"max_thinking": 9}), TOOLS, "required"), 9),
+        (Fields({"maskdecode_mode": "required"}, TOOLS), None),
+    ],
+)
+def test_a_model_that_never_thinks_cannot_hide_prose_in_a_think_block(fields, max_thinking):
+    assert read_request(fields.arguments(thinks=False)).choice.max_thinking == max_thinking
+
+
+def test_the_template_says_whether_a_model_thinks(guides, tiny_tokenizer):
+    guides.use_template("{{ messages }}<think>")
+    assert guides.thinks
+    guides.use_template("{{ messages }}")
+    assert not guides.thinks
+    guides.use_template(tiny_tokenizer.chat_template)
+
+
+def test_a_catalog_far_past_the_context_is_refused_unread():
+    Fields({}, [{"name": "a", "description": "日本語" * 100}]).check_size(200)
+    with pytest.raises(md.LimitError, match=r"2,000 tools.*context length of 200 tokens"):
+        Fields({}, TOOLS * 1000).check_size(200)
+
+
 def test_the_catalog_is_the_same_under_every_choice_and_strictness():
     strict = [each | {"strict": True} for each in TOOLS]
     variants = [Fields({}, TOOLS), Fields({}, strict, "required", False), Fields({}, TOOLS, answer=SCHEMA)]

@@ -50,7 +50,8 @@ class Admission:
         if not isinstance(request, ChatCompletionRequest | ResponsesRequest):  # one to tokenize or embed
             return await self._render_chat(request, messages, shown, **options)
         fields = _fields_of(request)
-        arguments = fields.arguments()
+        fields.check_size(self._engine.model_config.max_model_len)
+        arguments = fields.arguments(self._guides.thinks)
         if (asked := read_request(arguments)) is None:
             return await self._render_chat(request, messages, shown, **options)
         _take_over(request)

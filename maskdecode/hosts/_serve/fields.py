@@ -15,6 +15,9 @@ EXTRA_FIELD = "maskdecode"
 CARRIED = "carried_for_maskdecode"
 """The key in `vllm_xargs` under which fields that vLLM would refuse or drop pass its validation, as JSON."""
 
+CHARACTERS_A_TOKEN = 10
+"""About twice what a tool's definition has, so that only a catalog that cannot fit is refused unread."""
+
 _EXTRAS = ("values", "exclude", "max_calls", "max_thinking", "format", "undeclared_keys", "key_order")
 _MALFORMED = re.compile("^malformed|points at (nothing|something that is not a schema)$")
 
@@ -51,8 +54,11 @@ class Fields(NamedTuple):
     strict_answer: bool = False
     max_thinking: int | None = None
 
-    def arguments(self) -> dict[str, Any]:
-        """`xargs` with the processor's arguments among them, if there is anything to mask."""
+    def arguments(self, thinks: bool = True) -> dict[str, Any]:
+        """`xargs` with the processor's arguments among them, if there is anything to mask.
+
+        A model that never `thinks` may still have the markers, and would put forbidden prose between them.
+        """
         xargs = dict(self.xargs)
         if not isinstance(carried := json.loads(xargs.pop(CARRIED, "{}")), dict):
             raise md.ChoiceError(f"{CARRIED} is the server's own. Leave it out of vllm_xargs.")
@@ -70,8 +76,20 @@ class Fields(NamedTuple):
             asked |= {"mode": choice.mode, "names": list(choice.names) or None}
         if self.answer is not None and xargs.get(PREFIX + "mode", choice.mode) in ("auto", "none"):
             asked["answer"] = json.dumps(self.answer)
+        forbids_prose = "answer" in asked or asked.get("mode") in ("required", "specified")
+        if forbids_prose and not thinks:
+            asked["max_thinking"] = 0
         asked |= _extras(carried.get(EXTRA_FIELD, {}))
         return {PREFIX + key: value for key, value in asked.items() if value is not None} | xargs
+
+    def check_size(self, window: int) -> None:
+        """Some templates take quadratic time over the tools, and vLLM renders one prompt at a time."""
+        size = len(json.dumps(self.tools, ensure_ascii=False))
+        if size > CHARACTERS_A_TOKEN * window:
+            raise md.LimitError(
+                f"The {len(self.tools):,} tools take {size:,} characters, which is far more than the model's "
+                f"context length of {window:,} tokens holds. Send fewer or shorter definitions."
+            )
 
     def check_schemas(self, guides: Guides, guide: md.Guide, choice: md.Choice) -> None:
         """Refuses what `compile` only warns of, since a client sees no warning: a malformed keyword, and

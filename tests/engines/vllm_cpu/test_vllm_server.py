@@ -184,7 +184,8 @@ def test_what_cannot_be_masked_is_refused(url):
     assert "beam search" in refusal(partial(chat, url, DARK, HOUSE, use_beam_search=True))
     assert "structured_outputs" in refusal(partial(chat, url, DARK, HOUSE, structured_outputs={"regex": "a"}))
     assert "lights_on" in refusal(partial(chat, url, DARK, HOUSE, ("auto", ["light_on"])))
-    assert "context length" in refusal(partial(chat, url, DARK, [tool(f"t{n}") for n in range(200)]))
+    for count, cause in [(80, "context length"), (2000, "2,000 tools")]:
+        assert cause in refusal(partial(chat, url, DARK, [tool(f"t{n}") for n in range(count)]))
     beams = {"use_beam_search": True, "vllm_xargs": {"maskdecode_tools": json.dumps(HOUSE)}}
     complete = partial(openai_client(url).completions.create, model="model", prompt="Hi", extra_body=beams)
     assert "beam search" in refusal(complete)
