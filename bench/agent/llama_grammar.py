@@ -107,13 +107,14 @@ def race(question: Question, llama: Any, limit: int) -> dict[str, Counter[str]]:
     return totals
 
 
-def summary(totals: dict[str, Counter[str]]) -> dict[str, dict[str, Any]]:
+def summary(totals: dict[str, Counter[str]], calls: int) -> dict[str, dict[str, Any]]:
     speed = {name: total["tokens"] / total["seconds"] for name, total in totals.items()}
     return {
         name: {
             "same call as ours": total["same"],
             "tokens": total["tokens"],
             "passes": total["passes"],
+            "seconds a call": total["seconds"] / calls,
             "tokens a second": speed[name],
             "tokens a CPU second": total["tokens"] / total["cpu seconds"],
             "ours, times as fast": speed[OURS] / speed[name],
@@ -126,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a GGUF file")
     parser.add_argument("bfcl", type=Path, help="a folder with BFCL's sets as .jsonl, and possible_answer/")
-    parser.add_argument("--questions", type=int, default=4)
+    parser.add_argument("--questions", type=int, default=16)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
     args = parser.parse_args(argv)
@@ -142,7 +143,7 @@ def main(argv: list[str] | None = None) -> None:
 
     setup = {"calls": len(questions), "processor": processor_name(), "threads": args.threads}
     setup["version of llama-cpp-python"] = llama_cpp.__version__
-    tables = {"model": {args.model.name: setup}, "method": summary(totals)}
+    tables = {"model": {args.model.name: setup}, "method": summary(totals, len(questions))}
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "agent-llama-grammar.json").write_text(json.dumps({"summary": tables}, indent=1) + "\n")
     if args.out == RESULTS:
