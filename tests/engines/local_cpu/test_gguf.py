@@ -216,9 +216,10 @@ def test_an_error_stops_decoding_and_the_next_turn_is_right(llama, guide, prompt
 
 def test_a_full_window_names_n_ctx(guide, prompt):
     llama = load("mistral", n_ctx=len(prompt) + 3)
-    assert library_of(llama).read_facts(llama).window == len(prompt) + 3
+    window = len(llama.input_ids)  # later versions round it up
+    assert library_of(llama).read_facts(llama).window == window
     with pytest.raises(md.ContextError, match="raise n_ctx"):
-        Decoder(llama, guide).generate(prompt, ONE_CALL)
+        Decoder(llama, guide).generate([1000] * (window - len(prompt) - 3) + prompt, ONE_CALL)
 
 
 # Sampling
