@@ -79,8 +79,8 @@ def test_a_cached_mask_never_serves_another_choice(smol_tokenizer):
 
 
 def test_masks_stay_right_when_the_cache_has_gone_round(smol_tokenizer):
-    tools = tools_of({"slug": record({"s": {"type": "string", "pattern": "^[a-z ]*$", "maxLength": 60}})})
-    tools = [tools[0] | {"name": f"slug{number}"} for number in range(30)]
+    slug = {"type": "string", "pattern": "^[a-z ]*[a-z]$", "maxLength": 60}  # another mask at each length
+    tools = tools_of({f"slug{number}": record({"s": slug}) for number in range(35)})
     guide = md.compile(tools, smol_tokenizer)
     turns = [
         encode(guide, [f'<tool_call>\n{{"name": "{tool["name"]}", "arguments": {{"s": "', *"a" * 45])

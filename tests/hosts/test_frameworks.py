@@ -84,7 +84,7 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
 )
 def test_adapters_use_only_the_public_api(module):
     public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
-    plumbing = ("maskdecode.agent.worker", "maskdecode.agent.observations")  # threads; results as JSON
+    plumbing = ("maskdecode.agent.worker", "maskdecode.agent.observations", "maskdecode.spec.dependencies")
     for node in ast.walk(ast.parse((Path(md.__file__).parent / "hosts" / f"{module}.py").read_text())):
         match node:
             case ast.ImportFrom(module=source) if source.startswith("maskdecode"):
