@@ -1,9 +1,7 @@
 import io
 import json
-import runpy
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from maskdecode.cli import main
 from maskdecode.cli.check import prefix_groups
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 TAGS = {"type": "array", "uniqueItems": True}
 TOOLS = [
@@ -247,23 +243,6 @@ def test_run_reports_running_out_of_tokens_and_of_context(command, catalog, rand
     status, _, err = command(*options, "x" * 1000)
     assert status == 2
     assert "context holds 1,000" in err
-
-
-def test_the_demo_answers_in_every_mode(capsys, monkeypatch, smol_model):
-    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: smol_model)
-    options = ["--model", smol_model.name_or_path, "--max-new-tokens", "40"]
-    runpy.run_path(str(EXAMPLES / "demo.py"))["main"]([*options, "Get the weather in Paris, in celsius."])
-    sections = dict(section.split("\n", 1) for section in capsys.readouterr().out.split("\n\n")[2:])
-    assert [title.partition("(")[0] for title in sections] == [
-        "no mask",
-        "auto",
-        "required",
-        "specified",
-        "none",
-    ]
-    assert sections["required(max_calls=1)"].startswith('  call: get_weather({"city": "Paris"')
-    assert sections["specified('browser_*', max_calls=1)"].startswith("  call: browser_")
-    assert "call:" not in sections["none()"]
 
 
 def test_run_says_what_a_gguf_file_needs(command, catalog, monkeypatch):

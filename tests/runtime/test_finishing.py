@@ -91,10 +91,14 @@ def assert_valid(guide, ids, name=None):
         jsonschema.validate(reply.calls[0].arguments, EVERY_SCHEMA[name])
 
 
-@pytest.mark.parametrize(
-    ("format", "key_order"), [*itertools.product(FORMATS, ["any"]), ("hermes", "declared")]
-)
-def test_every_schema_ends_in_time(tiny_tokenizer, format, key_order):
+@pytest.fixture(params=[("hermes", "any"), ("qwen-xml", "any")], ids="-".join)
+def setting(request):
+    """tests/engines has the others."""
+    return request.param
+
+
+def test_every_schema_ends_in_time(tiny_tokenizer, setting):
+    format, key_order = setting
     guide = compile_quietly(tools_of(EVERY_SCHEMA), tiny_tokenizer, format=format, key_order=key_order)
     rng = random.Random(format)
     for name in EVERY_SCHEMA:
