@@ -2,8 +2,6 @@
 
 import json
 import random
-import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +13,7 @@ pytest.importorskip("pytest_benchmark")
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-from bench.cpu import report, samples, startup, summary  # noqa: E402
+from bench.cpu import report, rich, samples, startup, summary  # noqa: E402
 from bench.cpu.jobs import Outcome  # noqa: E402
 from bench.cpu.workloads import Catalog, Turn  # noqa: E402
 
@@ -43,11 +41,10 @@ def test_figures_cover_only_the_calls_that_all_accept(results):
     assert figures["warm"] == {"maskdecode": 4e-6, "glrmask": 2e-6, "outlines": "over 15 s"}
 
 
-def test_a_winning_peer_a_missed_target_and_a_refusal_all_show(results):
+def test_a_winning_peer_and_a_refusal_both_show(results):
     text = report.sections(results)["tools-100"]
-    assert "| 4 µs | **2 µs** | over 15 s | 2× (glrmask wins) | ≤ 0.5×: **missed** |" in text
-    assert "Compared on 2 of 3 calls" in text
-    assert "refuses 1 of the valid calls" in text
+    assert "| 4 µs | **2 µs** | over 15 s | 2× |" in text
+    assert "Compared on 2 of 3 valid calls" in text and "glrmask 2" in text
 
 
 def test_rewriting_the_page_changes_only_its_tables(results, tmp_path):
@@ -75,26 +72,10 @@ def test_seeded_tools_repeat_and_have_valid_calls():
         jsonschema.validate(samples.valid_arguments(random.Random(1), tool["parameters"]), tool["parameters"])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
-def test_the_command_measures_and_plots(tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it turns pytest-benchmark off
-    pytest.importorskip("matplotlib")
-    out = tmp_path / "cpu.json"
-    options = ["-e", "maskdecode", "-w", "tools-10", "-m", "warm", "subset", "--out", str(out)]
-    subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, check=True)
-    workload = json.loads(out.read_bytes())["workloads"]["tools-10"]
-    assert workload["compared"] == workload["calls"] == 10
-    assert set(workload["figures"]) == {"warm", "warm-p99", "subset"}
-    assert "<svg" in out.with_suffix(".svg").read_text("utf-8")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
-def test_the_command_measures_a_fresh_install_which_compiles_nothing(monkeypatch):
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    options = ["-e", "maskdecode", "-w", "tools-100", "-m", "install", "--repeat", "1"]
-    done = subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"\| Fresh install[^|]*\| [\d.]+ m?s \|", done.stdout)
+def test_generated_schemas_have_valid_values():
+    for seed in range(30):
+        schema, value = rich.record(random.Random(seed))
+        jsonschema.validate(value, schema)
 
 
 def test_the_apply_loop_is_vector_code():

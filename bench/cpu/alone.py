@@ -13,7 +13,8 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
 import maskdecode as md
-from bench.cpu import startup, workloads
+from bench.cpu import samples, startup, workloads
+from bench.cpu.engines import Maskdecode
 from bench.cpu.jobs import Job
 from bench.cpu.timing import Call, generation, resident_bytes, time_calls
 from bench.cpu.workloads import OPENING
@@ -61,11 +62,81 @@ def test_batch(
     record("batch-fill", fill)
 
 
+def test_catalogs(benchmark: BenchmarkFixture, job: Job, turns: list[list[int]], record: Record) -> None:
+    """Row `i` calls tool `i % 64`, in one catalog or in one of 64 that each have 20 random other tools."""
+    tools, rng, count = job.catalogs[0].tools, random.Random(0), 64
+    whole = md.compile(tools, job.tokenizer, vocab_size=job.width)
+    drawn = [dict.fromkeys([own, *rng.sample(range(len(tools)), 20)]) for own in range(count)]
+    guides = [md.compile([tools[i] for i in draw], job.tokenizer, vocab_size=job.width) for draw in drawn]
+    rows = list(islice(cycle(turns[:count]), 256))
+    tokens = torch.tensor([row[: min(map(len, rows))] for row in rows]).T.contiguous()
+    logits = torch.empty(len(rows), job.width)
+
+    def calls() -> Iterator[Call]:
+        for followed in [[whole], guides] * 2:
+            batch = whole.batch([REQUIRED] * len(rows))
+            for row, guide in zip(range(len(rows)), cycle(followed)):
+                batch.reset(row, guide=guide)
+            for last in [None, *tokens[:-1]]:
+                yield batch.step, (logits.fill_(1.0), last)
+            if batch.failed.any():
+                raise ValueError("The batch refused a replayed token.")
+
+    one, many = time_calls(benchmark, calls(), 4 * len(tokens)).reshape(2, 2, -1).mean(axis=(0, 2))
+    record("one-catalog", one)
+    record("many-catalogs", many)
+
+
 @pytest.mark.parametrize("rows", [1, 32])
-def test_processor(benchmark: BenchmarkFixture, job: Job, record: Record, rows: int) -> None:
-    """The floor under a processor that returns a new tensor."""
-    scores = torch.ones(rows, job.width)
-    record(f"copy-{rows}", np.median(time_calls(benchmark, iter([(scores.clone, ())] * 50), 50)))
+def test_processor(
+    benchmark: BenchmarkFixture, job: Job, guide: md.Guide, turns: list[list[int]], record: Record, rows: int
+) -> None:
+    """In turns with a copy, which is the floor under a processor that returns a new tensor."""
+    prompt, scores = workloads.prompt(job.tokenizer, SHORT), torch.ones(rows, job.width)
+    steps = min(map(len, turns))
+    batches = [turns[first : first + rows] for first in range(20 if rows == 1 else 2)]
+
+    def calls() -> Iterator[Call]:
+        for batch in batches:
+            ids = torch.tensor([prompt + turn[:steps] for turn in batch])
+            for call in generation(guide.processor(REQUIRED), ids, len(prompt), scores):
+                yield scores.clone, ()
+                yield call
+
+    seconds = time_calls(benchmark, calls(), 2 * steps * len(batches))
+    copy, call = np.median(seconds.reshape(-1, 2), axis=0)
+    record(f"copy-{rows}", copy)
+    record(f"beside-copy-{rows}", call)
+
+
+def test_counted(benchmark: BenchmarkFixture, job: Job, record: Record) -> None:
+    engine = Maskdecode(job.tokenizer, job.width)
+    tokens = engine.call_start(
+        '{"name": "note", "arguments": {"text": "' + samples.prose(random.Random(0), 250)
+    )
+
+    def step(fill: Callable[[], object], accept: Callable[[int], object], token: int) -> None:
+        fill()
+        if not accept(token):
+            raise ValueError("A replayed token was refused.")
+
+    def calls() -> Iterator[Call]:
+        # The first is there to warm what the others share.
+        for rule in ({"maxLength": 3000}, {"minLength": 1, "maxLength": 2000}, {"pattern": "^.{1,2000}$"}):
+            tool = {"name": "note", "parameters": {"properties": {"text": {"type": "string", **rule}}}}
+            stepper = engine.start(engine.compile([tool], prose=False))
+            yield from ((step, (*stepper, token)) for token in tokens)
+
+    seconds = time_calls(benchmark, calls(), 3 * len(tokens)).reshape(3, -1).mean(axis=1)
+    record("bounded", seconds[1])
+    record("counted", seconds[2])
+
+
+def test_listing(benchmark: BenchmarkFixture, job: Job, record: Record) -> None:
+    to_value, rng, sizes = _to_value(job), random.Random(0), (1000, 10_000)
+    calls = ((to_value, (samples.element_ids(rng, size),)) for size in sizes * 5)
+    for size, seconds in zip(sizes, time_calls(benchmark, calls, 10).reshape(-1, 2).T, strict=True):
+        record(f"values-{size}", np.median(seconds))
 
 
 @pytest.mark.parametrize("long_part", ["prompt", "output"])
@@ -128,11 +199,20 @@ def test_soak(job: Job, record: Record) -> None:
                 matcher.accept(token)
             matcher.fill(row)
 
-    for name, work, amount in (("tokens", walk, 1_000_000), ("choices", choose, 100_000)):
-        for half in ("first", "second"):
-            before = resident_bytes()
-            work(amount // 2)
-            record(f"{name}-{half}-half", resident_bytes() - before)
+    def narrow(turns: int) -> None:
+        for _ in range(turns):
+            to_value(samples.element_ids(rng, 10))
+
+    to_value = _to_value(job)
+    for name, work, amount in (
+        ("tokens", walk, 1_000_000),
+        ("choices", choose, 100_000),
+        ("values", narrow, 100_000),
+    ):
+        work(amount // 2)  # which fills the bounded caches
+        before = resident_bytes()
+        work(amount // 2)
+        record(f"{name}-memory", resident_bytes() - before)
 
 
 def test_threads(job: Job, guide: md.Guide, turns: list[list[int]], record: Record) -> None:
@@ -152,3 +232,11 @@ def test_threads(job: Job, guide: md.Guide, turns: list[list[int]], record: Reco
         shared = np.array(list(pool.map(masks, [guide] * 8)))
     alone = masks(md.compile(job.catalogs[0].tools, job.tokenizer, vocab_size=job.width))
     record("thread-differences", int((shared != alone).sum()))
+
+
+def _to_value(job: Job) -> Callable[[list[str]], None]:
+    """From a list of values to the mask at the argument that they narrow."""
+    engine = Maskdecode(job.tokenizer, job.width)
+    tools, key = workloads.with_a_string_first(job.catalogs[0].tools)
+    grammar, tokens = engine.compile(tools, prose=False), engine.value_start(tools[0], key)
+    return lambda values: engine.fill_after(engine.with_values(grammar, tools, key, values), tokens)

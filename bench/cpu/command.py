@@ -14,17 +14,22 @@ from pathlib import Path
 from bench.cpu import jobs, report, summary, workloads
 from bench.cpu.engines import ENGINES
 from bench.cpu.report import HEADLINE, OURS, WORKLOADS, Results
-from bench.cpu.workloads import HARD_STATES, Tokenizer
+from bench.cpu.workloads import HARD_STATES, USED_ONCE, Tokenizer
 from maskdecode_kernels import binaries
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "bench" / "results" / "cpu.json", ROOT / "docs" / "benchmarks.md"
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-COMPARED = ("warm", "first", "compile", "subset", "processor", "vocabulary", "install", "memory")
-IN_HARD_STATES = ("warm", "first", "compile")
-ALONE = ("batch", "length", "startup", "soak", "threads")
-LARGER = {"tools-10": ("tools-100", "tools-500", "mcp"), "tools-100": ("tools-500", "mcp")}
+IN_CATALOGS = ("warm", "first", "compile", "subset", "processor", "memory")
+COMPARED = (*IN_CATALOGS, "changed", "values", "answer", "vocabulary", "install")
+MEASURES_OF = {
+    HEADLINE: COMPARED,
+    **dict.fromkeys(HARD_STATES, ("warm", "first", "compile")),
+    **dict.fromkeys(USED_ONCE, ("first", "compile")),
+}
+ALONE = ("batch", "catalogs", "counted", "length", "listing", "startup", "soak", "threads")
+LARGER = {"tools-10": ("tools-100", "tools-500", "mcp"), "tools-100": ("tools-500", "mcp", *USED_ONCE)}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -62,8 +67,12 @@ def main(argv: list[str] | None = None) -> int:
         print(f"\nWrote {out} and {out.with_suffix('.svg')}", file=sys.stderr)
     if options.docs:
         report.rewrite(PAGE, results)
-    ours_failed = any(note[0] == OURS for w in results["workloads"].values() for note in w["notes"])
-    return int(ours_failed or bool(results.get("alone", {}).get("notes")))
+    faults = [
+        note[1:] for found in results["workloads"].values() for note in found["notes"] if note[0] == OURS
+    ]
+    for fault in (faults := faults + results.get("alone", {}).get("notes", [])):
+        print(f"{OURS} failed: {fault}", file=sys.stderr)
+    return int(bool(faults))
 
 
 def measure(options: argparse.Namespace, tokenizer: Tokenizer) -> Results:
@@ -88,8 +97,7 @@ def measure(options: argparse.Namespace, tokenizer: Tokenizer) -> Results:
 
     hopeless: set[tuple[str, str]] = set()
     for name in sorted(options.workloads or WORKLOADS, key=lambda name: name != "tools-10"):
-        shown = measures & set(IN_HARD_STATES if name in HARD_STATES else COMPARED)
-        shown -= set() if name == HEADLINE else {"vocabulary", "install"}
+        shown = measures & set(MEASURES_OF.get(name, IN_CATALOGS))
         catalogs = workloads.catalogs(name, tokenizer, options.data) if shown else []
         if not catalogs:
             continue
@@ -107,9 +115,9 @@ def measure(options: argparse.Namespace, tokenizer: Tokenizer) -> Results:
         for engine in engines:
             if runs[engine][0].capped and "compile" not in runs[engine][0].values:
                 hopeless |= {(engine, larger) for larger in LARGER.get(name, ())}
-        found = summary.summarise(catalogs, {engine: runs[engine] for engine in engines})
+        found = summary.summarise(catalogs, {engine: runs[engine] for engine in engines}, name in USED_ONCE)
         found["figures"] = {
-            key: row for key, row in found["figures"].items() if summary.STEP_OF[key] in shown
+            key: row for key, row in found["figures"].items() if summary.MEASURES[key].step in shown
         }
         results["workloads"][name] = found
 

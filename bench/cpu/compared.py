@@ -1,18 +1,20 @@
 """The benchmarks that every engine runs. They run in this order, and each builds on the one before."""
 
 import gc
+import json
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from bench.cpu import startup, workloads
-from bench.cpu.engines import ENGINES, Engine, Grammar, allows
+from bench.cpu import rich, samples, startup, workloads
+from bench.cpu.engines import ENGINES, Engine, Grammar, allows, with_property
 from bench.cpu.jobs import Job
 from bench.cpu.samples import Json
 from bench.cpu.timing import Call, generation, replay, resident_bytes, time_calls
@@ -21,6 +23,8 @@ from bench.cpu.workloads import Catalog, Turn
 Record = Callable[[str, Any], None]
 
 SUBSET = 20
+VALUES = 100
+CHANGES = 30  # the most rounds of something new
 PROMPT_TOKENS = 1000
 SECONDS_PER_MEASURE = 1.0  # roughly; it sets the number of rounds
 
@@ -147,15 +151,77 @@ def test_subset(benchmark: BenchmarkFixture, session: Session, ready: Compiled, 
     if size < 2:
         pytest.skip("too few tools")
     rng = random.Random(0)
-    draws = (tuple(sorted(rng.sample(range(len(ready.tools)), size))) for _ in range(30))
+    draws = (tuple(sorted(rng.sample(range(len(ready.tools)), size))) for _ in range(CHANGES))
     subsets = [[ready.tools[i] for i in draw] for draw in dict.fromkeys(draws)]
     rounds = _rounds(ready.seconds, ready.compile_seconds * size / len(ready.tools), most=len(subsets))
 
-    def to_first_mask(tools: list[Json]) -> None:
-        engine.start(engine.narrow(ready.grammar, tools))[0]()
+    up_to_name = engine.call_start('{"name": "')
 
-    calls = ((to_first_mask, (tools,)) for tools in subsets[:rounds])
+    def to_name(tools: list[Json]) -> None:
+        engine.fill_after(engine.narrow(ready.grammar, tools), up_to_name)
+
+    calls = ((to_name, (tools,)) for tools in subsets[:rounds])
     record("subset", time_calls(benchmark, calls, rounds).mean())
+
+
+@pytest.mark.capped
+def test_changed(benchmark: BenchmarkFixture, session: Session, ready: Compiled, record: Record) -> None:
+    engine, rounds = session.engine, _rounds(2 * ready.seconds, ready.compile_seconds, most=CHANGES)
+
+    def to_first_mask(tools: list[Json]) -> None:
+        engine.fill_after(engine.compile(tools, prose=False), [])
+
+    def calls() -> Iterator[Call]:
+        tools = list(ready.tools)
+        for number in range(rounds):
+            place = number % len(tools)
+            tools[place] = with_property(tools[place], f"added_{number}", {"type": "string"})
+            yield to_first_mask, (json.loads(json.dumps(tools)),)  # new objects, as from a request
+
+    record("changed", np.median(time_calls(benchmark, calls(), rounds)))
+
+
+@pytest.mark.capped
+def test_values(benchmark: BenchmarkFixture, session: Session, ready: Compiled, record: Record) -> None:
+    engine, rng = session.engine, random.Random(0)
+    rounds = _rounds(2 * ready.seconds, ready.compile_seconds, most=CHANGES)
+    tools, key = workloads.with_a_string_first(ready.tools)
+    up_to_value = engine.value_start(tools[0], key)
+    listed, unlisted = (engine.tokenizer.convert_tokens_to_ids(letter) for letter in "ez")
+
+    def to_value(values: list[str]) -> None:
+        engine.fill_after(engine.with_values(ready.grammar, tools, key, values), up_to_value)
+
+    def calls() -> Iterator[Call]:
+        for _ in range(rounds):
+            yield to_value, (samples.element_ids(rng, VALUES),)
+            if not allows(engine.row, listed) or allows(engine.row, unlisted):
+                raise ValueError("The mask does not follow the values.")
+
+    record("values", np.median(time_calls(benchmark, calls(), rounds)))
+
+
+@pytest.mark.capped
+@pytest.mark.parametrize("kind", ["plain", "rich"])
+def test_answer(
+    benchmark: BenchmarkFixture, session: Session, ready: Compiled, record: Record, kind: str
+) -> None:
+    engine, rng = session.engine, random.Random(1)
+    if kind == "plain":
+        tools = engine.adapt(samples.catalog(rng, CHANGES))
+    else:
+        tools = engine.adapt([{"parameters": rich.record(rng)[0]} for _ in range(CHANGES)])
+
+    def to_first_mask(schema: Json) -> None:
+        engine.fill_after(engine.answer(ready.grammar, schema), [])
+
+    def calls() -> Iterator[Call]:
+        for tool in tools:
+            yield to_first_mask, (tool["parameters"],)
+            if allows(engine.row, engine.tokenizer.convert_tokens_to_ids("z")):
+                raise ValueError("The mask does not follow the answer.")
+
+    record(f"answer-{kind}", np.median(time_calls(benchmark, calls(), len(tools))))
 
 
 def test_install(job: Job, catalog: Catalog, ready: Compiled, record: Record) -> None:

@@ -40,9 +40,34 @@ class Engine(ABC):
         """A grammar for some of the tools of `grammar`."""
         return self.compile(tools, prose=False)
 
+    def with_values(self, grammar: Grammar, tools: list[Json], key: str, values: list[str]) -> Grammar:
+        """`grammar` is that of `tools`. In the new one, the first tool's `key` must be one of `values`."""
+        return self.compile(
+            [with_property(tools[0], key, {"type": "string", "enum": values}), *tools[1:]], False
+        )
+
+    def answer(self, grammar: Grammar, schema: Json) -> Grammar:
+        """A turn that is one JSON value. `schema` has been adapted as the parameters of a tool."""
+        raise NotImplementedError
+
     @abstractmethod
     def start(self, grammar: Grammar) -> Stepper:
         """A new sequence. `accept` returns False for a token that it refuses."""
+
+    def fill_after(self, grammar: Grammar, tokens: list[int]) -> None:
+        """Only the mask behind `tokens`."""
+        fill, accept = self.start(grammar)
+        if any(accept(token) is False for token in tokens):
+            raise ValueError("A token on the way to the mask was refused.")
+        fill()
+
+    def call_start(self, text: str) -> list[int]:
+        """The tokens of a turn whose call begins with `text`."""
+        return self.tokenizer.encode(OPENING * self.reads_tags + text, add_special_tokens=False)
+
+    def value_start(self, tool: Json, key: str) -> list[int]:
+        """The tokens of a turn up to the text of its first argument."""
+        return self.call_start(f'{{"name": "{tool["name"]}", "arguments": {{"{key}": "')
 
     def processor(self, grammar: Grammar) -> Processor:
         raise NotImplementedError
@@ -64,6 +89,16 @@ class Maskdecode(Engine):
         import maskdecode as md
 
         return grammar[0], md.specified(*[tool["name"] for tool in tools], max_thinking=0)
+
+    def with_values(self, grammar: Grammar, tools: list[Json], key: str, values: list[str]) -> Grammar:
+        import maskdecode as md
+
+        return grammar[0], md.required(values={tools[0]["name"]: {key: values}}, max_thinking=0)
+
+    def answer(self, grammar: Grammar, schema: Json) -> Grammar:
+        import maskdecode as md
+
+        return grammar[0], md.answer(schema, max_thinking=0)
 
     def start(self, grammar: Grammar) -> Stepper:
         guide, choice = grammar
@@ -88,14 +123,18 @@ class XGrammar(Engine):
         self.compiler = xgrammar.GrammarCompiler(info, max_threads=1, enable_dynamic_compilation=self.dynamic)
 
     def adapt(self, tools: list[Json]) -> list[Json]:
-        return [{"type": "function", "function": tool} for tool in tools]  # it closes objects by itself
+        return tools  # it closes objects by itself
 
     def compile(self, tools: list[Json], prose: bool) -> Grammar:
         import xgrammar
 
         mode = "auto" if prose else "required"
-        tag = xgrammar.get_model_structural_tag("qwen_3", tools, mode, reasoning="disabled")
+        functions = [{"type": "function", "function": tool} for tool in tools]
+        tag = xgrammar.get_model_structural_tag("qwen_3", functions, mode, reasoning="disabled")
         return self.compiler.compile_structural_tag(tag)
+
+    def answer(self, grammar: Grammar, schema: Json) -> Grammar:
+        return self.compiler.compile_json_schema(json.dumps(schema), any_whitespace=False)
 
     def start(self, grammar: Grammar) -> Stepper:
         import xgrammar
@@ -146,7 +185,16 @@ class LLGuidance(Engine):
         for i, tool in enumerate(tools):
             head = json.dumps(tool["name"] + '", "arguments": ')
             rules.append(f"tool_{i}: {head} %json {json.dumps(tool['parameters'])}")
-        source = LLMatcher.grammar_from_lark("\n".join(rules))
+        return self._matcher(LLMatcher.grammar_from_lark("\n".join(rules)))
+
+    def answer(self, grammar: Grammar, schema: Json) -> Grammar:
+        from llguidance import LLMatcher
+
+        return self._matcher(LLMatcher.grammar_from_json_schema(schema))
+
+    def _matcher(self, source: str) -> Grammar:
+        from llguidance import LLMatcher
+
         matcher = LLMatcher(self.vocabulary, source, log_level=0)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
@@ -190,6 +238,13 @@ class GLRMask(Engine):
         calls = [call_schema(tool, f"#/anyOf/{i}/properties/arguments") for i, tool in enumerate(tools)]
         source = Grammar.from_lark("start: /[^<]+/") if prose else Grammar.from_json_schema({"anyOf": calls})
         return source.compile(self.vocabulary, mask_strategy=MaskStrategy.FAST_MASKS)
+
+    def answer(self, grammar: Grammar, schema: Json) -> Grammar:
+        from glrmask import Grammar, MaskStrategy
+
+        return Grammar.from_json_schema(schema).compile(
+            self.vocabulary, mask_strategy=MaskStrategy.FAST_MASKS
+        )
 
     def start(self, grammar: Grammar) -> Stepper:
         state = grammar.start()
@@ -276,6 +331,11 @@ def closed(schema: Json, root: bool = False) -> Json:
     if schema.get("type") == "object" and (root or schema.get("properties")):
         result.setdefault("additionalProperties", False)
     return result
+
+
+def with_property(tool: Json, key: str, schema: Json) -> Json:
+    parameters = tool["parameters"]
+    return tool | {"parameters": parameters | {"properties": parameters["properties"] | {key: schema}}}
 
 
 def call_schema(tool: Json, pointer: str) -> Json:

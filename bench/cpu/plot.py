@@ -1,19 +1,26 @@
-"""The picture of the comparison: a panel for each measure that has a target, a bar for each engine."""
+"""The picture of the comparison: a panel for each of the main measures, a bar for each engine."""
 
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from bench.cpu.report import MEASURES, OURS, TARGETS, WORKLOADS, Results, amount
+from bench.cpu.report import HEADLINE, OURS, WORKLOADS, Results, amount
+from bench.cpu.summary import MEASURES
+from bench.cpu.workloads import USED_ONCE
 
 OUR_COLOUR, PEER_COLOUR, COLUMNS = "#1f6feb", "#9aa4af", 3
+PANELS = [
+    *((HEADLINE, measure) for measure in ("warm", "first", "processor-1", "compile", "changed", "install")),
+    *((HEADLINE, measure) for measure in ("subset", "values", "answer-plain")),
+    *((workload, measure) for workload in USED_ONCE for measure in ("compile-median", "token", "request")),
+]
 
 
 def draw(results: Results, path: Path) -> None:
     panels = [
         (workload, measure, figures)
-        for workload, measure in TARGETS
+        for workload, measure in PANELS
         if (figures := results["workloads"].get(workload, {}).get("figures", {}).get(measure))
     ]
     rows = max(1, -(-len(panels) // COLUMNS))
@@ -21,9 +28,7 @@ def draw(results: Results, path: Path) -> None:
     picture.suptitle("One CPU thread; shorter is better; logarithmic scales", fontsize=11)
     for number, (workload, measure, figures) in enumerate(panels, 1):
         axes = picture.add_subplot(rows, COLUMNS, number)
-        measured = [figure for figure in figures.values() if not isinstance(figure, str) and figure > 0] or [
-            1
-        ]
+        measured = [figure for figure in figures.values() if isinstance(figure, float)] or [1]
         left = min(measured) / 3
         for place, (engine, figure) in enumerate(figures.items()):
             end = left if isinstance(figure, str) else max(figure, left)
@@ -35,6 +40,6 @@ def draw(results: Results, path: Path) -> None:
         axes.set_ylim(len(figures) - 0.5, -0.5)
         axes.xaxis.set_visible(False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.set_title(f"{WORKLOADS[workload]}: {MEASURES[measure]}".replace("`", ""), fontsize=9, loc="left")
+        axes.set_title(f"{WORKLOADS[workload]}: {MEASURES[measure].label}", fontsize=9, loc="left")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bench"}):  # small, and stable in git
         picture.savefig(path, metadata={"Date": None})

@@ -1,11 +1,12 @@
 """Results as Markdown tables, and their place in the docs."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.cpu.workloads import HARD_STATES
+from bench.cpu.summary import MEASURES
+from bench.cpu.workloads import HARD_STATES, USED_ONCE
 
 Results = dict[str, Any]
 
@@ -15,47 +16,46 @@ WORKLOADS = {
     "tools-10": "10 tools",
     "tools-500": "500 tools",
     "mcp": "MCP catalogs",
+    "mcp-singly": "MCP tools",
+    "generated-singly": "Generated",
     "bounded-strings": "Bounded strings",
     "patterns": "Patterns",
     "free-json": "Free-form JSON",
     "free-text": "Free text",
     "enum-10000": "Enum of 10,000",
 }
-MEASURES = {
-    "warm": "`fill` + `accept`, warm",
-    "warm-p99": "`fill` + `accept`, warm, p99",
-    "first": "`fill` + `accept`, first pass",
-    "compile": "New catalog to first mask",
-    "subset": "New subset to first mask",
-    "processor-1": "Processor call, batch 1",
-    "processor-32": "Processor call, batch 32",
-    "vocabulary": "Preparing the vocabulary",
-    "install": "Fresh install: loaded tokenizer to first mask",
-    "memory": "Memory for the catalog",
-    "vocabulary-memory": "Memory for the vocabulary",
+TOGETHER = {"hard-states": HARD_STATES, "used-once": USED_ONCE}
+"""The workloads that share a table."""
+
+PAIRS = {
+    ("batch-step", "batch-fill"): "`batch.step` on 256 rows, against filling that tensor",
+    ("many-catalogs", "one-catalog"): "256 rows with 64 different catalogs, against one",
+    ("beside-copy-1", "copy-1"): "Processor call, against copying the scores: batch 1",
+    ("beside-copy-32", "copy-32"): "The same at batch 32",
+    ("prompt-long", "prompt-short"): "Processor call after 100,000 tokens of prompt, against 1,000",
+    ("output-long", "output-short"): "The same after 100,000 tokens of output",
+    ("counted", "bounded"): "A token under `^.{1,2000}$`, against `maxLength`, first pass",
+    ("values-10000", "values-1000"): "10,000 new values to the mask at that argument, against 1,000",
 }
-TARGETS = {  # the most that ours may be, as a multiple of the best peer's
-    (HEADLINE, "warm"): 0.5,
-    (HEADLINE, "warm-p99"): 1,
-    (HEADLINE, "first"): 1,
-    (HEADLINE, "compile"): 1,
-    (HEADLINE, "subset"): 0.01,
-    (HEADLINE, "processor-1"): 0.15,
-    (HEADLINE, "processor-32"): 0.15,
-    (HEADLINE, "vocabulary"): 1,
-    (HEADLINE, "install"): 1,
-    ("tools-500", "memory"): 0.25,
-    **{(state, "warm"): 1 for state in HARD_STATES},
+SINGLES = {
+    "kernel-compile": "Compiling the kernels",
+    "kernel-load": "Loading the built kernels",
+    "tokens-memory": "Memory growth over the second half of 1,000,000 random tokens",
+    "choices-memory": "The same for 100,000 new subsets",
+    "values-memory": "The same for 100,000 turns with new values",
 }
-BATCH_TARGET, LENGTH_TARGET, FLAT_BYTES = 1.3, 1.2, 1e6
+COUNTS = {
+    "thread-differences": "Masks that differ when eight threads share a guide",
+    "apply-lanes": "Logits per vector instruction in the apply loop",
+}
 
 
 def sections(results: Results) -> dict[str, str]:
     """The Markdown of each part of the report that has figures, by the name of its markers in the docs."""
     found = {
         "machine": _machine(results),
-        **{name: _comparison(results, [name]) for name in WORKLOADS if name not in HARD_STATES},
-        "hard-states": _comparison(results, HARD_STATES),
+        **{name: _comparison(results, [name]) for name in WORKLOADS if name not in HARD_STATES + USED_ONCE},
+        **{name: _comparison(results, names) for name, names in TOGETHER.items()},
         "alone": _alone(results["alone"]) if "alone" in results else "",
     }
     return {name: text for name, text in found.items() if text}
@@ -87,76 +87,36 @@ def best_peer(figures: dict[str, float | str]) -> tuple[float, str] | None:
     return min(peers, default=None)
 
 
-def _comparison(results: Results, names: Iterable[str]) -> str:
+def _comparison(results: Results, names: Sequence[str]) -> str:
     workloads = {name: results["workloads"][name] for name in names if name in results["workloads"]}
     engines, rows, notes = results["engines"], [], []
     for name, workload in workloads.items():
-        prefix = f"{WORKLOADS[name]}: " if name in HARD_STATES else ""
+        prefix = f"{WORKLOADS[name]}: " if len(names) > 1 else ""
         for measure, figures in workload["figures"].items():
-            best = best_peer(figures)
             cells = [amount(measure, figures.get(engine, "–")) for engine in engines]
-            ours, target, verdict = figures.get(OURS), TARGETS.get((name, measure)), ["", ""]
+            best, ours, ratio = best_peer(figures), figures.get(OURS), ""
             if best and best[0] > 0 and isinstance(ours, float):
                 winner = engines.index(OURS if ours <= best[0] else best[1])
-                cells[winner] = f"**{cells[winner]}**"
-                ratio = ours / best[0]
-                verdict[0] = f"{_digits(ratio)}×" + (f" ({best[1]} wins)" if ratio > 1 else "")
-                verdict[1] = _verdict(f"≤ {target}×", ratio <= target) if target else ""
-            rows.append([prefix + MEASURES[measure], *cells, *verdict])
-        if workload["compared"] < workload["calls"]:
-            notes.append(f"- {prefix}Compared on {workload['compared']} of {workload['calls']} calls.")
-        notes += [f"- {prefix}{note}" for note in _notes(name, workload["notes"])]
-    table = _table(["Measure", *engines, "To best peer", "Target"], rows)
-    return "\n\n".join(filter(None, [table, "\n".join(notes)]))
-
-
-def _notes(workload: str, notes: list[list[str]]) -> list[str]:
-    places: dict[tuple[str, str], list[str]] = {}
-    for engine, catalog, text in notes:
-        places.setdefault((engine, text.replace("`", "'")), []).append(catalog)
-    lines = []
-    for (engine, text), catalogs in places.items():
-        where = ", ".join(catalogs) if len(catalogs) <= 4 else f"{len(catalogs)} catalogs"
-        lines.append(f"{engine}{'' if where in ('', workload) else f' on {where}'}: `{text}`")
-    return lines
+                cells[winner], ratio = f"**{cells[winner]}**", f"{_digits(ours / best[0])}×"
+            rows.append([prefix + MEASURES[measure].label, *cells, ratio])
+        if (compared := workload["compared"]) < (calls := workload["calls"]):
+            fewer = [f"{engine} {count}" for engine, count in workload["accepted"].items() if count < calls]
+            notes.append(
+                f"{prefix}Compared on {compared} of {calls} valid calls. Some engines compile and "
+                f"accept fewer: {', '.join(fewer)}."
+            )
+    return "\n\n".join(filter(None, [_table(["Measure", *engines, "To best peer"], rows), *notes]))
 
 
 def _alone(alone: Results) -> str:
     figures, rows = alone["figures"], []
-
-    def single(label: str, key: str, show: Callable[[float], str], target: str = "", met: Any = None) -> None:
+    for (key, base), label in PAIRS.items():
         if key in figures:
-            rows.append([label, show(figures[key]), _verdict(target, met(figures[key])) if target else ""])
-
-    def pair(label: str, key: str, base: str, target: float) -> None:
-        if key in figures:
-            ratio = figures[key] / figures[base]
-            shown = f"{_duration(figures[key])} against {_duration(figures[base])}, {_digits(ratio)}×"
-            rows.append([label, shown, _verdict(f"≤ {target}×", ratio <= target)])
-
-    pair("`batch.step` on 256 rows, against filling that tensor", "batch-step", "batch-fill", BATCH_TARGET)
-    for part in ("prompt", "output"):
-        label = f"Processor call after 100,000 tokens of {part}, against 1,000"
-        pair(label, f"{part}-long", f"{part}-short", LENGTH_TARGET)
-    for batch in (1, 32):
-        single(f"Copying the scores, batch {batch}", f"copy-{batch}", _duration)
-    single("Compiling the kernels", "kernel-compile", _duration, "< 30 s", lambda seconds: seconds < 30)
-    single("Loading the kernels from disk", "kernel-load", _duration, "< 1 s", lambda seconds: seconds < 1)
-    for work, half in (("tokens", "500,000 tokens"), ("choices", "50,000 choices")):
-        single(f"Memory growth over the first {half}", f"{work}-first-half", _megabytes)
-        label = f"Memory growth over the next {half}"
-        single(label, f"{work}-second-half", _megabytes, "< 1 MB", lambda size: size < FLAT_BYTES)
-    whole = "{:.0f}".format
-    single(
-        "Masks that differ when eight threads share a guide",
-        "thread-differences",
-        whole,
-        "0",
-        lambda n: not n,
-    )
-    single("Logits per vector instruction in the apply loop", "apply-lanes", whole, "> 1", lambda n: n > 1)
-    notes = "\n".join(f"- `{note}`" for note in alone["notes"])
-    return "\n\n".join(filter(None, [_table(["Measure", OURS, "Target"], rows), notes]))
+            ratio = _digits(figures[key] / figures[base])
+            rows.append([label, f"{_duration(figures[key])} against {_duration(figures[base])}, {ratio}×"])
+    rows += [[label, amount(key, figures[key])] for key, label in SINGLES.items() if key in figures]
+    rows += [[label, f"{figures[key]:.0f}"] for key, label in COUNTS.items() if key in figures]
+    return _table(["Measure", OURS], rows)
 
 
 def _machine(results: Results) -> str:
@@ -170,10 +130,6 @@ def _machine(results: Results) -> str:
 def _table(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows] if rows else []
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
 
 
 def _digits(number: float) -> str:

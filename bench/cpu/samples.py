@@ -30,6 +30,11 @@ def prose(rng: random.Random, words: int) -> str:
     return " ".join(rng.choice(rng.choice((WORDS, FILLERS))) for _ in range(words))
 
 
+def element_ids(rng: random.Random, count: int) -> list[str]:
+    """As a browser agent has for the elements on a page."""
+    return [f"e{number}" for number in rng.sample(range(100 * count), count)]
+
+
 def free_json(rng: random.Random, depth: int) -> Json:
     """An object with keys that no schema declares."""
 

@@ -5,16 +5,19 @@ import random
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bench.cpu import samples
+from bench.cpu import rich, samples
 from bench.cpu.samples import Json
 
 Tokenizer = Any
 
 SIZES = {"tools-10": 10, "tools-100": 100, "tools-500": 500}
 HARD_STATES = ("bounded-strings", "patterns", "free-json", "free-text", "enum-10000")
+USED_ONCE = ("mcp-singly", "generated-singly")
+GENERATED_SCHEMAS, MCP_STRIDE = 150, 3
 OPENING, CLOSING = "<tool_call>\n", "\n</tool_call>"
 
 
@@ -34,14 +37,19 @@ class Catalog:
 
 
 def catalogs(workload: str, tokenizer: Tokenizer, data: Path | None) -> list[Catalog]:
-    """The catalogs of a workload. Only "mcp" has several, one for each server."""
+    """The catalogs of a workload. "mcp" has one for each server, and those USED_ONCE one for each tool."""
     if workload in SIZES:
         tools, calls = _tools_and_calls(data)
         size = SIZES[workload]
         return [_catalog(tokenizer, workload, tools[:size], [_whole(call) for call in calls[:size]])]
+    servers = sorted((data / "mcp").glob("*.json")) if data else []
     if workload == "mcp":
-        files = sorted((data / "mcp").glob("*.json")) if data else []
-        return [server for path in files if (server := _mcp_server(tokenizer, path)).turns]
+        return _sampled(tokenizer, {path.stem: _mcp_tools(path) for path in servers})
+    if workload == "mcp-singly":
+        singles = [(f"{path.stem}/{tool['name']}", [tool]) for path in servers for tool in _mcp_tools(path)]
+        return _sampled(tokenizer, dict(singles[::MCP_STRIDE]))
+    if workload == "generated-singly":
+        return [_generated(tokenizer, f"store_{number}") for number in range(GENERATED_SCHEMAS)]
     return [_hard_state(tokenizer, workload)]
 
 
@@ -60,6 +68,15 @@ def prompt(tokenizer: Tokenizer, length: int) -> list[int]:
     return ids[: length // 2] + ids[-(length // 2) :]
 
 
+def with_a_string_first(tools: list[Json]) -> tuple[list[Json], str]:
+    """The tools, starting from one whose first argument is any string, and that argument's key."""
+    for place, tool in enumerate(tools):
+        for key, schema in islice(tool["parameters"]["properties"].items(), 1):
+            if schema.get("type") == "string" and "enum" not in schema:
+                return tools[place:] + tools[:place], key
+    raise ValueError("No tool takes a string first.")
+
+
 def _tools_and_calls(data: Path | None) -> tuple[list[Json], list[Json]]:
     if data:
         saved = json.loads((data / "bfcl" / "catalog-500.json").read_bytes())
@@ -74,13 +91,26 @@ def _calls(rng: random.Random, tools: list[Json]) -> list[Json]:
     return [call for call in calls if call["arguments"] is not None]
 
 
-def _mcp_server(tokenizer: Tokenizer, path: Path) -> Catalog:
-    tools = [
+def _mcp_tools(path: Path) -> list[Json]:
+    return [
         {"name": tool["name"], "description": tool.get("description", ""), "parameters": tool["inputSchema"]}
         for tool in json.loads(path.read_bytes())["tools"]
     ]
-    calls = _calls(random.Random(path.stem), tools)
-    return _catalog(tokenizer, path.stem, tools, [_whole(call) for call in calls])
+
+
+def _sampled(tokenizer: Tokenizer, catalogs: dict[str, list[Json]]) -> list[Catalog]:
+    """Each with seeded calls, unless none was found."""
+    return [
+        _catalog(tokenizer, name, tools, [_whole(call) for call in calls])
+        for name, tools in catalogs.items()
+        if (calls := _calls(random.Random(name), tools))
+    ]
+
+
+def _generated(tokenizer: Tokenizer, name: str) -> Catalog:
+    schema, arguments = rich.record(random.Random(name))
+    tool = {"name": name, "description": "", "parameters": schema}
+    return _catalog(tokenizer, name, [tool], [_whole({"name": name, "arguments": arguments})])
 
 
 def _hard_state(tokenizer: Tokenizer, state: str) -> Catalog:
