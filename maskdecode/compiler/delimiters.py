@@ -248,11 +248,11 @@ def _without(characters: Iterable[str]) -> Dfa:
 @lru_cache(maxsize=256)
 def _number_between(before: str, numbers: Dfa, after: str) -> Dfa:
     """No number goes on with the first character of `after`, so the automata need only be joined."""
-    shift, end = len(before), len(before) + len(numbers.edges)
+    shift, end = len(before), len(before) + numbers.states
     label = [((code, code, at + 1),) for at, code in enumerate(map(ord, before))]
     entry, *rest = [((code, code, end + at),) for at, code in enumerate(map(ord, after))]
     digits = []
     for state, edges in enumerate(numbers.edges):
         moved = [(first, last, target + shift) for first, last, target in edges]
         digits.append(tuple(sorted([*moved, *(entry if state in numbers.accepting else ())])))
-    return Dfa((*label, *digits, *rest, ()), frozenset({end + len(rest)}))
+    return Dfa.of((*label, *digits, *rest, ()), [end + len(rest)])

@@ -10,7 +10,7 @@ from maskdecode.compiler.markup import CompiledMarkup, compile_markup
 from maskdecode.compiler.syntax import JSON, Syntax, syntax_of
 from maskdecode.compiler.tables import Tables
 from maskdecode.formats import Format
-from maskdecode.schema.normal import SHARED_VALUES, normalise
+from maskdecode.schema.normal import normalise, shared_values
 from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.validation import Validator
 from maskdecode.spec.recent import Recent
@@ -85,7 +85,7 @@ def prelude_of(settings: Settings) -> Prelude:
     syntax = syntax_of(settings.wire, settings.missing_bytes)
     tables = Tables("", ordered=settings.key_order == "declared")
     tables.append(markup.words)
-    for value in SHARED_VALUES:
+    for value in shared_values().values():
         tables.add_value(value, JSON if syntax.top.is_respelled else syntax)
     return Prelude(settings, markup, syntax, tables)
 

@@ -5,7 +5,8 @@ A record's addresses are relative, so it can be built once and copied into any g
 
 import math
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from functools import cache, lru_cache, reduce
 from itertools import accumulate
 from operator import itemgetter, or_
@@ -17,7 +18,7 @@ from maskdecode.compiler.digests import digest
 from maskdecode.compiler.tracks import Track
 from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
 from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
-from maskdecode_kernels.word_tries import Unwritten, write_trie
+from maskdecode_kernels.nodes import Unwritten, write_automaton, write_trie
 
 _PLAIN_NODE = 16  # the edges of a trie's node that cost no effort
 
@@ -89,7 +90,7 @@ def _header(tracks: Tracks) -> list[int]:
     settled = max((guard[Guard.MIN_LENGTH] for guard in guards), default=0)
     maxima = [guard[Guard.MAX_LENGTH] for guard in guards if guard[Guard.MAX_LENGTH] != UNBOUNDED]
     room = [
-        track.limits.max_length - max(shortest for shortest, _ in track.outlooks)
+        track.limits.max_length - int(track.outlooks[:, 0].max())
         for track, _ in tracks
         if track.limits and track.is_bounded
     ]
@@ -117,7 +118,7 @@ class _LexemeWriter:
         self._effort, self._edges_left = effort, MAX_EDGES
         self._guarded = [index for index, (track, _) in enumerate(tracks) if track.limits]
         self._no_outlooks = (0,) * (len(self._guarded) * Outlook.SIZE)
-        self._out = _header(tracks)
+        self._out = array("q", _header(tracks))
         self._off_trie: list[tuple[_Places, int, int]] = []  # each with the node and edge that lead to it
 
     def run(self) -> array:
@@ -127,7 +128,7 @@ class _LexemeWriter:
         else:
             self._off_trie.append((start, 0, 0))
         self._write_tracks()
-        record = array("q", self._out)
+        record = self._out
         if self._tracks and record[Lexeme.MODULUS] == 1:
             record[Lexeme.DIGEST] = digest(memoryview(record)[record[Lexeme.START] :])
         if len(self._tracks) == 1 and not self._words:
@@ -176,8 +177,8 @@ class _LexemeWriter:
                     pending.append((*branches[low], depth + 1, onward, node, len(out)))
                 else:
                     self._off_trie.append((onward, node, len(out)))
-                out += low, high, 0
-            out += self._outlooks(places)
+                out.extend((low, high, 0))
+            out.extend(self._outlooks(places))
         if keyed:
             self._write_tracks()
             self._exclude_leaves(keyed)
@@ -190,9 +191,9 @@ class _LexemeWriter:
         rest = (Node.SIZE + Edge.SIZE + len(self._no_outlooks), *self._no_outlooks)
         out = self._out
         for code in map(ord, shared[depth:]):
-            out += head
-            out += code, code
-            out += rest
+            out.extend(head)
+            out.extend((code, code))
+            out.extend(rest)
         return len(shared)
 
     def _below(self, first: int, end: int) -> int:
@@ -206,10 +207,10 @@ class _LexemeWriter:
             accepts |= shapes * (state in track.language.accepting)
             free |= shapes * (state in track.free)
         if self._shapes is None:
-            self._out += edges, Node.IS_LEAF if is_word else accepts, reaches, free, first, end
+            self._out.extend((edges, Node.IS_LEAF if is_word else accepts, reaches, free, first, end))
         else:
             accepts |= self._shapes[first] if is_word else 0
-            self._out += edges, accepts, reaches | self._below(first, end), free, 0, 0
+            self._out.extend((edges, accepts, reaches | self._below(first, end), free, 0, 0))
 
     def _edges(self, places: _Places, branches: tuple[int, ...] = ()) -> _Edges:
         edges = [
@@ -226,15 +227,18 @@ class _LexemeWriter:
         return [
             field
             for index in self._guarded
-            for field in (self._tracks[index][0].outlooks[states[index]] if index in states else (0, 0))
+            for field in (
+                self._tracks[index][0].outlooks[states[index]].tolist() if index in states else (0, 0)
+            )
         ]
 
     def _write_tracks(self) -> None:
-        out, nodes = self._out, dict[_Places, int]()
+        out, nodes, write_alone = self._out, dict[_Places, int](), cache(self._write_alone)
         while self._off_trie:
             places, source, edge = self._off_trie.pop()
-            if places not in nodes and len(places) == 1:
-                nodes |= self._write_alone(places[0][0])
+            if len(places) == 1:
+                ((index, state),) = places
+                nodes[places] = write_alone(index)[state]
             elif places not in nodes:
                 nodes[places] = node = len(out)
                 edges = self._edges(places)
@@ -242,32 +246,30 @@ class _LexemeWriter:
                 self._write_node(places, len(edges), 0, 0, is_word=False)
                 for low, high, onward in edges:
                     self._off_trie.append((onward, node, len(out)))
-                    out += low, high, 0
-                out += self._outlooks(places)
+                    out.extend((low, high, 0))
+                out.extend(self._outlooks(places))
             self._link(source, edge, nodes[places])
 
-    def _write_alone(self, index: int) -> dict[_Places, int]:
-        """All states of a track, for where no other is alive."""
-        out, (track, shapes) = self._out, self._tracks[index]
-        language, fixed = track.language, Node.SIZE + len(self._no_outlooks)
-        nodes = list(
-            accumulate([fixed + Edge.SIZE * len(edges) for edges in language.edges], initial=len(out))
+    def _write_alone(self, index: int) -> list[int]:
+        """All states of a track, for where no other is alive. Returns their nodes."""
+        (track, shapes), fixed, start = (
+            self._tracks[index],
+            Node.SIZE + len(self._no_outlooks),
+            len(self._out),
         )
-        for state, edges in enumerate(language.edges):
-            node = len(out)
-            out += (
-                len(edges),
-                shapes * (state in language.accepting),
-                shapes,
-                shapes * (state in track.free),
-                0,
-                0,
-            )
-            for low, high, target in edges:
-                out += low, high, nodes[target] - node
-            for guarded in self._guarded:
-                out += track.outlooks[state] if guarded == index else (0, 0)
-        return {((index, state),): nodes[state] for state in range(len(language.edges))}
+        language, outlook = (
+            track.language,
+            Outlook.SIZE * bisect_left(self._guarded, index) - len(self._no_outlooks),
+        )
+        nodes = np.empty(language.states + 1, np.int64)
+        words = np.zeros(language.states * fixed + len(language.arcs) * Edge.SIZE, np.int64)
+        write_automaton(language.arcs, language.accepts, shapes, fixed, nodes, words)
+        if track.free:
+            words[nodes[list(track.free)] + Node.FREE] = shapes
+        if track.limits:
+            words[nodes[1:, None] + (outlook + np.arange(Outlook.SIZE))] = track.outlooks
+        self._out.frombytes(words.tobytes())
+        return (nodes + start).tolist()
 
     def _exclude_leaves(self, keyed: list[tuple[int, int]]) -> None:
         """A track does not reach on from a node where all that it could still spell is a leaf.
@@ -290,12 +292,14 @@ class _LexemeWriter:
             out[node + Node.REACHES] = reaches
             out[node + Node.FREE] &= ~bounded
             outlooks = self._edges_end(node)
-            out[outlooks : outlooks + len(self._no_outlooks)] = (0, UNBOUNDED) * len(self._guarded)
+            out[outlooks : outlooks + len(self._no_outlooks)] = array(
+                "q", (0, UNBOUNDED) * len(self._guarded)
+            )
 
     def _edges_end(self, node: int) -> int:
         return node + Node.SIZE + self._out[node + Node.EDGES] * Edge.SIZE
 
-    def _within_limits(self, shapes: int, length: int, outlooks: list[int]) -> int:
+    def _within_limits(self, shapes: int, length: int, outlooks: Sequence[int]) -> int:
         for index, shortest, longest in zip(self._guarded, outlooks[::2], outlooks[1::2], strict=True):
             track, guarded = self._tracks[index]
             limits = track.limits

@@ -12,7 +12,7 @@ from maskdecode.compiler.delimiters import Delimiters, keyword_delimiters, xml_d
 from maskdecode.formats import Format, KeywordArguments, XmlArguments
 from maskdecode.schema.automata import ANY_TEXT, TooManyStates
 from maskdecode.schema.key_classes import KeyClass, one_class
-from maskdecode.schema.normal import ANY_VALUE
+from maskdecode.schema.normal import any_value
 from maskdecode.schema.objects import few_words
 from maskdecode.schema.pruning import NOTHING, prune
 from maskdecode.schema.shapes import Array, Number, Object, Shape, Strings, Text, Unenforced, Value
@@ -39,14 +39,14 @@ class Syntax:
 
     def cover(self, shapes: list[Shape], is_raw: bool) -> Shape:
         """One rewritten shape that admits all of these."""
-        wider = cover(shapes, ANY_VALUE if isinstance(shapes[0], Number) else self._anything)
+        wider = cover(shapes, any_value() if isinstance(shapes[0], Number) else self._anything)
         if isinstance(wider, Object):
             return replace(wider, extras={self.nested.any_key: self._anything})
         return (self.top.scalar(wider) or wider) if is_raw and isinstance(wider, Text | Number) else wider
 
     @cached_property
     def _anything(self) -> Value:
-        return _Rewriting(self, "").nested_value(ANY_VALUE) if self.nested.is_respelled else ANY_VALUE
+        return _Rewriting(self, "").nested_value(any_value()) if self.nested.is_respelled else any_value()
 
 
 JSON = Syntax(Delimiters(), Delimiters())

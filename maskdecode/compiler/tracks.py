@@ -1,16 +1,19 @@
 """A string or number shape as the kernels follow it: an automaton, and what its registers are held to."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Edge, length_ranges
+import numpy as np
+
+from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Edge
 from maskdecode.schema.numbers import multiple_hints
 from maskdecode.schema.shapes import Number, Text
+from maskdecode_kernels.automata import Arc
 from maskdecode_kernels.layout import UNBOUNDED
 
 _CHARACTERS = sum(last - first + 1 for first, last in SCALAR_RANGES)
+_NO_OUTLOOKS = np.empty(0, np.int64)
 
 
 class Limits(NamedTuple):
@@ -25,7 +28,7 @@ class Limits(NamedTuple):
 class Track:
     language: Dfa
     limits: Limits | None
-    outlooks: Sequence[tuple[int, int]]  # by state, if there are limits: the fields of an Outlook
+    outlooks: np.ndarray  # if there are limits, an Outlook for each state
     free: frozenset[int]  # the states from which any text may follow, as far as the limits allow
 
     @property
@@ -35,8 +38,8 @@ class Track:
     @cached_property
     def counts_down(self) -> bool:
         """Whether it has a maximum, and apart from its limits may end or go on after any character."""
-        return self.is_bounded and all(
-            self.outlooks[target] == (0, UNBOUNDED) for edges in self.language.edges for _, _, target in edges
+        return self.is_bounded and bool(
+            (self.outlooks[self.language.arcs[:, Arc.TARGET]] == (0, UNBOUNDED)).all()
         )
 
 
@@ -46,19 +49,21 @@ def track_of(shape: Text | Number, stops: str = "") -> Track:
     language = shape.language
     if isinstance(shape, Number):
         if shape.multiple_of == 1:
-            return Track(language, None, (), frozenset())
-        return Track(language, Limits(multiple=shape.multiple_of), multiple_hints(shape), frozenset())
+            return Track(language, None, _NO_OUTLOOKS, frozenset())
+        hints = np.array(multiple_hints(shape), np.int64)
+        return Track(language, Limits(multiple=shape.multiple_of), hints, frozenset())
 
     free = _free_states(language, stops, in_place=shape.max_length is not None)
     if not shape.min_length and shape.max_length is None:
-        return Track(language, None, (), free)
-    outlooks = [(fewest, UNBOUNDED if most is None else most) for fewest, most in length_ranges(language)]
+        return Track(language, None, _NO_OUTLOOKS, free)
     most_characters = UNBOUNDED if shape.max_length is None else shape.max_length
-    return Track(language, Limits(shape.min_length, most_characters), outlooks, free)
+    return Track(language, Limits(shape.min_length, most_characters), language.lengths, free)
 
 
 def _free_states(language: Dfa, stops: str, in_place: bool) -> frozenset[int]:
     """Where no text is refused. Under a maximum, the text must also leave the way to the end as it is."""
+    if SCALAR_RANGES[-1][1] not in language.arcs[:, Arc.LAST]:
+        return frozenset()
     codes = [ord(stop) for stop in stops]
 
     def width(edge: Edge) -> int:

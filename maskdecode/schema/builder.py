@@ -1,8 +1,9 @@
 """Builds the graph of values that a document's terms describe."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
@@ -25,20 +26,26 @@ _PLAIN_OBJECT = frozenset({"type", "properties", "required"})
 _NEEDS_PARSE = "the mask has no rule for it"
 _REPEATS = f"the mask keeps items apart only where all come from one list of at most {MAX_SHAPES} scalars"
 _RELAXED = frozenset({"contains", "unevaluatedItems", "unevaluatedProperties"})
+_sharing = threading.Lock()
 
 
+def shared_values() -> dict[Subschema, Value]:
+    """The values that all tools share. They are finished, never changed, and known by their identity."""
+    with _sharing:
+        return _shared_values()
+
+
+def any_value() -> Value:
+    return shared_values()[ANYTHING]
+
+
+@cache  # not built on import, which loads no kernel
 def _shared_values() -> dict[Subschema, Value]:
-    """The values that all tools share. They are finished, and never changed."""
     scalars = {types: simplify(scalar_shapes(Term(types), [])) for types in PLAIN}
     values = {PLAIN[types]: Value(shapes) for types, shapes in scalars.items() if shapes}
     anything = values[ANYTHING]
     anything.shapes += [Array([], anything), Object({}, {Text(): anything})]
     return values | {IMPOSSIBLE: NOTHING}
-
-
-_SHARED = _shared_values()
-ANY_VALUE = _SHARED[ANYTHING]
-SHARED_VALUES = tuple(_SHARED.values())
 
 
 class Form(NamedTuple):
@@ -73,6 +80,7 @@ class Builder:
         relaxing: bool = False,
     ) -> None:
         self._document = document
+        self._shared = shared_values()
         self._closing = closing
         self._ordered = ordered
         self._overlaps = overlaps
@@ -170,8 +178,8 @@ class Builder:
         if len(subschemas) != 1:
             subschemas = [subschema for subschema in subschemas if subschema is not ANYTHING] or [ANYTHING]
             subschemas = [IMPOSSIBLE] if IMPOSSIBLE in subschemas else list(dict.fromkeys(subschemas))
-        if len(subschemas) == 1 and subschemas[0] in _SHARED:
-            return _SHARED[subschemas[0]]
+        if len(subschemas) == 1 and subschemas[0] in self._shared:
+            return self._shared[subschemas[0]]
         key = frozenset(subschemas)
         if key not in self._by_subschemas:
             terms = self.expander.conjoin(self.expander.expand(subschemas[0]), subschemas[1:])
@@ -286,7 +294,9 @@ class Builder:
         if part.faults or part.document.passive or not declared.keys() >= set(required):
             return None
         self._document.budget.spend(len(declared), part.path)
-        values = {key: _SHARED.get(schema) or self._value_of([schema]) for key, schema in declared.items()}
+        values = {
+            key: self._shared.get(schema) or self._value_of([schema]) for key, schema in declared.items()
+        }
         return Object(values, {}, required=frozenset(required))
 
     def _names(self, subschemas: list[Subschema], gaps: list[Gap]) -> Names | None:
@@ -353,7 +363,7 @@ class Builder:
                 reason = f"past {MAX_SHAPES} alternatives for one value, similar ones are merged"
                 gaps.append(Gap(value.path, "oneOf" if value in self._unions else "anyOf", reason))
                 widener.fit(value)
-        shared = set(_SHARED.values())
+        shared = set(self._shared.values())
         prune([value for value in reachable(root) if value not in shared])
         return gaps
 
@@ -369,7 +379,7 @@ def _by_union(terms: list[Term]) -> dict[Subschema, list[tuple[Term, int]]]:
 
 def _undecided(union: Subschema) -> _Probe:
     reason = "its branches are too many or too intricate to tell apart, so it is masked as anyOf"
-    return _Probe(ANY_VALUE, union.gap("oneOf", reason))
+    return _Probe(any_value(), union.gap("oneOf", reason))
 
 
 def _relaxed(term: Term, shape: Shape) -> list[Gap]:

@@ -20,6 +20,8 @@ def from_ranges(ranges: Iterable[tuple[int, int]]) -> Characters:
             first, previous_last = merged.pop()
             last = max(last, previous_last)
         merged.append((first, last))
+    if not merged or merged[-1][1] <= SCALAR_RANGES[0][1]:
+        return tuple(merged)
     return tuple(
         (max(first, low), min(last, high))
         for first, last in merged

@@ -8,9 +8,9 @@ from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
-from maskdecode.schema.automata import Dfa, TooManyStates, complement, explore, intersect, minimal
-from maskdecode.schema.numbers import MAX_DIGITS
+from maskdecode.schema.automata import Dfa, TooManyStates, complement, explore, intersect
 from maskdecode.schema.regex import compile_pattern
+from maskdecode.schema.spellings import MAX_DIGITS
 
 KEPT_DIGITS = 15
 
@@ -58,7 +58,7 @@ def multiples_with_a_point(spellings: Dfa, step: Fraction) -> Dfa:
     def is_multiple(place: _Progress) -> bool:
         return place.state in spellings.accepting and bool(place.decimals) and not place.remainder
 
-    return minimal(explore(_Progress(0), edges, is_multiple))
+    return explore(_Progress(0), edges, is_multiple)
 
 
 @cache

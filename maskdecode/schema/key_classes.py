@@ -39,7 +39,7 @@ def _split(cells: dict[frozenset[int], Dfa], language: Dfa, label: int) -> dict[
     split: dict[frozenset[int], Dfa] = defaultdict(lambda: NO_TEXT)
     for labels, cell in cells.items():
         for side, found in ((language, labels | {label}), (outside, labels)):
-            if (piece := intersect(cell, side)).edges:
+            if (piece := intersect(cell, side)).states:
                 split[found] = unite(split[found], piece)
     if len(split) > MAX_SHAPES:
         raise TooManyStates(_TOO_MANY)

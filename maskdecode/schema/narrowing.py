@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from maskdecode.errors import ChoiceError
 from maskdecode.schema.idle import LIMITED_KIND, kinds_of, nearest, refuse_unknown_keywords
 from maskdecode.schema.instances import admits_instance
-from maskdecode.schema.normal import ANY_VALUE
+from maskdecode.schema.normal import any_value
 from maskdecode.schema.references import pointer
 from maskdecode.schema.shapes import Array, Object, Value
 from maskdecode.schema.unions import value_at
@@ -34,7 +34,7 @@ class Place(NamedTuple):
     @property
     def items(self) -> list[Value]:
         """What its items may be, if it is declared as an array."""
-        return [item for value in self.values if value is not ANY_VALUE for item in _items(value, None)]
+        return [item for value in self.values if value is not any_value() for item in _items(value, None)]
 
     def within(self, schema: Any) -> Any:
         """The schema for the whole arguments that asks `schema` of this place alone."""

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from maskdecode.errors import LimitError, SchemaError
-from maskdecode.schema.builder import ANY_VALUE, SHARED_VALUES, Builder, Form
+from maskdecode.schema.builder import Builder, Form, any_value, shared_values
 from maskdecode.schema.dialects import Document, Gap
 from maskdecode.schema.limits import MAX_STEPS, Budget
 from maskdecode.schema.overlaps import Overlap
@@ -22,7 +22,7 @@ from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.vanished import unsatisfiable
 from maskdecode_kernels.layout import MAX_DEPTH
 
-__all__ = ["ANY_VALUE", "NARROWING_PATH", "SHARED_VALUES", "normalise", "read_document"]
+__all__ = ["NARROWING_PATH", "any_value", "normalise", "read_document", "shared_values"]
 
 NARROWING_PATH = "/(values)"
 

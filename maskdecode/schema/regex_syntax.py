@@ -42,17 +42,17 @@ class Anchor(Enum):
     NO_BOUNDARY = "\\B"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class OneOf:
     characters: Characters
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Alternatives:
     sequences: list[list[Node]]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Repeat:
     body: Node
     fewest: int
@@ -111,8 +111,8 @@ class _Parser:
         return UnsupportedPattern(f"it is not an ECMAScript pattern: {problem} near offset {self.position}")
 
     def skip(self, text: str) -> bool:
-        found = self.pattern.startswith(text, self.position)
-        self.position += found * len(text)
+        if found := self.pattern.startswith(text, self.position):
+            self.position += len(text)
         return found
 
     def read(self, syntax: re.Pattern[str]) -> re.Match[str] | None:
@@ -250,4 +250,6 @@ def _unicode_class(letter: str) -> Characters:
 
 
 def _as_set(character: int | Characters) -> Characters:
-    return from_ranges([(character, character)]) if isinstance(character, int) else character
+    if not isinstance(character, int):
+        return character
+    return () if 0xD800 <= character <= 0xDFFF else ((character, character),)

@@ -110,7 +110,7 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
         rules += (("notEnum", refused),)
     text, relaxed = _text(rules, low, high)
     if len(rules) > 1:  # unions multiply these intersections, and each costs far more than a step
-        states = (len(text.language.edges) if text else 0) + len(relaxed) * MAX_STATES
+        states = (text.language.states if text else 0) + len(relaxed) * MAX_STATES
         part = term.parts[0]
         part.document.budget.spend_once(rules, 20 * len(rules) + states, part.path)
     if text is None:
@@ -261,7 +261,7 @@ def _number_range(
         shapes = _numbers(partial(number_shape, lower=lower, upper=upper, excluded=excluded), types, step)
         if "integer" not in types:
             shapes = [Number(intersect(shape.language, not_whole())) for shape in shapes if shape]
-        return tuple(shape for shape in shapes if shape and shape.language.edges)
+        return tuple(shape for shape in shapes if shape and shape.language.states)
     except TooManyStates as reason:
         return str(reason)
 

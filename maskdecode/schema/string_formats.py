@@ -151,7 +151,7 @@ def is_known_format(name: str) -> bool:
 def spells_out_a_time(pattern: str) -> bool:
     """Whether it gives every field of a time or a date-time, and so says itself which may be left out."""
     try:
-        return not intersect(compile_pattern(pattern), complement(compile_pattern(_OUTLINE_OF_A_TIME))).edges
+        return not intersect(compile_pattern(pattern), complement(compile_pattern(_OUTLINE_OF_A_TIME))).states
     except (UnsupportedPattern, TooManyStates):
         return False
 

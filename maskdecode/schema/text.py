@@ -11,28 +11,29 @@ from functools import lru_cache
 
 import numpy as np
 
-from maskdecode.schema.automata import Dfa, Effort, explore, length_ranges, minimal
+from maskdecode.schema.automata import Dfa, Effort, explore
 from maskdecode.schema.shapes import Text
+from maskdecode_kernels.automata import Arc
 
 
 @lru_cache(maxsize=1024)
 def text_shape(language: Dfa, min_length: int = 0, max_length: int | None = None) -> Text | None:
     """The strings of `language` within the bounds, in a form that has no dead end. None if there are none."""
-    if not language.edges:
+    if not language.states:
         return None
-    shortest, longest = length_ranges(language)[0]
+    shortest, longest = language.lengths[0].tolist()
     if max_length is not None and max_length < max(shortest, min_length):
         return None
-    if longest is not None and longest < min_length:
+    if longest < min_length:
         return None
     if min_length <= shortest:
         min_length = 0
-    if longest is not None and max_length is not None and longest <= max_length:
+    if max_length is not None and longest <= max_length:
         max_length = None
     if not min_length or max_length is None:
         return Text(language, min_length, max_length)
     # From one possible length to the next is never further than the number of states.
-    if max_length - min_length + 1 >= len(language.edges):
+    if max_length - min_length + 1 >= language.states:
         return Text(language, min_length, max_length)
     first_dead_end = _first_dead_end(language, min_length, max_length)
     if first_dead_end is None:
@@ -75,20 +76,17 @@ def _cost(array: np.ndarray) -> int:
 def _first_dead_end(language: Dfa, min_length: int, max_length: int) -> int | None:
     """Whether a prefix passes the kernel's test though nothing completes it: None, 0 for "", or positive."""
     effort = Effort()
-    states = np.arange(len(language.edges))
-    arcs = {(state, target) for state, edges in enumerate(language.edges) for _, _, target in edges}
-    sources, targets = np.array(list(arcs)).T
+    states = np.arange(language.states)
+    sources, targets = np.unique(language.arcs[:, [Arc.SOURCE, Arc.TARGET]], axis=0).T
     reached = _layers(states == 0, sources, targets, min_length, effort)
-    ending = _layers(np.isin(states, list(language.accepting)), targets, sources, max_length, effort)
+    ending = _layers(language.accepts, targets, sources, max_length, effort)
 
     # Far from both ends of the string everything repeats, so whole periods can be cut from its middle.
     period = math.lcm(reached.period, ending.period)
     excess = max(0, min_length - len(reached.listed) - len(ending.listed) - period) // period * period
     min_length, max_length = min_length - excess, max_length - excess
 
-    lengths = length_ranges(language)
-    shortest = np.array([fewest for fewest, _ in lengths])
-    longest = np.array([math.inf if most is None else most for _, most in lengths])
+    shortest, longest = language.lengths.T
     best = np.full(len(states), -1)  # each state's longest completion that fits in `room`
     first = None
     for room in range(max_length + 1):
@@ -104,7 +102,7 @@ def _first_dead_end(language: Dfa, min_length: int, max_length: int) -> int | No
 
 
 def _folded(language: Dfa, min_length: int, max_length: int) -> Dfa:
-    lengths = length_ranges(language)
+    lengths = language.lengths.tolist()
 
     def step(key: tuple[int, int]) -> list[tuple[int, int, tuple[int, int]]]:
         state, count = key
@@ -114,4 +112,4 @@ def _folded(language: Dfa, min_length: int, max_length: int) -> Dfa:
             if count + lengths[target][0] < max_length
         ]
 
-    return minimal(explore((0, 0), step, lambda key: key[0] in language.accepting and key[1] >= min_length))
+    return explore((0, 0), step, lambda key: key[0] in language.accepting and key[1] >= min_length)

@@ -24,6 +24,11 @@ def test_importing_loads_neither_torch_nor_transformers():
     assert python("-c", code).strip() == ""
 
 
+def test_importing_loads_no_kernel():
+    code = "import sys, maskdecode; print('llvmlite' in sys.modules)"
+    assert python("-c", code).strip() == "False"
+
+
 def test_a_kernel_runs_where_no_cache_folder_is_writable(tmp_path):
     blocked = tmp_path / "__pycache__"  # as a file, which stops root too
     blocked.touch()

@@ -17,7 +17,6 @@ from maskdecode.schema.automata import (
     containing,
     from_words,
     intersect,
-    length_ranges,
     minimal,
     unite,
     words_of,
@@ -25,6 +24,7 @@ from maskdecode.schema.automata import (
 from maskdecode.schema.regex import compile_pattern
 from maskdecode.schema.shapes import Text
 from maskdecode.schema.text import text_shape
+from maskdecode_kernels.layout import UNBOUNDED
 
 WORDS = ["".join(letters) for length in range(6) for letters in product("abc", repeat=length)]
 
@@ -33,7 +33,7 @@ def random_table(rng, density=0.6):
     """Neither trimmed nor minimal."""
     size = rng.randint(1, 6)
     edges = [[(c, c, rng.randrange(size)) for c in b"abc" if rng.random() < density] for _ in range(size)]
-    return Dfa(tuple(map(tuple, edges)), frozenset(s for s in range(size) if rng.random() < 0.35))
+    return Dfa.of(edges, [state for state in range(size) if rng.random() < 0.35])
 
 
 def language(dfa):
@@ -45,7 +45,7 @@ def check_invariants(dfa):
         points = [point for first, last, _ in edges for point in (first, last + 1)]
         assert points == sorted(points)
         assert all(first <= last and (last < 0xD800 or first > 0xDFFF) for first, last, _ in edges)
-    assert len(length_ranges(dfa)) == len(dfa.edges)  # which needs every state to reach acceptance
+    assert (dfa.lengths[:, 0] >= 0).all()  # every state reaches acceptance
 
 
 def test_operations_agree_with_sets_of_words():
@@ -83,6 +83,14 @@ def test_minimal_keeps_one_state_for_each_distinct_future():
         assert language(minimal(table)) == language(table)
 
 
+def test_minimal_does_not_mind_how_a_range_is_cut():
+    whole, cut, short = [(97, 122, 3)], [(97, 109, 3), (110, 122, 4)], [(97, 109, 3), (111, 122, 4)]
+    start = [(48, 48, 1), (49, 49, 2)]
+    alike, apart = (minimal(Dfa.of([start, whole, other, [], []], [3, 4])) for other in (cut, short))
+    assert alike.edges == (((48, 49, 1),), ((97, 122, 2),), ())
+    assert apart.states == 4
+
+
 def test_words_go_in_and_come_out():
     words = ["", "é", "😀", "ab", "abc", "b"]
     assert words_of(from_words([*words, "lone \ud800"]), 6) == sorted(words)
@@ -111,8 +119,8 @@ def test_containing_finds_a_literal_that_overlaps_itself():
 
 
 def test_length_ranges():
-    assert length_ranges(from_words(["a", "abc"])) == [(1, 3), (0, 2), (1, 1), (0, 0)]
-    assert length_ranges(compile_pattern("^ab*c$")) == [(2, None), (1, None), (0, 0)]
+    assert from_words(["a", "abc"]).lengths.tolist() == [[1, 3], [0, 2], [1, 1], [0, 0]]
+    assert compile_pattern("^ab*c$").lengths.tolist() == [[2, UNBOUNDED], [1, UNBOUNDED], [0, 0]]
 
 
 def test_operations_stop_at_the_cap():
@@ -140,8 +148,8 @@ def check_the_kernels_rule(shape):
     states = {0}
     for count in range(horizon + 1):
         for state in states:
-            shortest, longest = length_ranges(dfa)[state]
-            kept = (high is None or shortest <= high - count) and (longest is None or longest >= low - count)
+            shortest, longest = dfa.lengths[state]
+            kept = (high is None or shortest <= high - count) and longest >= low - count
             assert kept == completable(state, count)
         states = {target for state in states for _, _, target in dfa.edges[state]}
 

@@ -9,8 +9,9 @@ from functools import cache
 
 import pytest
 
-from maskdecode.schema.automata import TooManyStates, accepts, length_ranges
+from maskdecode.schema.automata import TooManyStates, accepts
 from maskdecode.schema.numbers import MAX_MULTIPLE, Bound, multiple_hints, number_shape, number_spellings
+from maskdecode_kernels.layout import UNBOUNDED
 
 LARGEST = sys.float_info.max
 LANDMARKS = [0, 0.0, 1, 2, 9, 10, 99, 100, 255, 0.1, 0.5, 0.3, 2.5, 1e-7, 1e-4, 1e-45, 5e-324, 1e16, 1e22]
@@ -69,7 +70,7 @@ def test_random_bounds_admit_valid_numbers_and_no_others():
                     upper,
                 )
         if shape:
-            assert length_ranges(shape.language)[0][1] is not None
+            assert 0 < shape.language.lengths[0, 1] < UNBOUNDED
             for _ in range(100):
                 value = json.loads(text := random_spelling(rng, shape.language))
                 assert within(value, lower, upper), (text, lower, upper)
@@ -156,6 +157,14 @@ def test_the_remainder_rule_gives_exactly_the_multiples():
             written |= {text} if done else set()
             pending += [(text + character, *after) for character, *after in steps(state, remainder)]
         assert written == expected
+
+
+def test_a_last_zero_is_not_taken_for_the_one_behind_a_point():
+    shape = number_shape(integer=False, lower=Bound(9 * 10**15), upper=Bound(10**16), multiple_of=2**16)
+    steps, position = kernel_steps(shape), (0, 0)
+    for character in str(10**16):  # without its last digit it is no multiple
+        position = {c: (to, r) for c, to, r in steps(*position)}[character]
+    assert position[0] in shape.language.accepting
 
 
 @pytest.mark.parametrize("m", [2, 7, 1000, 10**9 + 7, MAX_MULTIPLE])

@@ -1,5 +1,6 @@
-"""Writes the Nodes of a trie. Tries are most of what a catalog compiles to, and slow to write in Python."""
+"""Writes the Nodes of lexemes. They are most of what a catalog compiles to, and slow to write in Python."""
 
+from maskdecode_kernels.automata import Arc
 from maskdecode_kernels.jit import Words, constants, kernel, shared
 from maskdecode_kernels.layout import Edge, Node
 
@@ -56,3 +57,23 @@ def write_trie(text: Words, starts: Words, shapes: Words, work: Words, out: Word
         out[work[waiting, Unwritten.EDGE] + Edge.TARGET] = used - work[waiting, Unwritten.PARENT]
         first, end = work[waiting, Unwritten.FIRST], work[waiting, Unwritten.END]
         depth = work[waiting, Unwritten.DEPTH]
+
+
+@kernel("void(int32[:, ::1], boolean[::1], int64, int64, int64[::1], int64[::1])")
+def write_automaton(
+    arcs: Words, accepts: Words, shapes: int, node_words: int, nodes: Words, out: Words
+) -> None:
+    """`out` is zeros. A Node takes `node_words` beside its edges. `nodes` gets their starts, and the end."""
+    arc = nodes[0] = 0
+    for state in range(len(accepts)):
+        node = nodes[state]
+        out[node + Node.ACCEPTS], out[node + Node.REACHES] = shapes if accepts[state] else 0, shapes
+        while arc < len(arcs) and arcs[arc, Arc.SOURCE] == state:
+            out[node + Node.EDGES] += 1
+            arc += 1
+        nodes[state + 1] = (state + 1) * node_words + arc * Edge.SIZE
+    for arc in range(len(arcs)):
+        source = arcs[arc, Arc.SOURCE]
+        edge = source * node_words + Node.SIZE + arc * Edge.SIZE
+        out[edge + Edge.FIRST], out[edge + Edge.LAST] = arcs[arc, Arc.FIRST], arcs[arc, Arc.LAST]
+        out[edge + Edge.TARGET] = nodes[arcs[arc, Arc.TARGET]] - nodes[source]

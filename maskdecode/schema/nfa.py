@@ -1,0 +1,125 @@
+"""Nondeterministic automata, in which patterns and ranges of numbers are first written down."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from operator import xor
+
+import numpy as np
+
+from maskdecode.schema.automata import MAX_STATES, SCALAR_RANGES, Dfa, Effort, TooManyStates, check_size
+from maskdecode.schema.character_sets import Characters
+from maskdecode_kernels.automata import Arc
+from maskdecode_kernels.subsets import ANY_REST, MATCHED, NOWHERE, Row, Side, Subset, determinise
+
+__all__ = ["ANY_REST", "MATCHED", "NOWHERE", "Nfa", "Side"]
+
+_ANYWHERE = (1 << Side.COUNT**2) - 1
+_MAX_NODES = 250_000
+_TOO_INTRICATE = "its automaton takes more than a moment to build"
+
+# For states before they are minimised. Most need few, and fresh memory is slow to touch.
+_ROOMS = (512, 2 * MAX_STATES)
+_ARCS_PER_STATE, _MEMBERS_PER_STATE = 100, 128
+
+
+class Nfa:
+    """It is built from its end: each method takes the node that is to follow, and returns a new first one."""
+
+    def __init__(self, effort: Effort, word_characters: Characters = ()) -> None:
+        self._effort = effort
+        self._sets = {word_characters: 0, SCALAR_RANGES: 1}
+        self._tests, self._thens, self._skips = (
+            [0, 0, 1],
+            [NOWHERE, NOWHERE, ANY_REST],
+            [NOWHERE, NOWHERE, MATCHED],
+        )
+
+    def read(self, characters: Characters, then: int, skip: int = NOWHERE) -> int:
+        """One of `characters` and `then`, or else `skip`."""
+        return self._add(self._number(characters), then, skip) if then and characters else skip
+
+    def repeat(self, characters: Characters, fewest: int, most: int, then: int) -> int:
+        """After `n` of the characters, short of the most, it is at the node that is returned plus `n`."""
+        if not most:
+            return then
+        first = self._next_node(most)
+        self._tests += [self._number(characters)] * most
+        self._thens += *range(first + 1, first + most), then
+        self._skips += [NOWHERE] * fewest + [then] * (most - fewest)
+        return first
+
+    def either(self, nodes: Iterable[int]) -> int:
+        start = NOWHERE
+        for node in nodes:
+            start = self._add(-_ANYWHERE, node, start) if node and start else node or start
+        return start
+
+    def between(self, sides: Iterable[tuple[int, int]], then: int) -> int:
+        """It reads nothing, and passes only with one of these pairs of Sides before and after it."""
+        return self._add(-sum(1 << before * Side.COUNT + after for before, after in sides), then, NOWHERE)
+
+    def loop(self, then: int) -> int:
+        """It leads to `then`, and to the body that `close_loop` gives it."""
+        return self._add(-_ANYWHERE, NOWHERE, then)
+
+    def close_loop(self, loop: int, body: int) -> None:
+        self._thens[loop] = body
+
+    def determinised(self, start: int) -> Dfa:
+        """The texts that lead from `start` to MATCHED. It is not minimal, and has dead states if this has."""
+        self._add(-_ANYWHERE, start, NOWHERE)
+        nodes = np.zeros((Row.SIZE, len(self._tests)), np.int32)
+        nodes[Row.TEST], nodes[Row.THEN], nodes[Row.SKIP] = self._tests, self._thens, self._skips
+        spans, sets = self._alphabet()
+        for room in _ROOMS:
+            subsets, members = (
+                np.zeros((room, Subset.SIZE), np.int32),
+                np.empty(room * _MEMBERS_PER_STATE, np.int32),
+            )
+            arcs, targets = (
+                np.empty((room * _ARCS_PER_STATE, Arc.SIZE), np.int32),
+                np.empty(len(sets), np.int32),
+            )
+            states, count, is_whole = determinise(nodes, spans, sets, targets, subsets, members, arcs)
+            if is_whole:
+                return Dfa(arcs[:count].copy(), subsets[:states, Subset.ACCEPTS] != 0)
+        check_size(states, count)
+        raise TooManyStates(_TOO_INTRICATE)
+
+    def _add(self, test: int, then: int, skip: int) -> int:
+        node = self._next_node(1)
+        self._tests.append(test)
+        self._thens.append(then)
+        self._skips.append(skip)
+        return node
+
+    def _next_node(self, count: int) -> int:
+        if len(self._tests) + count > _MAX_NODES:
+            raise TooManyStates(_TOO_INTRICATE)
+        return len(self._tests)
+
+    def _number(self, characters: Characters) -> int:
+        if len(characters) > 16:
+            self._effort.spend(len(characters) // 16)
+        return self._sets.setdefault(characters, len(self._sets))
+
+    def _alphabet(self) -> tuple[np.ndarray, np.ndarray]:
+        """All characters, in kinds by the sets that hold them. The kernel's Alphabet describes the two."""
+        self._effort.spend(sum(map(len, self._sets)) * (4 + len(self._sets) // 16))
+        flips: dict[int, int] = defaultdict(int)
+        for characters, number in self._sets.items():
+            for first, last in characters:
+                flips[first] ^= 1 << number
+                flips[last + 1] ^= 1 << number
+        cuts, kinds = sorted(flips), dict[int, int]()
+        spans = [
+            (first, end - 1, kinds.setdefault(holders, len(kinds)))
+            for (first, end), holders in zip(
+                pairwise(cuts), accumulate(map(flips.__getitem__, cuts), xor), strict=False
+            )
+            if holders
+        ]
+        width = len(self._sets) // 8 + 1
+        sets = bytearray().join([holders.to_bytes(width, "little") for holders in kinds])
+        return np.array(spans, np.int32), np.frombuffer(sets, np.uint8).reshape(-1, width)

@@ -1,0 +1,153 @@
+"""Writes ranges of unsigned numbers into a nondeterministic automaton, digit by digit."""
+
+import sys
+from decimal import Decimal
+
+from maskdecode.schema.automata import Effort
+from maskdecode.schema.character_sets import DIGIT
+from maskdecode.schema.nfa import MATCHED, NOWHERE, Nfa
+
+MAX_DIGITS = 40
+MAX_EXPONENT = 999
+SCALE = 10**MAX_DIGITS
+LARGEST_DOUBLE = sys.float_info.max
+
+_ZERO, _NINE = DIGIT[0]
+_EXPONENT_SIGN = ((ord("E"), ord("E")), (ord("e"), ord("e")))
+
+
+class Spellings(Nfa):
+    """An empty range gives NOWHERE, and so does all that would lead there. Hence no state is dead."""
+
+    def __init__(self) -> None:
+        super().__init__(Effort())
+        self._any_digits: dict[tuple[int, int, int], int] = {}
+
+    def text(self, characters: str, then: int) -> int:
+        for code in map(ord, reversed(characters)):
+            then = self.read(((code, code),), then)
+        return then
+
+    def integers(self, low: int, high: int, then: int) -> int:
+        """With no leading zero."""
+        if low > high:
+            return NOWHERE
+        first, last = str(low), str(high)
+        if len(first) == len(last):
+            return self._digits(first, last, len(first), len(first), then)
+        starts = [self._digits(first, "", len(first), len(first), then)]
+        fewest, most = len(first) + 1, len(last)
+        if last.strip("9"):
+            starts.append(self._digits("1", last, most, most, then))
+            most -= 1
+        return self.either([*starts, self._digits("1", "", fewest, most, then)])
+
+    def doubles(self, least: float, greatest: float) -> list[int]:
+        """The alternatives with a fraction or an exponent.
+
+        Rounding is monotonic, so a decimal between the `repr` of two doubles reads back between them.
+        """
+        if least > greatest:
+            return []
+        low, high = Decimal(repr(least)), Decimal(repr(greatest))
+        starts = [self._decimals(-_scaled(low.copy_negate()), min(_scaled(high), SCALE**2 - 1), MATCHED)]
+        if not least and greatest == LARGEST_DOUBLE:
+            starts.append(self._powers(0, SCALE**2 - 1, -MAX_EXPONENT, high.adjusted() - MAX_DIGITS))
+        if not greatest:
+            return starts
+        one, under_ten = SCALE, 10 * SCALE - 1
+        first, last = low.adjusted() if least else -MAX_EXPONENT, high.adjusted()
+        bottom, top = _scaled(low, -first) if least else one, _scaled(high, -last)
+        if first == last:
+            return [*starts, self._powers(bottom, top, first, last)]
+        if bottom > one:
+            starts.append(self._powers(bottom, under_ten, first, first))
+            first += 1
+        return [*starts, self._powers(one, under_ten, first, last - 1), self._powers(one, top, last, last)]
+
+    def _powers(self, low: int, high: int, first: int, last: int) -> int:
+        """A mantissa, in the units of `_decimals`, and an exponent from `first` to `last`."""
+        positive, negative = self._padded(first, last), self._padded(-last, -first)
+        signed = self.either([positive, self.text("+", positive), self.text("-", negative)])
+        then = self.read(_EXPONENT_SIGN, signed)
+        return self.either(
+            [self.integers(-(-low // SCALE), high // SCALE, then), self._decimals(low, high, then)]
+        )
+
+    def _padded(self, low: int, high: int) -> int:
+        """An exponent's digits, which may start with zeros."""
+        low, start = max(low, 0), NOWHERE
+        for width in range(1, len(str(MAX_EXPONENT)) + 1):
+            if low <= (last := min(high, 10**width - 1)):
+                start = self.either(
+                    [start, self._digits(f"{low:0{width}}", f"{last:0{width}}", width, width, MATCHED)]
+                )
+        return start
+
+    def _decimals(self, low: int, high: int, then: int) -> int:
+        """Digits, a point and digits, from `low` to `high` units of the last fraction digit."""
+
+        def between(first: int, last: int, least: int, greatest: int) -> int:
+            fraction = self._digits(
+                f"{least:0{MAX_DIGITS}}", f"{greatest:0{MAX_DIGITS}}", 1, MAX_DIGITS, then
+            )
+            return self.integers(first, last, self.text(".", fraction))
+
+        if low > high:
+            return NOWHERE
+        (first, least), (last, greatest) = divmod(low, SCALE), divmod(high, SCALE)
+        if first == last:
+            return between(first, last, least, greatest)
+        starts = []
+        if least:
+            starts.append(between(first, first, least, SCALE - 1))
+            first += 1
+        if greatest < SCALE - 1:
+            starts.append(between(last, last, 0, greatest))
+            last -= 1
+        return self.either([*starts, between(first, last, 0, SCALE - 1)])
+
+    def _digits(self, low: str, high: str, fewest: int, most: int, then: int) -> int:
+        """From `fewest` to `most` digits, between `low` padded with 0s and `high` padded with 9s."""
+        if not then or fewest > most:
+            return NOWHERE
+        if (fewest, most, then) not in self._any_digits:
+            self._any_digits[fewest, most, then] = self.repeat(DIGIT, fewest, most, then)
+        chain = self._any_digits[fewest, most, then]
+        low, high = low.rstrip("0"), high.rstrip("9")
+        ends_in_zeros = len(high) == most
+        depth = max(len(low), len(high.rstrip("0") if ends_in_zeros else high))
+
+        # These are the rest of a text that has so far kept to `low`, and of one that has kept to `high`.
+        on_low = on_high = unbound = chain + depth if depth < most else then
+        if ends_in_zeros:
+            on_high = self.repeat(((_ZERO, _ZERO),), max(fewest - depth, 0), most - depth, then)
+        lows, highs = low.ljust(depth, "0").encode(), high.ljust(depth, "9").encode()
+        parting = next((at for at in range(depth) if lows[at] != highs[at]), depth)
+        for at in reversed(range(depth)):
+            first, last = lows[at], highs[at]
+            ending = then if at >= fewest and (at > parting or at >= len(low)) else NOWHERE
+            on_high = self._digit(last, last, on_high, ending)
+            if at > parting:
+                on_high = self._digit(_ZERO, last - 1, unbound, on_high)
+                if at < len(low):
+                    on_low = self._digit(
+                        first + 1, _NINE, unbound, self._digit(first, first, on_low, NOWHERE)
+                    )
+                else:
+                    on_low = chain + at
+            elif at == parting:
+                on_high = self._digit(
+                    first + 1, last - 1, unbound, self._digit(first, first, on_low, on_high)
+                )
+            unbound = chain + at
+        return on_high
+
+    def _digit(self, first: int, last: int, then: int, skip: int) -> int:
+        return self.read(((first, last),), then, skip) if first <= last else skip
+
+
+def _scaled(value: Decimal, exponent: int = 0) -> int:
+    """`value * 10**exponent` in units of the last fraction digit, rounded down in any decimal context."""
+    (numerator, denominator), places = value.as_integer_ratio(), MAX_DIGITS + exponent
+    return int(numerator * 10 ** max(places, 0) // (denominator * 10 ** max(-places, 0)))
