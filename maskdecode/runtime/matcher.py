@@ -125,7 +125,9 @@ class Matcher:
         settled = ahead[: self._settled_length(ahead)]
         for token in vocabulary.encode(codecs.utf_8_decode(ahead)[0], self.engine.codec.tags):
             spelling = vocabulary.spellings[token]
-            if token >= self.engine.vocab_size or not settled.startswith(spelling) or not trial.accept(token):
+            # No token starts inside a marker, so a marker that is begun is settled.
+            is_settled = settled.startswith(spelling) or (settled and token in vocabulary.marker_ids.values())
+            if token >= self.engine.vocab_size or not is_settled or not trial.accept(token):
                 break
             settled = settled[len(spelling) :]
         return trial._tokens.tolist()

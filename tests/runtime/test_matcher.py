@@ -183,6 +183,12 @@ def test_forced_tokens_are_the_tokenizers_own(smol_tokenizer, names, text, force
     assert all(matcher.accept(token) for token in tokens)
 
 
+def test_a_closing_tag_is_forced_though_a_token_could_join_its_end_to_a_newline(qwen_tokenizer):
+    guide = md.compile(tools_of({"ping": record({})}), qwen_tokenizer)
+    matcher = after(guide, '<tool_call>\n{"name": "ping", "arguments": {}}\n', md.required())
+    assert matcher.forced() == [qwen_tokenizer.convert_tokens_to_ids("</tool_call>")]
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("tokenizer", ["tiny_tokenizer", "smol_tokenizer", "qwen_tokenizer"])
 @pytest.mark.filterwarnings("ignore::maskdecode.MaskdecodeWarning")
