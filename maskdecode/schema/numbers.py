@@ -123,7 +123,7 @@ def _number_shape(
         if integer:
             return starts
         if multiple > 1:
-            return [*starts, spell.integers(low, min(high, 2**53 - 1), spell.text(".0", MATCHED))]
+            return [*starts, spell.integers(low, min(high, 2**53 - 1), spell.point_zero)]
         least = max(0.0, _least_double(lower)) if lower else 0.0
         return starts + spell.doubles(least, -_least_double(_negated(upper)) if upper else LARGEST_DOUBLE)
 

@@ -2,9 +2,10 @@
 
 import sys
 from decimal import Decimal
+from functools import cached_property
 
 from maskdecode.schema.automata import Effort
-from maskdecode.schema.character_sets import DIGIT
+from maskdecode.schema.character_sets import DIGIT, Characters
 from maskdecode.schema.nfa import MATCHED, NOWHERE, Nfa
 
 MAX_DIGITS = 40
@@ -13,15 +14,31 @@ SCALE = 10**MAX_DIGITS
 LARGEST_DOUBLE = sys.float_info.max
 
 _ZERO, _NINE = DIGIT[0]
-_EXPONENT_SIGN = ((ord("E"), ord("E")), (ord("e"), ord("e")))
+_ONLY_ZERO = ((_ZERO, _ZERO),)
+_EXPONENT_MARK = ((ord("E"), ord("E")), (ord("e"), ord("e")))
 
 
 class Spellings(Nfa):
-    """An empty range gives NOWHERE, and so does all that would lead there. Hence no state is dead."""
+    """An empty range gives NOWHERE, and so does all that would lead there. Hence no state is dead.
+
+    Equal nodes are written once, or the ranges between excluded numbers would share no state.
+    """
 
     def __init__(self) -> None:
         super().__init__(Effort())
-        self._any_digits: dict[tuple[int, int, int], int] = {}
+        self._nodes: dict[tuple[int, int, int], int] = {}
+        self._repeats: dict[tuple[Characters, int, int, int], int] = {}
+
+    def repeat(self, characters: Characters, fewest: int, most: int, then: int) -> int:
+        key = characters, fewest, most, then
+        if key not in self._repeats:
+            self._repeats[key] = super().repeat(*key)
+        return self._repeats[key]
+
+    @cached_property
+    def point_zero(self) -> int:
+        """The ending ".0". Its 0 is not shared: `multiple_hints` tells it from a last digit by state."""
+        return self.text(".", super().repeat(_ONLY_ZERO, 1, 1, MATCHED))
 
     def text(self, characters: str, then: int) -> int:
         for code in map(ord, reversed(characters)):
@@ -69,7 +86,7 @@ class Spellings(Nfa):
         """A mantissa, in the units of `_decimals`, and an exponent from `first` to `last`."""
         positive, negative = self._padded(first, last), self._padded(-last, -first)
         signed = self.either([positive, self.text("+", positive), self.text("-", negative)])
-        then = self.read(_EXPONENT_SIGN, signed)
+        then = self.read(_EXPONENT_MARK, signed)
         return self.either(
             [self.integers(-(-low // SCALE), high // SCALE, then), self._decimals(low, high, then)]
         )
@@ -111,9 +128,7 @@ class Spellings(Nfa):
         """From `fewest` to `most` digits, between `low` padded with 0s and `high` padded with 9s."""
         if not then or fewest > most:
             return NOWHERE
-        if (fewest, most, then) not in self._any_digits:
-            self._any_digits[fewest, most, then] = self.repeat(DIGIT, fewest, most, then)
-        chain = self._any_digits[fewest, most, then]
+        chain = self.repeat(DIGIT, fewest, most, then)
         low, high = low.rstrip("0"), high.rstrip("9")
         ends_in_zeros = len(high) == most
         depth = max(len(low), len(high.rstrip("0") if ends_in_zeros else high))
@@ -121,7 +136,7 @@ class Spellings(Nfa):
         # These are the rest of a text that has so far kept to `low`, and of one that has kept to `high`.
         on_low = on_high = unbound = chain + depth if depth < most else then
         if ends_in_zeros:
-            on_high = self.repeat(((_ZERO, _ZERO),), max(fewest - depth, 0), most - depth, then)
+            on_high = self.repeat(_ONLY_ZERO, max(fewest - depth, 0), most - depth, then)
         lows, highs = low.ljust(depth, "0").encode(), high.ljust(depth, "9").encode()
         parting = next((at for at in range(depth) if lows[at] != highs[at]), depth)
         for at in reversed(range(depth)):
@@ -145,6 +160,12 @@ class Spellings(Nfa):
 
     def _digit(self, first: int, last: int, then: int, skip: int) -> int:
         return self.read(((first, last),), then, skip) if first <= last else skip
+
+    def _add(self, test: int, then: int, skip: int) -> int:
+        key = test, then, skip
+        if key not in self._nodes:
+            self._nodes[key] = super()._add(test, then, skip)
+        return self._nodes[key]
 
 
 def _scaled(value: Decimal, exponent: int = 0) -> int:

@@ -107,6 +107,14 @@ def test_very_long_bounds():
         number_shape(integer=True, upper=Bound(10**5000))
 
 
+@pytest.mark.parametrize(("count", "widest", "multiple"), [(500, 500, 1), (250, 10**12, 1), (500, 10**12, 7)])
+def test_many_numbers_can_be_excluded(count, widest, multiple):
+    excluded = frozenset(multiple * n for n in random.Random(0).sample(range(widest), count))
+    language = number_shape(integer=False, multiple_of=multiple, excluded=excluded).language
+    for value in {near for hole in excluded for near in (hole, hole + multiple, -hole)}:
+        assert accepts(language, f"{value}") == accepts(language, f"{value}.0") == (value not in excluded)
+
+
 def test_listed_numbers():
     assert number_spellings(1, False) == number_spellings(1.0, False) == {"1", "1.0"}
     assert number_spellings(1.0, True) == {"1"}
