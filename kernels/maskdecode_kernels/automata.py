@@ -9,7 +9,8 @@ from maskdecode_kernels.jit import Words, constants, kernel, shared, word
 from maskdecode_kernels.layout import UNBOUNDED
 
 NONE = -1
-WORK_ROWS = 12  # `work` is zeros: these many rows, with a word for each state and one more
+WORK_ROWS = 12  # `work` is zeros: this many rows, with a word for each state and one more
+_GRAPH_ROWS = 4  # the first ones. The others are a Partition, or what `find_lengths` counts.
 
 
 @constants
@@ -71,7 +72,8 @@ def _graph(arcs: Words, accepts: Words, rivals: Words, work: Words) -> Graph:
 @kernel("void(int32[:, ::1], boolean[::1], int32[::1], int32[:, ::1], int64[:, ::1])")
 def find_lengths(arcs: Words, accepts: Words, rivals: Words, work: Words, lengths: Words) -> None:
     """Each state's fewest and most characters to acceptance. The most may be UNBOUNDED."""
-    graph, waiting, longest = _graph(arcs, accepts, rivals, work), work[4], work[5]
+    graph = _graph(arcs, accepts, rivals, work)
+    waiting, longest = work[_GRAPH_ROWS], work[_GRAPH_ROWS + 1]
     queued = 0
     for state in range(len(accepts)):
         lengths[state, 0], lengths[state, 1] = graph.shortest[state], UNBOUNDED
@@ -93,7 +95,7 @@ def find_lengths(arcs: Words, accepts: Words, rivals: Words, work: Words, length
 
 @shared
 def append_arc(arcs: Words, count: int, source: int, first: int, last: int, target: int) -> int:
-    """Or widen the last one. Returns the new count."""
+    """Write one behind the first `count`, or widen the last of them. Returns the new count."""
     previous = arcs[max(count - 1, 0)]
     is_alike = count > 0 and previous[Arc.SOURCE] == source and previous[Arc.TARGET] == target
     if is_alike and previous[Arc.LAST] + 1 == first:
@@ -184,8 +186,9 @@ def _refine(graph: Graph, parts: Partition, splitter: int, blocks: int) -> int:
 
 @shared
 def _partition(graph: Graph, accepts: Words, work: Words) -> Partition:
-    """State 0 is alive."""
-    parts = Partition(work[4], work[5], work[6], work[7], work[8], work[9], work[10], work[11])
+    """The blocks of states with equal futures. There must be a live state."""
+    rows = work[_GRAPH_ROWS:]
+    parts = Partition(rows[0], rows[1], rows[2], rows[3], rows[4], rows[5], rows[6], rows[7])
     live = accepting = 0
     for state in range(len(accepts)):
         if graph.shortest[state] != NONE:
@@ -209,7 +212,7 @@ def minimise(
 ) -> tuple[int, int]:
     """Returns the counts of new states and arcs. Equal languages come out as equal arrays."""
     graph = _graph(arcs, accepts, rivals, work)
-    if graph.shortest[0] == NONE:
+    if len(accepts) == 0 or graph.shortest[0] == NONE:
         return 0, 0
     parts = _partition(graph, accepts, work)
     numbers = parts.marked  # by block, and all zero again: 1 + its new number

@@ -229,12 +229,17 @@ def minimal(dfa: Dfa) -> Dfa:
     """The same language with no dead state and no two states alike."""
     arcs, flags = np.empty_like(dfa.arcs), np.empty_like(dfa.accepts)
     states, count = minimise(*_with_room(dfa), arcs, flags)
-    check_size(states, count)
-    if not states:
+    return finished(arcs[:count], flags[:states])
+
+
+def finished(arcs: np.ndarray, flags: np.ndarray) -> Dfa:
+    """What a kernel wrote, if it is not too large. The two trivial languages are known by their identity."""
+    check_size(len(flags), len(arcs))
+    if not len(flags):
         return NO_TEXT
-    if states == 1 and np.array_equal(arcs[:count], ANY_TEXT.arcs):
+    if len(flags) == 1 and np.array_equal(arcs, ANY_TEXT.arcs):
         return ANY_TEXT
-    return Dfa(arcs[:count].copy(), flags[:states])
+    return Dfa(arcs.copy(), flags)
 
 
 def _with_room(dfa: Dfa) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -7,14 +7,35 @@ from operator import xor
 
 import numpy as np
 
-from maskdecode.schema.automata import MAX_STATES, SCALAR_RANGES, Dfa, Effort, TooManyStates, check_size
+from maskdecode.schema.automata import (
+    MAX_EDGES,
+    MAX_STATES,
+    SCALAR_RANGES,
+    Dfa,
+    Effort,
+    TooManyStates,
+    check_size,
+    finished,
+    minimal,
+)
 from maskdecode.schema.character_sets import Characters
 from maskdecode_kernels.automata import Arc
-from maskdecode_kernels.subsets import ANY_REST, MATCHED, NOWHERE, Row, Side, Subset, determinise
+from maskdecode_kernels.subsets import (
+    ANY_REST,
+    MATCHED,
+    NOWHERE,
+    WORD_SET,
+    Row,
+    Side,
+    Subset,
+    determinise,
+    spell_out,
+)
 
 __all__ = ["ANY_REST", "MATCHED", "NOWHERE", "Nfa", "Side"]
 
-_ANYWHERE = (1 << Side.COUNT**2) - 1
+_ANY_SET = WORD_SET + 1
+_ANYWHERE = (1 << Side.COUNT**2) - 1  # every pair of Sides
 _MAX_NODES = 250_000
 _TOO_INTRICATE = "its automaton takes more than a moment to build"
 
@@ -28,12 +49,11 @@ class Nfa:
 
     def __init__(self, effort: Effort, word_characters: Characters = ()) -> None:
         self._effort = effort
-        self._sets = {word_characters: 0, SCALAR_RANGES: 1}
-        self._tests, self._thens, self._skips = (
-            [0, 0, 1],
-            [NOWHERE, NOWHERE, ANY_REST],
-            [NOWHERE, NOWHERE, MATCHED],
-        )
+        self._sets = {word_characters: WORD_SET, SCALAR_RANGES: _ANY_SET}
+        # By node, from NOWHERE, MATCHED and ANY_REST on.
+        self._tests = [_ANY_SET, _ANY_SET, _ANY_SET]
+        self._thens = [NOWHERE, NOWHERE, ANY_REST]
+        self._skips = [NOWHERE, NOWHERE, MATCHED]
 
     def read(self, characters: Characters, then: int, skip: int = NOWHERE) -> int:
         """One of `characters` and `then`, or else `skip`."""
@@ -57,7 +77,8 @@ class Nfa:
 
     def between(self, sides: Iterable[tuple[int, int]], then: int) -> int:
         """It reads nothing, and passes only with one of these pairs of Sides before and after it."""
-        return self._add(-sum(1 << before * Side.COUNT + after for before, after in sides), then, NOWHERE)
+        pairs = sum(1 << (before * Side.COUNT + after) for before, after in sides)
+        return self._add(-pairs, then, NOWHERE)
 
     def loop(self, then: int) -> int:
         """It leads to `then`, and to the body that `close_loop` gives it."""
@@ -66,24 +87,28 @@ class Nfa:
     def close_loop(self, loop: int, body: int) -> None:
         self._thens[loop] = body
 
-    def determinised(self, start: int) -> Dfa:
-        """The texts that lead from `start` to MATCHED. It is not minimal, and has dead states if this has."""
-        self._add(-_ANYWHERE, start, NOWHERE)
+    def language(self, start: int, *, minimise: bool = True) -> Dfa:
+        """The texts that lead from `start` to MATCHED. Without `minimise` it has dead states if this has."""
+        self._add(-_ANYWHERE, start, NOWHERE)  # the kernel starts at the last node
+        spans, sets = self._alphabet()
+        targets = np.empty(len(sets), np.int32)
+        by_kind = self._determinised(sets, targets)
+        if minimise:
+            by_kind = minimal(by_kind)
+        arcs = np.empty((min(by_kind.states * len(spans), MAX_EDGES + 1), Arc.SIZE), np.int32)
+        return finished(arcs[: spell_out(by_kind.arcs, spans, targets, arcs)], by_kind.accepts)
+
+    def _determinised(self, sets: np.ndarray, targets: np.ndarray) -> Dfa:
+        """Over kinds of character."""
         nodes = np.zeros((Row.SIZE, len(self._tests)), np.int32)
         nodes[Row.TEST], nodes[Row.THEN], nodes[Row.SKIP] = self._tests, self._thens, self._skips
-        spans, sets = self._alphabet()
         for room in _ROOMS:
-            subsets, members = (
-                np.zeros((room, Subset.SIZE), np.int32),
-                np.empty(room * _MEMBERS_PER_STATE, np.int32),
-            )
-            arcs, targets = (
-                np.empty((room * _ARCS_PER_STATE, Arc.SIZE), np.int32),
-                np.empty(len(sets), np.int32),
-            )
-            states, count, is_whole = determinise(nodes, spans, sets, targets, subsets, members, arcs)
+            subsets = np.zeros((room, Subset.SIZE), np.int32)
+            members = np.empty(room * _MEMBERS_PER_STATE, np.int32)
+            arcs = np.empty((room * min(len(sets), _ARCS_PER_STATE), Arc.SIZE), np.int32)
+            states, count, is_whole = determinise(nodes, sets, targets, subsets, members, arcs)
             if is_whole:
-                return Dfa(arcs[:count].copy(), subsets[:states, Subset.ACCEPTS] != 0)
+                return Dfa(arcs[:count], subsets[:states, Subset.ACCEPTS] != 0)
         check_size(states, count)
         raise TooManyStates(_TOO_INTRICATE)
 
@@ -105,19 +130,18 @@ class Nfa:
         return self._sets.setdefault(characters, len(self._sets))
 
     def _alphabet(self) -> tuple[np.ndarray, np.ndarray]:
-        """All characters, in kinds by the sets that hold them. The kernel's Alphabet describes the two."""
+        """All characters, in kinds by the sets that hold them. Returns Spans, and an Alphabet's `sets`."""
         self._effort.spend(sum(map(len, self._sets)) * (4 + len(self._sets) // 16))
-        flips: dict[int, int] = defaultdict(int)
+        flips: dict[int, int] = defaultdict(int)  # by code point: the sets that start or stop there
         for characters, number in self._sets.items():
             for first, last in characters:
                 flips[first] ^= 1 << number
                 flips[last + 1] ^= 1 << number
         cuts, kinds = sorted(flips), dict[int, int]()
+        holders_from = accumulate(map(flips.__getitem__, cuts), xor)
         spans = [
             (first, end - 1, kinds.setdefault(holders, len(kinds)))
-            for (first, end), holders in zip(
-                pairwise(cuts), accumulate(map(flips.__getitem__, cuts), xor), strict=False
-            )
+            for (first, end), holders in zip(pairwise(cuts), holders_from, strict=False)
             if holders
         ]
         width = len(self._sets) // 8 + 1

@@ -18,7 +18,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from maskdecode.schema.automata import TooManyStates, check_size, minimal
+from maskdecode.schema.automata import TooManyStates
 from maskdecode.schema.nfa import MATCHED
 from maskdecode.schema.shapes import Number
 from maskdecode.schema.spellings import LARGEST_DOUBLE, MAX_DIGITS, SCALE, Spellings
@@ -133,11 +133,8 @@ def _number_shape(
         negative += magnitudes(high and _negated(high), low and _negated(low))
     if not (start := spell.either([*positive, spell.text("-", spell.either(negative))])):
         return None
-    language = spell.determinised(start)
-    if multiple == 1:
-        return Number(minimal(language))
-    check_size(language.states)
-    return Number(language, multiple)  # not minimal: `multiple_hints` tells ".0" from a last digit 0 by state
+    # `multiple_hints` tells ".0" from a last digit 0 by state, and minimising would merge the two.
+    return Number(spell.language(start, minimise=multiple == 1), multiple)
 
 
 def _negated(bound: Bound) -> Bound:

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from itertools import product
 
-from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Effort, TooManyStates, minimal
+from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Effort, TooManyStates
 from maskdecode.schema.character_sets import WORD
 from maskdecode.schema.nfa import ANY_REST, Nfa, Side
 from maskdecode.schema.regex_syntax import (
@@ -105,7 +105,7 @@ class _Search:
         start = self._build(tree, ANY_REST)
         if _flattened(tree)[:1] != [Anchor.START]:
             start = self._repeat(Repeat(OneOf(SCALAR_RANGES), 0, None), start)
-        return minimal(self._nfa.determinised(start))
+        return self._nfa.language(start)
 
     def _build(self, node: Node, then: int) -> int:
         self._effort.spend(_NODE_COST)

@@ -9,6 +9,7 @@ import pytest
 from maskdecode.schema.automata import (
     ANY_TEXT,
     MAX_STATES,
+    NO_TEXT,
     Dfa,
     TooManyStates,
     accepts,
@@ -89,6 +90,10 @@ def test_minimal_does_not_mind_how_a_range_is_cut():
     alike, apart = (minimal(Dfa.of([start, whole, other, [], []], [3, 4])) for other in (cut, short))
     assert alike.edges == (((48, 49, 1),), ((97, 122, 2),), ())
     assert apart.states == 4
+
+
+def test_an_automaton_with_no_state_is_minimal():
+    assert minimal(Dfa.of([], [])) is NO_TEXT
 
 
 def test_words_go_in_and_come_out():

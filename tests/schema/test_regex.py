@@ -104,6 +104,18 @@ def test_large_automata_are_refused(pattern):
         compile_pattern(pattern)
 
 
+def test_a_large_class_costs_no_edges_until_the_states_are_few():
+    words = compile_pattern(r"^(\p{L}+ ?){1,60}$")  # thousands of states before it is minimised
+    assert words.states == 121
+    assert accepts(words, "été 天 " * 30)
+    assert not accepts(words, "été 天 " * 30 + "a")
+
+
+def test_nodes_behind_a_word_boundary_count_as_steps():
+    with pytest.raises(TooManyStates, match="a moment"):
+        compile_pattern(r"-\W{11}$|\b(?:a?){20000}")
+
+
 def test_every_pattern_of_the_mcp_servers_compiles(data):
     found = []
     for path in (data / "mcp").glob("*.json"):
