@@ -5,7 +5,7 @@ A record's addresses are relative, so it can be built once and copied into any g
 
 import math
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache, lru_cache, reduce
 from itertools import accumulate
@@ -252,22 +252,16 @@ class _LexemeWriter:
 
     def _write_alone(self, index: int) -> list[int]:
         """All states of a track, for where no other is alive. Returns their nodes."""
-        (track, shapes), fixed, start = (
-            self._tracks[index],
-            Node.SIZE + len(self._no_outlooks),
-            len(self._out),
-        )
-        language, outlook = (
-            track.language,
-            Outlook.SIZE * bisect_left(self._guarded, index) - len(self._no_outlooks),
-        )
+        track, shapes = self._tracks[index]
+        language, fixed, start = track.language, Node.SIZE + len(self._no_outlooks), len(self._out)
         nodes = np.empty(language.states + 1, np.int64)
         words = np.zeros(language.states * fixed + len(language.arcs) * Edge.SIZE, np.int64)
         write_automaton(language.arcs, language.accepts, shapes, fixed, nodes, words)
         if track.free:
             words[nodes[list(track.free)] + Node.FREE] = shapes
         if track.limits:
-            words[nodes[1:, None] + (outlook + np.arange(Outlook.SIZE))] = track.outlooks
+            from_end = Outlook.SIZE * (self._guarded.index(index) - len(self._guarded))  # of a node
+            words[nodes[1:, None] + (from_end + np.arange(Outlook.SIZE))] = track.outlooks
         self._out.frombytes(words.tobytes())
         return (nodes + start).tolist()
 
