@@ -21,7 +21,7 @@ WORD_SET = 0  # the number of the set that anchors take for word characters
 
 
 @constants
-class Row:
+class NfaRow:
     """Of `nodes`. A node leads to THEN if it passes its TEST, and always to SKIP without reading.
 
     A test is the number of a set to read from. A negative one reads nothing: negated, it has a bit for each
@@ -59,7 +59,7 @@ class Subset:
 
 
 @constants
-class Span:
+class KindSpan:
     """Code points in a row that are of one kind."""
 
     FIRST = 0
@@ -111,9 +111,9 @@ def _close(nodes: Words, members: Words, subset: Words, after: int, reached: Bag
     done = 0
     while done < size:
         node, done = reached.items[done], done + 1
-        size = _add(reached, size, word(nodes[Row.SKIP, node]))
-        if nodes[Row.TEST, node] < 0 and (-nodes[Row.TEST, node] >> sides) & 1:
-            size = _add(reached, size, word(nodes[Row.THEN, node]))
+        size = _add(reached, size, word(nodes[NfaRow.SKIP, node]))
+        if nodes[NfaRow.TEST, node] < 0 and (-nodes[NfaRow.TEST, node] >> sides) & 1:
+            size = _add(reached, size, word(nodes[NfaRow.THEN, node]))
     return size
 
 
@@ -144,20 +144,20 @@ def _find_targets(
     nodes: Words, alphabet: Alphabet, subsets: Words, members: Words, state: int, count: int, side: int
 ) -> tuple[int, int]:
     """For the kinds of one Side. Returns the count of subsets, and the steps: MOST_STEPS if out of room."""
-    reached = Bag(nodes[Row.REACHED], nodes[Row.PLACE_IN_REACHED])
+    reached = Bag(nodes[NfaRow.REACHED], nodes[NfaRow.PLACE_IN_REACHED])
     reach = gathered = _close(nodes, members, subsets[state], side, reached)
     if _has(reached, reach, word(ANY_REST)):  # then the others no longer matter
         reached.items[0], reach = ANY_REST, 1
     for kind in range(len(alphabet.sets)):
         if _side(alphabet, kind) != side:
             continue
-        entered, size = Bag(members[subsets[count - 1, Subset.END] :], nodes[Row.PLACE_IN_ENTERED]), 0
+        entered, size = Bag(members[subsets[count - 1, Subset.END] :], nodes[NfaRow.PLACE_IN_ENTERED]), 0
         if count == len(subsets) or len(entered.items) < reach:
             return count, MOST_STEPS
         for index in range(reach):
             node = reached.items[index]
-            if nodes[Row.TEST, node] >= 0 and _is_in(alphabet, kind, word(nodes[Row.TEST, node])):
-                size = _add(entered, size, word(nodes[Row.THEN, node]))
+            if nodes[NfaRow.TEST, node] >= 0 and _is_in(alphabet, kind, word(nodes[NfaRow.TEST, node])):
+                size = _add(entered, size, word(nodes[NfaRow.THEN, node]))
         alphabet.targets[kind] = _number(subsets, count, members, entered, size, side) if size else NONE
         count += word(alphabet.targets[kind] == count)
     return count, _GATHERING * gathered + (reach + 1) * len(alphabet.sets)
@@ -179,7 +179,7 @@ def determinise(
     members[0], subsets[0, Subset.END] = nodes.shape[1] - 1, 1
     state, count, written, steps = word(0), word(1), word(0), 0
     while state < count:
-        reached = Bag(nodes[Row.REACHED], nodes[Row.PLACE_IN_REACHED])
+        reached = Bag(nodes[NfaRow.REACHED], nodes[NfaRow.PLACE_IN_REACHED])
         reach = _close(nodes, members, subsets[state], word(Side.NOTHING), reached)
         subsets[state, Subset.ACCEPTS] = _has(reached, reach, word(MATCHED))
         steps += _GATHERING * reach
@@ -210,8 +210,8 @@ def spell_out(arcs: Words, spans: Words, targets: Words, new_arcs: Words) -> int
         for span in range(len(spans)):
             if count == len(new_arcs):
                 return count
-            target = word(targets[spans[span, Span.KIND]])
+            target = word(targets[spans[span, KindSpan.KIND]])
             if target != NONE:
-                first, last = word(spans[span, Span.FIRST]), word(spans[span, Span.LAST])
+                first, last = word(spans[span, KindSpan.FIRST]), word(spans[span, KindSpan.LAST])
                 count = append_arc(new_arcs, count, state, first, last, target)
     return count

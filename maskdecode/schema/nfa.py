@@ -25,7 +25,7 @@ from maskdecode_kernels.subsets import (
     MATCHED,
     NOWHERE,
     WORD_SET,
-    Row,
+    NfaRow,
     Side,
     Subset,
     determinise,
@@ -100,8 +100,8 @@ class Nfa:
 
     def _determinised(self, sets: np.ndarray, targets: np.ndarray) -> Dfa:
         """Over kinds of character."""
-        nodes = np.zeros((Row.SIZE, len(self._tests)), np.int32)
-        nodes[Row.TEST], nodes[Row.THEN], nodes[Row.SKIP] = self._tests, self._thens, self._skips
+        nodes = np.zeros((NfaRow.SIZE, len(self._tests)), np.int32)
+        nodes[NfaRow.TEST], nodes[NfaRow.THEN], nodes[NfaRow.SKIP] = self._tests, self._thens, self._skips
         for room in _ROOMS:
             subsets = np.zeros((room, Subset.SIZE), np.int32)
             members = np.empty(room * _MEMBERS_PER_STATE, np.int32)
@@ -130,7 +130,7 @@ class Nfa:
         return self._sets.setdefault(characters, len(self._sets))
 
     def _alphabet(self) -> tuple[np.ndarray, np.ndarray]:
-        """All characters, in kinds by the sets that hold them. Returns Spans, and an Alphabet's `sets`."""
+        """All characters, in kinds by the sets that hold them: KindSpans, and an Alphabet's `sets`."""
         self._effort.spend(sum(map(len, self._sets)) * (4 + len(self._sets) // 16))
         flips: dict[int, int] = defaultdict(int)  # by code point: the sets that start or stop there
         for characters, number in self._sets.items():
