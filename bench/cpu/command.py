@@ -108,7 +108,7 @@ def measure(options: argparse.Namespace, tokenizer: Tokenizer) -> Results:
             for engine in engines
             if (engine, name) in hopeless
         }
-        for repeat in range(options.repeat if name == HEADLINE else 1):
+        for repeat in range(options.repeat):
             for engine in engines:
                 if engine not in runs or (repeat and not runs[engine][0].failures):
                     runs.setdefault(engine, []).append(run(engine, name, "compared.py", catalogs, shown))
@@ -159,7 +159,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=range(1, 10),
         default=3,
         metavar="N",
-        help="processes per engine at 100 tools (default: 3)",
+        help="processes per engine and workload (default: 3)",
     )
     add(
         "--cap", type=float, default=15, metavar="SECONDS", help="for one compile or first pass (default: 15)"

@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -198,10 +199,16 @@ class LLGuidance(Engine):
         matcher = LLMatcher(self.vocabulary, source, log_level=0)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return matcher
+        return SimpleNamespace(source=source, matcher=matcher)
+
+    def _rewound(self, grammar: Grammar) -> Any:
+        """One matcher serves all turns, and keeps what it has learnt. A refused token spoils it for good."""
+        if not grammar.matcher.reset():
+            grammar.matcher = self._matcher(grammar.source).matcher
+        return grammar.matcher
 
     def start(self, grammar: Grammar) -> Stepper:
-        matcher = grammar.deep_copy()
+        matcher = self._rewound(grammar)
         fill = partial(matcher.unsafe_compute_mask_ptr, self.row.ctypes.data, self.row.nbytes)
         return fill, matcher.consume_token
 
@@ -209,12 +216,14 @@ class LLGuidance(Engine):
         # llguidance ships no transformers processor; outlines ships one for it.
         from outlines.backends.llguidance import LLGuidanceLogitsProcessor
 
+        matcher = self._rewound(grammar)
+
         class Precompiled(LLGuidanceLogitsProcessor):
             """The original would compile the catalog again for each row."""
 
             def _setup(self, batch_size: int) -> None:
                 super()._setup(batch_size)
-                self.ll_matchers = [grammar.deep_copy() for _ in range(batch_size)]
+                self.ll_matchers = [matcher.deep_copy() for _ in range(batch_size)]
 
         return Precompiled('start: "unused"', self.vocabulary, "torch")
 

@@ -1,6 +1,6 @@
 """Seeded schemas that are rich in patterns, formats, bounds and unions, each with a valid value.
 
-Patterns and bounds are drawn anew each time, so that an engine gains little by remembering earlier ones.
+Patterns are drawn anew each time, and seldom recur. Formats, and some ranges, recur as they do in real tools.
 """
 
 import random
