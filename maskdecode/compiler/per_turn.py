@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from maskdecode.compiler.fragments import ANSWER, Fragment, fragment_of, narrowed_fragment, prelude_of
-from maskdecode.compiler.program import Program, with_fragments
+from maskdecode.compiler.program import Program, with_fragments, with_only_an_answer
 from maskdecode.errors import ChoiceError
 from maskdecode.formats import Format
 from maskdecode.formats.prose import openings
@@ -46,7 +46,12 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
         raise ChoiceError(f"No value satisfies the answer {choice.answer!r}. Correct its schema.")
     if answer:
         _refuse_names_like_answers(base.wire, allowed)
-    return with_fragments(base, narrowed, answer), gaps + list(answer.unenforced if answer else ())
+    program = (
+        with_only_an_answer(base, answer)
+        if answer and not allowed
+        else with_fragments(base, narrowed, answer)
+    )
+    return program, gaps + list(answer.unenforced if answer else ())
 
 
 def _refuse_names_like_answers(wire: Format, names: tuple[str, ...]) -> None:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -132,6 +132,16 @@ def with_fragments(base: Program, narrowed: Mapping[str, Fragment], answer: Frag
     _make_room(tables, base.frame_words, placed)
     tables.flags.writeable = False
     return replace(base, tables=tables, fragments={**base.fragments, **narrowed}, answer=answer)
+
+
+def with_only_an_answer(base: Program, answer: Fragment) -> Program:
+    """For a turn that calls no tool. Its tables leave the tools out, so the catalog's size costs nothing."""
+    return with_fragments(replace(base, tables=_tables_of_no_tool(base.settings)), {}, answer)
+
+
+@lru_cache(maxsize=32)
+def _tables_of_no_tool(settings: Settings) -> np.ndarray:
+    return compile_program((), settings).tables
 
 
 def _link(head: Any, origin: int, fragments: list[Fragment], *tail: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -200,6 +200,19 @@ def test_a_type_gives_an_instance(guide):
     assert (cut.value, cut.errors) == (None, ["the answer was cut off"])
 
 
+def test_an_answer_alone_copies_no_tool_and_shares_a_batch_with_them(tiny_tokenizer, device):
+    wide = tools_of({"wide": record({f"key{number}": INTEGER for number in range(200)})})
+    guides = [md.compile(tools, tiny_tokenizer) for tools in (wide, TOOLS)]
+    assert np.array_equal(*(each.engine.program_for(md.answer(PERSON)).tables for each in guides))
+    turns = [
+        '{"age": 1, "name": "a"}',
+        '<tool_call>\n{"name": "wide", "arguments": {"key99": 1}}\n</tool_call>',
+    ]
+    twins = Twins(guides[0], [md.answer(PERSON), md.required()], device)
+    twins.replay([[*encode(guides[0], turn), guides[0].eos_token_ids[0]] for turn in turns])
+    assert twins.cuda.finished.all()
+
+
 def test_cuda_follows_answers(guide, device):
     turns = ['{"name": "fix", "age": 1}', '{"name": "find", "parameters": {}}', "12"]
     twins = Twins(guide, [md.auto(answer=PERSON), md.auto(answer=PERSON), md.answer(int)], device)
