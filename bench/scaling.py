@@ -18,11 +18,11 @@ import maskdecode as md
 Catalog = list[dict[str, Any]]
 
 REPEATS = 5
+SIZES = [(500, 10), (500, 1_000_000), (5_000, 10)]  # tools, and maxLength
 
 
-def catalog(tools: int, max_length: int) -> Catalog:
-    """Seeded tools of six arguments each. No two share a key or a listed word."""
-    rng = random.Random(0)
+def catalog(rng: random.Random, tools: int, max_length: int) -> Catalog:
+    """Tools of six arguments each. No two share a key or a listed word, so no cache has seen them."""
 
     def word() -> str:
         return "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=8))
@@ -49,14 +49,11 @@ def to_first_mask(tools: Catalog, tokenizer: Any) -> md.Guide:
     return guide
 
 
-def best_seconds(tools: Catalog, tokenizer: Any) -> float:
-    times = []
-    for _ in range(REPEATS):
-        gc.collect()
-        start = time.process_time()
-        to_first_mask(tools, tokenizer)
-        times.append(time.process_time() - start)
-    return min(times)
+def cpu_seconds(tools: Catalog, tokenizer: Any) -> float:
+    gc.collect()
+    start = time.process_time()
+    to_first_mask(tools, tokenizer)
+    return time.process_time() - start
 
 
 def peak_bytes(tools: Catalog, tokenizer: Any) -> int:
@@ -67,16 +64,17 @@ def peak_bytes(tools: Catalog, tokenizer: Any) -> int:
     return peak
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = AutoTokenizer.from_pretrained(parser.parse_args().tokenizer)
-    to_first_mask(catalog(1, 10), tokenizer)  # the vocabulary and the kernels are prepared once
+    tokenizer = AutoTokenizer.from_pretrained(parser.parse_args(arguments).tokenizer)
+    rng = random.Random(0)
+    to_first_mask(catalog(rng, 1, 10), tokenizer)  # the vocabulary and the kernels are prepared once
 
     print("| Tools | `maxLength` | CPU time to the first mask | Peak memory |\n|---|---|---|---|")
-    for count, max_length in [(500, 10), (500, 1_000_000), (5_000, 10)]:
-        tools = catalog(count, max_length)
-        seconds, peak = best_seconds(tools, tokenizer), peak_bytes(tools, tokenizer)
+    for count, max_length in SIZES:
+        seconds = min(cpu_seconds(catalog(rng, count, max_length), tokenizer) for _ in range(REPEATS))
+        peak = peak_bytes(catalog(rng, count, max_length), tokenizer)
         print(f"| {count:,} | {max_length:,} | {seconds * 1e3:,.0f} ms | {peak / 1e6:.1f} MB |")
 
 

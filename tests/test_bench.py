@@ -13,6 +13,7 @@ pytest.importorskip("pytest_benchmark")
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
+from bench import scaling  # noqa: E402
 from bench.cpu import report, rich, samples, startup, summary  # noqa: E402
 from bench.cpu.jobs import Outcome  # noqa: E402
 from bench.cpu.workloads import Catalog, Turn  # noqa: E402
@@ -80,3 +81,17 @@ def test_generated_schemas_have_valid_values():
 
 def test_the_apply_loop_is_vector_code():
     assert startup.in_new_process(startup.apply_lanes) > 1
+
+
+def test_scaling_compiles_only_tools_that_no_cache_has_seen(monkeypatch, capsys):
+    names, first_mask = [], scaling.to_first_mask
+
+    def noting(tools, tokenizer):
+        names.extend(tool["name"] for tool in tools)
+        return first_mask(tools, tokenizer)
+
+    monkeypatch.setattr(scaling, "SIZES", [(3, 10), (3, 1_000)])
+    monkeypatch.setattr(scaling, "to_first_mask", noting)
+    scaling.main([])
+    assert len(set(names)) == len(names) == 1 + 2 * 3 * (scaling.REPEATS + 1)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| 3 | 1,000 | ")

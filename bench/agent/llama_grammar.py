@@ -26,6 +26,7 @@ from maskdecode.agent import Decoder
 PAGE = ROOT / "docs" / "llama-cpp.md"
 MAX_NEW_TOKENS = 80
 OURS, CHECKED, FILTERED = "maskdecode", "grammar, best token first", "grammar, `Llama.generate`"
+ORDERED = "maskdecode, declared key order"  # as the grammar has them
 ONE_CALL = md.required(max_calls=1)
 
 
@@ -72,6 +73,7 @@ def race(question: Question, llama: Any, limit: int) -> dict[str, Counter[str]]:
     guide = md.compile(question.tools, llama, format="hermes")
     prompt, grammar = guide.prompt(question.messages, md.auto()), grammar_of(question.tools)
     decoder = Decoder(llama, guide)
+    ordered = Decoder(llama, md.compile(question.tools, llama, format="hermes", key_order="declared"))
     decoder.generate(prompt, md.none(), max_new_tokens=1)  # prefills
     sampler = llama_cpp.llama_sampler_init_grammar(
         llama_cpp.llama_model_get_vocab(llama.model), grammar.encode(), b"root"
@@ -85,13 +87,14 @@ def race(question: Question, llama: Any, limit: int) -> dict[str, Counter[str]]:
                 break
         return ids, len(ids)
 
-    def ours() -> tuple[list[int], int]:
+    def ours(decoder: Decoder) -> tuple[list[int], int]:
         turn = decoder.generate(prompt, ONE_CALL, max_new_tokens=limit)
         return turn.ids, turn.passes
 
     compiled = llama_cpp.LlamaGrammar.from_string(grammar)
     methods: dict[str, Callable[[], tuple[list[int], int]]] = {
-        OURS: ours,
+        OURS: partial(ours, decoder),
+        ORDERED: partial(ours, ordered),
         CHECKED: partial(turn_of, best_token_first(llama, sampler, prompt[-1])),
         FILTERED: partial(turn_of, llama.generate(prompt, temp=0, grammar=compiled)),
     }
@@ -117,7 +120,7 @@ def summary(totals: dict[str, Counter[str]], calls: int) -> dict[str, dict[str, 
             "seconds a call": total["seconds"] / calls,
             "tokens a second": speed[name],
             "tokens a CPU second": total["tokens"] / total["cpu seconds"],
-            "ours, times as fast": speed[OURS] / speed[name],
+            "to the quickest grammar": speed[name] / max(speed[CHECKED], speed[FILTERED]),
         }
         for name, total in totals.items()
     }
@@ -136,7 +139,7 @@ def main(argv: list[str] | None = None) -> None:
     llama = llama_cpp.Llama(str(args.model), n_ctx=2048, verbose=False, **threads)
     questions = read_questions(args.bfcl, args.questions)
     race(questions[0], llama, 4)  # warms up
-    totals = {name: Counter[str]() for name in (OURS, CHECKED, FILTERED)}
+    totals = {name: Counter[str]() for name in (OURS, ORDERED, CHECKED, FILTERED)}
     for question in questions:
         for name, counts in race(question, llama, MAX_NEW_TOKENS).items():
             totals[name].update(counts)

@@ -110,7 +110,7 @@ def measure(options: argparse.Namespace, tokenizer: Tokenizer) -> Results:
         }
         for repeat in range(options.repeat):
             for engine in engines:
-                if engine not in runs or (repeat and not runs[engine][0].failures):
+                if engine not in runs or (repeat and runs[engine][0].values.get("compile")):
                     runs.setdefault(engine, []).append(run(engine, name, "compared.py", catalogs, shown))
         for engine in engines:
             if runs[engine][0].capped and "compile" not in runs[engine][0].values:

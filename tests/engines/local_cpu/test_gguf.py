@@ -356,6 +356,6 @@ def test_the_benchmark_runs(tmp_path):
     )
     llama_grammar.main([str(FOLDER / "smollm2.gguf"), str(tmp_path), "--out", str(tmp_path)])
     rows = json.loads((tmp_path / "agent-llama-grammar.json").read_text())["summary"]["method"]
-    assert [row["same call as ours"] for row in rows.values()] == [1, 1, 1]
+    assert [row["same call as ours"] for row in rows.values()] == [1, 1, 1, 1]
     assert rows["maskdecode"]["passes"] < rows[llama_grammar.CHECKED]["passes"]
     assert "| maskdecode | 1 |" in report.filled(llama_grammar.PAGE.read_text("utf-8"), tmp_path)
