@@ -42,4 +42,4 @@ def draw(results: Results, path: Path) -> None:
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.set_title(f"{WORKLOADS[workload]}: {MEASURES[measure].label}", fontsize=9, loc="left")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bench"}):  # small, and stable in git
-        picture.savefig(path, metadata={"Date": None})
+        picture.savefig(path, metadata={"Date": None}, bbox_inches="tight")
