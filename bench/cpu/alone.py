@@ -91,16 +91,16 @@ def test_catalogs(benchmark: BenchmarkFixture, job: Job, turns: list[list[int]],
 def test_processor(
     benchmark: BenchmarkFixture, job: Job, guide: md.Guide, turns: list[list[int]], record: Record, rows: int
 ) -> None:
-    """In turns with a copy, which is the floor under a processor that returns a new tensor."""
+    """In turns with a copy into used memory: the floor under a processor that returns a new tensor."""
     prompt, scores = workloads.prompt(job.tokenizer, SHORT), torch.ones(rows, job.width)
-    steps = min(map(len, turns))
+    steps, spare = min(map(len, turns)), scores.clone()
     batches = [turns[first : first + rows] for first in range(20 if rows == 1 else 2)]
 
     def calls() -> Iterator[Call]:
         for batch in batches:
             ids = torch.tensor([prompt + turn[:steps] for turn in batch])
             for call in generation(guide.processor(REQUIRED), ids, len(prompt), scores):
-                yield scores.clone, ()
+                yield spare.copy_, (scores,)
                 yield call
 
     seconds = time_calls(benchmark, calls(), 2 * steps * len(batches))

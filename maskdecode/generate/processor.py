@@ -10,6 +10,7 @@ import torch
 from transformers import LogitsProcessor
 
 from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
+from maskdecode.generate.outputs import Outputs
 from maskdecode.generate.trail import WINDOW, Trail
 from maskdecode.generate.tree import OTHER_SEQUENCES, Tree
 from maskdecode.runtime.devices import mask_device, new_batch
@@ -49,6 +50,7 @@ class Processor(LogitsProcessor):
             engine.start(each)  # fails now, not in the middle of `generate`
         needs_tree = watch or finish_within is not None
         self._tree = Tree(engine, self._choices, finish_within, watch) if needs_tree else None
+        self._outputs = Outputs()
         self._warned = False
         self.reset()
 
@@ -62,7 +64,7 @@ class Processor(LogitsProcessor):
         if not (isinstance(input_ids, torch.Tensor) and isinstance(scores, torch.Tensor)):
             raise MaskError("A processor takes torch tensors. For arrays, use guide.batch or guide.matcher.")
         # transformers keeps `scores` for `output_logits` and for later drafts.
-        masked = torch.empty_like(scores)
+        masked = self._outputs.like(scores)
         try:
             self._step(input_ids, scores, masked)
         except BaseException:  # after an interrupt the rows may lag behind the trail
