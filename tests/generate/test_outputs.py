@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from host_support import TOOLS, chat, left_padded, random_llama
@@ -34,6 +37,30 @@ def test_scores_that_are_kept_in_any_form_are_never_overwritten(keep):
     for _ in range(4):
         pool.like(LARGE).fill_(2)
     assert (kept == 1).all()
+
+
+def test_kept_scores_are_not_overwritten_while_the_process_exits():
+    script = """
+import weakref, torch
+from maskdecode.generate.outputs import REUSED_FROM_BYTES, Outputs
+pool, scores = Outputs(), torch.zeros(REUSED_FROM_BYTES)
+weakref.finalize(pool, lambda: print(pool.like(scores).fill_(2)[0].item(), kept[0].item()))
+kept = pool.like(scores).fill_(1)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2.0 1.0\n"
+
+
+def test_large_scores_keep_their_subclass():
+    class Scores(torch.Tensor):
+        pass
+
+    assert type(Outputs().like(LARGE.as_subclass(Scores))) is Scores
+
+
+def test_large_scores_can_be_traced():
+    pool = Outputs()
+    step = torch.compile(lambda scores: pool.like(scores).copy_(scores + 1), backend="eager", fullgraph=True)
+    assert step(LARGE).eq(1).all()
 
 
 def test_the_batch_may_change_its_size_and_its_grad_mode():
