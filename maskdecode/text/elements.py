@@ -7,7 +7,7 @@ from typing import Any
 from maskdecode.formats import XmlArguments
 from maskdecode.formats.prose import raw_endings
 from maskdecode.formats.spelling import SPACING
-from maskdecode.schema.shapes import Array, Object, Text
+from maskdecode.schema.shapes import Array, Object, Strings, Text
 from maskdecode.schema.unions import value_at
 from maskdecode.text.arguments import (
     Validate,
@@ -79,8 +79,12 @@ class Elements:
 
         # A string within an array or object may spell the closing tag.
         is_typed, start = bool(xml.types or xml.quoted), len(source.taken)
-        if not is_typed and not self._is_container(key, (yield from source.peek())):
-            return (yield from self._raw_text(is_laid_out, lambda _: None))
+        if not is_typed:
+            may_nest, may_be_string = self._readings(key, (yield from source.peek()))
+            if may_nest and may_be_string and (whole := (yield from self._whole_container())):
+                return whole
+            if may_be_string or not may_nest:
+                return (yield from self._raw_text(is_laid_out, lambda _: None))
         with suppress(Unexpected):
             yield from read_value(source, lambda _: None)
         text = "".join(source.taken[start:])
@@ -100,12 +104,31 @@ class Elements:
         yield from self._source.peek()
         raise Unexpected(self._xml.types[0])
 
-    def _is_container(self, key: str, first: str) -> bool:
-        """Whether the mask reads a value that starts so as JSON, whichever alternative is meant."""
-        values = [shapes for one in self._alternatives if (shapes := value_at(one, key).shapes)]
-        if first not in _CONTAINERS or not values or any(Text() in shapes for shapes in values):
-            return False
-        return all(any(isinstance(shape, _CONTAINERS[first]) for shape in shapes) for shapes in values)
+    def _readings(self, key: str, first: str) -> tuple[bool, bool]:
+        """Whether the mask may read a value that starts so as an array or object, and whether as a string.
+
+        Both can hold in a union, where the mask goes by the alternatives that earlier keys have left.
+        """
+        values = [value_at(one, key).shapes for one in self._alternatives]
+        if first not in _CONTAINERS or any(Text() in shapes for shapes in values):
+            return False, True
+        flat = [shapes for shapes in values if not any(isinstance(s, _CONTAINERS[first]) for s in shapes)]
+        return len(flat) < len(values), any(isinstance(s, Strings | Text) for shapes in flat for s in shapes)
+
+    def _whole_container(self) -> Waiting[str | None]:
+        """The text of a well-formed array or object that fills its element. Else it reads nothing."""
+        source, xml, start = self._source, self._xml, len(self._source.taken)
+        with suppress(Stopped, Unexpected):
+            yield from read_value(source, lambda _: None)
+            yield from source.whitespace()
+            text = "".join(source.taken[start:])
+            if not self._read_text(text)[1] and (yield from source.accept(self._tag)):
+                yield from source.whitespace()
+                for follower in (xml.key_open, xml.end):
+                    if (yield from source.sees(follower.lstrip(SPACING))):
+                        return text.removesuffix(self._endings.usual.removesuffix(self._tag))
+        source.put_back(start)
+        return None
 
     def _raw_text(self, is_laid_out: bool, sink: Sink) -> Waiting[str]:
         """The text up to the closing tag, which may stand anywhere unless the value `is_laid_out`."""

@@ -54,6 +54,11 @@ class Scanner:
         self.taken.append(piece)
         return piece
 
+    def put_back(self, start: int) -> None:
+        """Makes `taken[start:]` unread again."""
+        self._text, self._at = "".join(self.taken[start:]) + self._text[self._at :], 0
+        del self.taken[start:]
+
     def peek(self) -> Waiting[str]:
         """The next character, which has to come."""
         while self._at == len(self._text):

@@ -1,9 +1,13 @@
 """What differs in `qwen-xml`, where scalars and top-level keys are raw text between tags."""
 
+import json
+
 import pytest
+from samples import assert_stream_agrees
 from schemas import (
     INTEGER,
     NULL,
+    ONE_CALL,
     STRING,
     as_argument,
     errors,
@@ -15,12 +19,17 @@ from schemas import (
     walked_calls,
 )
 from tiny import build_tiny_tokenizer
-from walks import encode, legal_tokens
+from walks import accepts, encode, legal_tokens
 
 import maskdecode as md
+from maskdecode.formats import Format, XmlArguments
 
 CLOSER = "\n</parameter>"
 NEARLY = CLOSER[:-1]
+ONE_LINE = Format(
+    "one-line", "<tool_call>", "", "<function=", ">", "</tool_call>", None,
+    xml=XmlArguments("<parameter=", ">", "</parameter>", "</function>"),
+)  # fmt: skip
 
 
 @pytest.fixture
@@ -168,6 +177,49 @@ def test_a_container_in_one_branch_does_not_rule_out_free_text_in_another(free, 
     assert not errors(guide, {"v": text, "tag": 1})
     assert errors(guide, {"v": "prose", "tag": 2})
     assert not passes(guide, {"v": text, "tag": 3})
+
+
+def beside(rival, tokenizer, format):
+    """`v` is `rival` under tag 1, and an array under tag 2."""
+    branches = [record(v=rival, tag={"const": 1}), record(v={"type": "array"}, tag={"const": 2})]
+    return guide_for({"anyOf": branches}, tokenizer, format=format)
+
+
+def read_both_ways(guide, *elements):
+    """The arguments of a call that the mask lets through, which streaming must read alike."""
+    gap = "\n" if guide.format == "qwen-xml" else ""
+    body = "".join(f"<parameter={key}>{gap}{text}</parameter>{gap}" for key, text in elements)
+    text = f"<tool_call>{gap}<function=f>{gap}{body}</function></tool_call>"
+    assert accepts(guide, ONE_CALL, text)
+    (call,) = assert_stream_agrees(guide, encode(guide, text), 1).calls
+    assert call.errors == []
+    return call.arguments
+
+
+@pytest.mark.parametrize("format", ["qwen-xml", ONE_LINE], ids=["qwen-xml", "one-line"])
+@pytest.mark.parametrize("rival", [NULL, {"type": "object"}, {**STRING, "maxLength": 40}, {"const": "[a"}])
+@pytest.mark.parametrize("spacing", ["", " ", "\n", "\n "])
+@pytest.mark.parametrize("value", [[], ["</parameter>"], ["</parameter></function>"]])
+def test_an_array_in_one_branch_is_read_as_the_mask_reads_it(value, spacing, rival, format, tiny_tokenizer):
+    guide = beside(rival, tiny_tokenizer, format)
+    elements = [("v", json.dumps(value) + spacing), ("tag", "2" if format is ONE_LINE else "2\n")]
+    for order in (elements, elements[::-1]):
+        assert read_both_ways(guide, *order) == {"v": value, "tag": 2}
+
+
+@pytest.mark.parametrize("format", ["qwen-xml", ONE_LINE], ids=["qwen-xml", "one-line"])
+@pytest.mark.parametrize("text", ["[", "[a", '["a', "[]", "[] ", "[]\n", "[] x", "[1,]"])
+def test_a_string_may_start_like_the_array_of_a_branch_that_is_ruled_out(text, format, tiny_tokenizer):
+    guide, gap = (
+        beside({**STRING, "maxLength": 40}, tiny_tokenizer, format),
+        "" if format is ONE_LINE else "\n",
+    )
+    assert read_both_ways(guide, ("tag", f"1{gap}"), ("v", text + gap)) == {"tag": 1, "v": text}
+
+
+def test_such_a_string_may_go_on_behind_a_misplaced_tag(tiny_tokenizer):
+    guide, text = beside({**STRING, "maxLength": 40}, tiny_tokenizer, "qwen-xml"), "[]</parameter>x"
+    assert read_both_ways(guide, ("tag", "1\n"), ("v", f"{text}\n")) == {"tag": 1, "v": text}
 
 
 def test_containers_under_other_keys_than_free_text_stay_enforced(guide_of):
