@@ -80,6 +80,18 @@ def faults_of_unread_json(arguments: dict[str, Any], alternatives: list[Object],
     return faults
 
 
+def may_fit(written: str, shapes: list[Shape], read: Read) -> bool:
+    """False if a raw value fits none of these. It looks at neither a number's bounds nor members."""
+    if any(_admits_string(shape, written) for shape in shapes):
+        return True
+    value, _ = read(written)
+    return any(
+        not isinstance(shape, Literals) or value in map(json.loads, shape.spellings)
+        for shape in shapes
+        if _is_of_kind(value, shape)
+    )
+
+
 def _read_as(alternative: Object, raw: dict[str, str], validate: Validate, read: Read) -> dict[str, Any]:
     preferred: dict[str, Any] = dict(raw)
     ambiguous = []

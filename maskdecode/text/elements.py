@@ -13,6 +13,7 @@ from maskdecode.text.arguments import (
     Validate,
     faults_of_unread_json,
     is_always_string,
+    may_fit,
     read_json,
     type_raw_values,
     without_duplicates,
@@ -37,11 +38,11 @@ class Elements:
         """The arguments, up to the format's `end`."""
         source, xml, alternatives = self._source, self._xml, self._alternatives
         declared = {key for alternative in alternatives for key in alternative.properties}
-        key_open, pairs = xml.key_open.lstrip(SPACING), []
+        key_open, pairs = xml.key_open.lstrip(SPACING), list[tuple[str, Any]]()
         self._send("{")
         while (yield from source.accept(key_open)):
             key = yield from source.name((xml.key_close,), declared)
-            pairs.append((key, (yield from self._value(key))))
+            pairs.append((key, (yield from self._value(key, pairs))))
             yield from source.whitespace()
         if source.stops_inside(key_open):
             raise Stopped
@@ -60,7 +61,7 @@ class Elements:
             return read_json(python_as_json(written))
         return read_json(PYTHON_LITERALS.get(written.strip(), written))
 
-    def _value(self, key: str) -> Waiting[Any]:
+    def _value(self, key: str, earlier: list[tuple[str, Any]]) -> Waiting[Any]:
         """The value if the format tells its type, and else its text."""
         source, xml = self._source, self._xml
         yield from source.expect(xml.key_close)
@@ -80,7 +81,10 @@ class Elements:
         # A string within an array or object may spell the closing tag.
         is_typed, start = bool(xml.types or xml.quoted), len(source.taken)
         if not is_typed:
-            may_nest, may_be_string = self._readings(key, (yield from source.peek()))
+            first = yield from source.peek()
+            may_nest, may_be_string = _readings(self._alternatives, key, first)
+            if may_nest and may_be_string:
+                may_nest, _ = _readings(self._left_by(earlier), key, first)
             if may_nest and may_be_string and (whole := (yield from self._whole_container())):
                 return whole
             if may_be_string or not may_nest:
@@ -104,16 +108,13 @@ class Elements:
         yield from self._source.peek()
         raise Unexpected(self._xml.types[0])
 
-    def _readings(self, key: str, first: str) -> tuple[bool, bool]:
-        """Whether the mask may read a value that starts so as an array or object, and whether as a string.
-
-        Both can hold in a union, where the mask goes by the alternatives that earlier keys have left.
-        """
-        values = [value_at(one, key).shapes for one in self._alternatives]
-        if first not in _CONTAINERS or any(Text() in shapes for shapes in values):
-            return False, True
-        flat = [shapes for shapes in values if not any(isinstance(s, _CONTAINERS[first]) for s in shapes)]
-        return len(flat) < len(values), any(isinstance(s, Strings | Text) for shapes in flat for s in shapes)
+    def _left_by(self, earlier: list[tuple[str, str]]) -> list[Object]:
+        """The alternatives that these keys and raw values do not plainly rule out."""
+        return [
+            one
+            for one in self._alternatives
+            if all(may_fit(text, value_at(one, key).shapes, self._read_text) for key, text in earlier)
+        ]
 
     def _whole_container(self) -> Waiting[str | None]:
         """The text of a well-formed array or object that fills its element. Else it reads nothing."""
@@ -147,3 +148,15 @@ class Elements:
         else:
             source.take(len(usual if stop == usual else self._tag))
         return "".join(pieces)
+
+
+def _readings(alternatives: list[Object], key: str, first: str) -> tuple[bool, bool]:
+    """Whether the mask may read a value that starts so as an array or object, and whether as a string.
+
+    Both can hold in a union, where the mask goes by the alternatives that earlier keys have left.
+    """
+    values = [value_at(one, key).shapes for one in alternatives]
+    if first not in _CONTAINERS or any(Text() in shapes for shapes in values):
+        return False, True
+    flat = [shapes for shapes in values if not any(isinstance(s, _CONTAINERS[first]) for s in shapes)]
+    return len(flat) < len(values), any(isinstance(s, Strings | Text) for shapes in flat for s in shapes)

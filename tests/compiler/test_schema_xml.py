@@ -217,6 +217,20 @@ def test_a_string_may_start_like_the_array_of_a_branch_that_is_ruled_out(text, f
     assert read_both_ways(guide, ("tag", f"1{gap}"), ("v", text + gap)) == {"tag": 1, "v": text}
 
 
+@pytest.mark.parametrize(
+    ("tag", "other"),
+    [(1, {"const": 2}), ("a", {"const": "b"}), (True, {"const": False}), ("a", INTEGER), (1, False)],
+)
+def test_such_a_string_does_not_swallow_the_next_element(tag, other, tiny_tokenizer):
+    branches = [
+        record(tag={"const": tag}, v={**STRING, "maxLength": 40}, w=STRING),
+        record(tag=other, v={"type": "array"}, w=STRING),
+    ]
+    guide = guide_for({"anyOf": branches}, tiny_tokenizer, format=ONE_LINE)
+    arguments = {"tag": tag, "v": '["a', "w": '"]'}
+    assert read_both_ways(guide, *arguments.items()) == arguments
+
+
 def test_such_a_string_may_go_on_behind_a_misplaced_tag(tiny_tokenizer):
     guide, text = beside({**STRING, "maxLength": 40}, tiny_tokenizer, "qwen-xml"), "[]</parameter>x"
     assert read_both_ways(guide, ("tag", "1\n"), ("v", f"{text}\n")) == {"tag": 1, "v": text}
