@@ -84,8 +84,8 @@ def may_fit(written: str, shapes: list[Shape], read: Read) -> bool:
     """False if a raw value fits none of these. It looks at neither a number's bounds nor members."""
     if any(_admits_string(shape, written) for shape in shapes):
         return True
-    value, _ = read(written)
-    return any(
+    value, errors = read(written)
+    return not errors and any(
         not isinstance(shape, Literals) or value in map(json.loads, shape.spellings)
         for shape in shapes
         if _is_of_kind(value, shape)

@@ -32,6 +32,7 @@ class Elements:
         self._source, self._xml, self._alternatives, self._send = source, xml, alternatives, send
         self._endings = raw_endings(xml)
         self._tag = xml.value_close.strip(SPACING)
+        self._followers = xml.key_open.lstrip(SPACING), xml.end.lstrip(SPACING)  # of an element
         self._sent: set[str] = set()
 
     def read(self, validate: Validate) -> Waiting[dict[str, Any]]:
@@ -84,8 +85,10 @@ class Elements:
             first = yield from source.peek()
             may_nest, may_be_string = _readings(self._alternatives, key, first)
             if may_nest and may_be_string:
-                may_nest, _ = _readings(self._left_by(earlier), key, first)
+                may_nest, may_be_string = _readings(self._left_by(earlier), key, first)
             if may_nest and may_be_string and (whole := (yield from self._whole_container())):
+                if self._may_end_inside(key, whole, earlier):
+                    self.errors.append(f"{key!r}: it can be read as JSON, or as a string that ends inside it")
                 return whole
             if may_be_string or not may_nest:
                 return (yield from self._raw_text(is_laid_out, lambda _: None))
@@ -118,18 +121,24 @@ class Elements:
 
     def _whole_container(self) -> Waiting[str | None]:
         """The text of a well-formed array or object that fills its element. Else it reads nothing."""
-        source, xml, start = self._source, self._xml, len(self._source.taken)
+        source, start = self._source, len(self._source.taken)
         with suppress(Stopped, Unexpected):
             yield from read_value(source, lambda _: None)
             yield from source.whitespace()
             text = "".join(source.taken[start:])
             if not self._read_text(text)[1] and (yield from source.accept(self._tag)):
                 yield from source.whitespace()
-                for follower in (xml.key_open, xml.end):
-                    if (yield from source.sees(follower.lstrip(SPACING))):
+                for follower in self._followers:
+                    if (yield from source.sees(follower)):
                         return text.removesuffix(self._endings.usual.removesuffix(self._tag))
         source.put_back(start)
         return None
+
+    def _may_end_inside(self, key: str, text: str, earlier: list[tuple[str, str]]) -> bool:
+        """Whether a valid string could end within `text`, and the call go on from there."""
+        string, _, rest = text.partition(self._endings.usual)
+        goes_on = rest.lstrip(SPACING).startswith(self._followers)
+        return goes_on and bool(self._left_by([*earlier, (key, string)]))
 
     def _raw_text(self, is_laid_out: bool, sink: Sink) -> Waiting[str]:
         """The text up to the closing tag, which may stand anywhere unless the value `is_laid_out`."""

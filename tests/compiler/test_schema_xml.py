@@ -199,7 +199,7 @@ def read_both_ways(guide, *elements):
 @pytest.mark.parametrize("format", ["qwen-xml", ONE_LINE], ids=["qwen-xml", "one-line"])
 @pytest.mark.parametrize("rival", [NULL, {"type": "object"}, {**STRING, "maxLength": 40}, {"const": "[a"}])
 @pytest.mark.parametrize("spacing", ["", " ", "\n", "\n "])
-@pytest.mark.parametrize("value", [[], ["</parameter>"], ["</parameter></function>"]])
+@pytest.mark.parametrize("value", [[], ["</parameter>"], ["</parameter>x</function>"]])
 def test_an_array_in_one_branch_is_read_as_the_mask_reads_it(value, spacing, rival, format, tiny_tokenizer):
     guide = beside(rival, tiny_tokenizer, format)
     elements = [("v", json.dumps(value) + spacing), ("tag", "2" if format is ONE_LINE else "2\n")]
@@ -229,6 +229,24 @@ def test_such_a_string_does_not_swallow_the_next_element(tag, other, tiny_tokeni
     guide = guide_for({"anyOf": branches}, tiny_tokenizer, format=ONE_LINE)
     arguments = {"tag": tag, "v": '["a', "w": '"]'}
     assert read_both_ways(guide, *arguments.items()) == arguments
+
+
+def test_an_element_with_two_readings_is_reported(tiny_tokenizer):
+    branches = [
+        record(tag={**INTEGER, "maximum": 1}, v={**STRING, "maxLength": 40}, w=STRING),
+        record(tag={**INTEGER, "minimum": 2}, v={"type": "array"}, w=STRING),
+    ]
+    guide = guide_for({"anyOf": branches}, tiny_tokenizer, format=ONE_LINE)
+    body = '<parameter=tag>1</parameter><parameter=v>["a</parameter><parameter=w>"]</parameter>'
+    (call,) = guide.parse(f"<tool_call><function=f>{body}</function></tool_call>").calls
+    assert call.errors == ["'v': it can be read as JSON, or as a string that ends inside it"]
+
+
+@pytest.mark.parametrize(("longest", "earlier"), [(40, {"tag": 2}), (1, {})])
+def test_an_array_may_spell_two_tags_where_the_string_is_ruled_out(longest, earlier, tiny_tokenizer):
+    guide = beside({**STRING, "maxLength": longest}, tiny_tokenizer, ONE_LINE)
+    value = ["</parameter></function>"]
+    assert read_both_ways(guide, *earlier.items(), ("v", json.dumps(value))) == {**earlier, "v": value}
 
 
 def test_such_a_string_may_go_on_behind_a_misplaced_tag(tiny_tokenizer):
