@@ -39,7 +39,8 @@ class Elements:
         """The arguments, up to the format's `end`."""
         source, xml, alternatives = self._source, self._xml, self._alternatives
         declared = {key for alternative in alternatives for key in alternative.properties}
-        key_open, pairs = xml.key_open.lstrip(SPACING), list[tuple[str, Any]]()
+        key_open, _ = self._followers
+        pairs: list[tuple[str, Any]] = []
         self._send("{")
         while (yield from source.accept(key_open)):
             key = yield from source.name((xml.key_close,), declared)

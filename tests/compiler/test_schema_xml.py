@@ -210,10 +210,8 @@ def test_an_array_in_one_branch_is_read_as_the_mask_reads_it(value, spacing, riv
 @pytest.mark.parametrize("format", ["qwen-xml", ONE_LINE], ids=["qwen-xml", "one-line"])
 @pytest.mark.parametrize("text", ["[", "[a", '["a', "[]", "[] ", "[]\n", "[] x", "[1,]"])
 def test_a_string_may_start_like_the_array_of_a_branch_that_is_ruled_out(text, format, tiny_tokenizer):
-    guide, gap = (
-        beside({**STRING, "maxLength": 40}, tiny_tokenizer, format),
-        "" if format is ONE_LINE else "\n",
-    )
+    guide = beside({**STRING, "maxLength": 40}, tiny_tokenizer, format)
+    gap = "" if format is ONE_LINE else "\n"
     assert read_both_ways(guide, ("tag", f"1{gap}"), ("v", text + gap)) == {"tag": 1, "v": text}
 
 
