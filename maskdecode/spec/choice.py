@@ -30,12 +30,14 @@ class Choice:
     max_thinking: int | None = None
     values: Values | None = None
     answer: Answer | None = None
+    steer: bool | tuple[str, ...] = False  # the tools whose nearest legal call stands
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise ChoiceError(f"Unknown mode {self.mode!r}.{_hint(self.mode, MODES)} Use {_listed(MODES)}.")
         object.__setattr__(self, "names", _patterns(self.names))
         object.__setattr__(self, "exclude", _patterns(self.exclude))
+        object.__setattr__(self, "steer", _steer(self.steer))
         object.__setattr__(self, "max_calls", _count("max_calls", self.max_calls, least=1))
         object.__setattr__(self, "max_thinking", _count("max_thinking", self.max_thinking, least=0))
         if self.values is not None and not isinstance(self.values, Values):
@@ -51,9 +53,9 @@ class Choice:
 
     def __repr__(self) -> str:
         name, given = str(self.mode), [*map(repr, self.names)]
-        options = {
-            key: getattr(self, key) for key in ("exclude", "max_calls", "max_thinking", "values", "answer")
-        }
+        keywords = ("exclude", "max_calls", "max_thinking", "values", "answer")
+        options = {key: getattr(self, key) for key in keywords}
+        options["steer"] = self.steer or None
         if self.mode == "none" and self.answer:
             name, given = "answer", [repr(options.pop("answer"))]
         given += [f"{key}={value!r}" for key, value in options.items() if value is not None and value != ()]
@@ -67,15 +69,17 @@ def auto(
     max_thinking: int | None = None,
     values: Any = None,
     answer: Any = None,
+    steer: bool | Iterable[str] = False,
 ) -> Choice:
     """Text, or calls to the named tools (to any tool if none is named). A name may hold `*`.
 
     `values` narrows arguments for this turn. With `answer`, a value of that schema takes the place of text.
+    A call that the mask overrules is refused, unless `steer` is true or names its tool.
 
     >>> md.auto("page_*", values={"page_click": {"id": ["ok", "cancel"]}}, answer=bool)
     auto('page_*', values={'page_click': {'id': ['ok', 'cancel']}}, answer=bool)
     """
-    return Choice("auto", names, _patterns(exclude), max_calls, max_thinking, values, answer)
+    return Choice("auto", names, _patterns(exclude), max_calls, max_thinking, values, answer, _steer(steer))
 
 
 def required(
@@ -84,12 +88,13 @@ def required(
     max_calls: int | None = None,
     max_thinking: int | None = None,
     values: Any = None,
+    steer: bool | Iterable[str] = False,
 ) -> Choice:
     """At least one call, to any tool.
 
     >>> choice = md.required(exclude="shell_*", values={"refund": {"amount": {"maximum": 80}}})
     """
-    return Choice("required", (), _patterns(exclude), max_calls, max_thinking, values)
+    return Choice("required", (), _patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer))
 
 
 def specified(
@@ -98,12 +103,13 @@ def specified(
     max_calls: int | None = None,
     max_thinking: int | None = None,
     values: Any = None,
+    steer: bool | Iterable[str] = False,
 ) -> Choice:
     """At least one call, to the named tools. A name may hold `*`.
 
     >>> choice = md.specified("browser_*", max_calls=1)
     """
-    return Choice("specified", names, _patterns(exclude), max_calls, max_thinking, values)
+    return Choice("specified", names, _patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer))
 
 
 def none(
@@ -174,12 +180,20 @@ def select(choice: Choice, names: Mapping[str, int]) -> list[int]:
     allowed = matches(choice.names, names) if choice.names else set(names.values())
     if choice.exclude:
         allowed -= matches(choice.exclude, names)
+    steerable(choice, names)  # refuses a pattern that matches no tool
     if choice.mode == "none":
         return []
     if not allowed and choice.mode != "auto":
         cause = "`exclude` leaves no tool" if names else "there are no tools"
         raise ChoiceError(f"{choice!r} demands a call, but {cause}. Allow a tool, or use auto() or none().")
     return sorted(allowed)
+
+
+def steerable(choice: Choice, names: Mapping[str, int]) -> set[int]:
+    """The indices of the tools whose calls stand though the mask overruled the model."""
+    if isinstance(choice.steer, bool):
+        return set(names.values()) if choice.steer else set()
+    return matches(choice.steer, names)
 
 
 def matches(patterns: tuple[str, ...], names: Mapping[str, int]) -> set[int]:
@@ -243,6 +257,10 @@ def _patterns(given: Any) -> tuple[str, ...]:
             )
             raise ChoiceError(f"A tool name or pattern is a non-empty string, not {pattern!r:.80}.{fix}")
     return patterns
+
+
+def _steer(given: Any) -> bool | tuple[str, ...]:
+    return given if isinstance(given, bool) else _patterns(given) or False
 
 
 def _count(keyword: str, value: Any, least: int) -> int | None:
