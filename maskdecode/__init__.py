@@ -22,6 +22,7 @@ from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
 from maskdecode.spec.reply import Call, Reply
+from maskdecode.spec.rules import under
 from maskdecode.tokens.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ __all__ = [
     "none",
     "required",
     "specified",
+    "under",
 ]
 
 

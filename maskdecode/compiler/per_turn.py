@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from maskdecode.compiler.fragments import ANSWER, Fragment, fragment_of, narrowed_fragment, prelude_of
@@ -10,11 +11,19 @@ from maskdecode.errors import ChoiceError
 from maskdecode.formats import Format
 from maskdecode.formats.prose import openings
 from maskdecode.formats.spelling import MARKER
-from maskdecode.schema.idle import refuse_non_schema, refuse_other_kinds
-from maskdecode.schema.narrowing import Place, UnknownArgument, find_place, narrowing_of, refusal
+from maskdecode.schema.idle import refuse_non_schema
+from maskdecode.schema.narrowing import (
+    Place,
+    UnknownArgument,
+    find_place,
+    narrowings_of,
+    refusal,
+    refuse_idle,
+)
 from maskdecode.schema.normal import NARROWING_PATH
 from maskdecode.schema.shapes import Unenforced
-from maskdecode.spec.choice import Choice, matches
+from maskdecode.spec.choice import Choice
+from maskdecode.spec.patterns import matches
 from maskdecode.spec.per_turn import Values
 
 _Narrowings = dict[str, list[tuple[Place, Any]]]
@@ -34,7 +43,7 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
     if choice.mode in ("required", "specified") and all(
         name in narrowed and not narrowed[name].words for name in allowed
     ):
-        places = [place.name for name in allowed[:3] for place, _ in narrowings[name]]
+        places = dict.fromkeys(place.name for name in allowed[:3] for place, _ in narrowings[name])
         raise ChoiceError(
             f"{choice!r} demands a call, but nothing is left for {' and '.join(places)}. Give a value that "
             "fits, allow another tool, or use auto()."
@@ -81,17 +90,16 @@ def _new_gaps(narrowed: Fragment, original: Fragment) -> Iterator[Unenforced]:
 
 def _read_values(base: Program, values: Values) -> _Narrowings:
     narrowings: _Narrowings = defaultdict(list)
-    for pattern, arguments in values.items():
+    for pattern in values:
         names = [base.tools[index].name for index in sorted(matches((pattern,), base.indices))]
-        for argument, allowed in arguments.items():
+        for argument, rules in values.rules(pattern).items():
             places = _places(base, names, argument)
-            if isinstance(allowed, dict):
-                standing = [value for _, place in places for value in place.values]
-                refuse_other_kinds(places[0][1].name, standing, allowed)
-            for name, place in places:
-                narrowings[name].append((place, narrowing_of(place, allowed)))
-                if isinstance(allowed, list) and base.fragments[name].unenforced:
-                    _check_in_full(base.fragments[name], place, allowed)
+            for rule in rules:
+                refuse_idle([place for _, place in places], rule)
+            for (name, place), rule in product(places, rules):
+                narrowings[name] += narrowings_of(place, rule)
+                if isinstance(rule, list) and base.fragments[name].unenforced:
+                    _check_in_full(base.fragments[name], place, rule)
     return narrowings
 
 

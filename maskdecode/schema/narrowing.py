@@ -1,20 +1,32 @@
-"""A turn's values for one argument, checked against the tool and written as one more schema to meet."""
+"""A turn's values, checked against the tool and written as further schemas to meet."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from maskdecode.errors import ChoiceError
-from maskdecode.schema.idle import LIMITED_KIND, kinds_of, nearest, refuse_unknown_keywords
+from maskdecode.schema.idle import (
+    LIMITED_KIND,
+    kinds_of,
+    nearest,
+    refuse_other_kinds,
+    refuse_unknown_keywords,
+)
 from maskdecode.schema.instances import admits_instance
 from maskdecode.schema.normal import any_value
 from maskdecode.schema.references import pointer
 from maskdecode.schema.shapes import Array, Object, Value
 from maskdecode.schema.unions import value_at
+from maskdecode.spec.rules import Rule, Under
 
+WHOLE = ""  # the JSON pointer to the arguments object itself
 EVERY_ITEM = "*"
 _MAX_INDEX = 1_000
 
 _NO_QUOTED_NUMBER = {"not": {"type": "string", "pattern": r"^[+-]?[0-9.]+(?:[Ee][+-]?[0-9]+)?$"}}
 """A bound says nothing of strings, so "250" would slip past it where the argument is a Decimal."""
+
+_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+"""The keywords whose subschemas apply to the value that their own schema does."""
 
 Step = str | int | None
 """A key, the index of an item, or None for every item."""
@@ -36,6 +48,17 @@ class Place(NamedTuple):
         """What its items may be, if it is declared as an array."""
         return [item for value in self.values if value is not any_value() for item in _items(value, None)]
 
+    def below(self, steps: tuple[Step, ...]) -> "Place":
+        """The place that `steps` lead to from here. It has no values if the tool has nothing there."""
+        values = self.values
+        for step in steps:
+            if isinstance(step, str):
+                values = _under_key(values, step)
+            else:
+                values = [item for value in values for item in _items(value, step)]
+        path = "".join(pointer("", EVERY_ITEM if step is None else step) for step in steps)
+        return Place(f"{path!r} in {self.name}" if steps else self.name, self.steps + steps, values)
+
     def within(self, schema: Any) -> Any:
         """The schema for the whole arguments that asks `schema` of this place alone."""
         for step in reversed(self.steps):
@@ -56,6 +79,8 @@ class Place(NamedTuple):
 
 def find_place(tool: str, root: Value, argument: str) -> Place:
     """`argument` is a key of `root`, or a JSON pointer in which `*` stands for every item of an array."""
+    if argument == WHOLE:
+        return Place(f"the arguments of {tool!r}", (), [root])
     is_key = not argument.startswith("/") or argument in _declared_keys([root])
     words = (
         [argument] if is_key else [w.replace("~1", "/").replace("~0", "~") for w in argument.split("/")[1:]]
@@ -80,13 +105,80 @@ def find_place(tool: str, root: Value, argument: str) -> Place:
     return Place(f"{argument!r} of {tool!r}", tuple(steps), list(dict.fromkeys(values)))
 
 
-def narrowing_of(place: Place, allowed: Any) -> Any:
-    """The schema that `allowed` stands for at `place`: it is a schema already, or a list of values."""
-    if isinstance(allowed, dict):
-        refuse_unknown_keywords(place.name, allowed)
-        is_bounded = any(LIMITED_KIND.get(keyword) == "numbers" for keyword in allowed)
-        may_be_quoted = {"numbers", "strings"} <= kinds_of(place.values)
-        return {"allOf": [allowed, _NO_QUOTED_NUMBER]} if is_bounded and may_be_quoted else allowed
+def narrowings_of(place: Place, rule: Rule) -> list[tuple[Place, Any]]:
+    """The schemas that `rule` stands for at `place`, each with the place that must meet it."""
+    if isinstance(rule, list):
+        return [(place, _enumeration(place, rule))]
+    if isinstance(rule, Under):
+        # For an array, the rule is on its items. Any other type, null included, is no path.
+        paths = {"type": "array", "items": rule.schema}
+        if not place.items:
+            return [(place, rule.schema)]
+        return [(place, {"anyOf": [rule.schema, paths]} if "strings" in kinds_of(place.values) else paths)]
+    narrowings: list[tuple[Place, Any]] = [(place, rule)]
+    for steps, schema in _subschemas(rule):
+        inner = place.below(steps)
+        is_bounded = any(LIMITED_KIND.get(keyword) == "numbers" for keyword in schema)
+        if is_bounded and {"numbers", "strings"} <= kinds_of(inner.values):
+            narrowings.append((inner, _NO_QUOTED_NUMBER))
+    return narrowings
+
+
+def refuse_idle(places: list[Place], rule: Rule) -> None:
+    """Refuses a rule that would limit nothing. `places` has its place in each tool that a pattern matches."""
+    if isinstance(rule, Under):
+        standing = [value for place in places for value in place.values + place.items]
+        if "strings" not in kinds_of(standing):
+            raise ChoiceError(f"The values for {places[0].name} are {rule!r}, but no path can stand there.")
+    if not isinstance(rule, dict):
+        return
+    refuse_unknown_keywords(places[0].name, rule)
+    for steps, schema in _subschemas(rule):
+        inner = [place.below(steps) for place in places]
+        standing = [value for place in inner for value in place.values]
+        if not standing:
+            continue
+        refuse_other_kinds(inner[0].name, standing, schema)
+        for key in _keys_named(schema):
+            if not any(_under_key(place.values, key) for place in inner):
+                raise ChoiceError(
+                    f"The values for {inner[0].name} name the key {key!r}, which is not declared there."
+                    f"{_advice(key, standing)}"
+                )
+
+
+def _subschemas(schema: Any, steps: tuple[Step, ...] = ()) -> Iterator[tuple[tuple[Step, ...], Any]]:
+    """`schema` and those within it, each behind the steps to the value that it applies to."""
+    if not isinstance(schema, dict):
+        return
+    yield steps, schema
+    for keyword, value in schema.items():
+        if keyword in _SAME_VALUE:
+            for child in value if isinstance(value, list) else [value]:
+                yield from _subschemas(child, steps)
+        elif keyword in ("items", "contains"):
+            yield from _subschemas(value, (*steps, None))
+        elif keyword == "prefixItems" and isinstance(value, list):
+            for index, child in enumerate(value):
+                yield from _subschemas(child, (*steps, index))
+        elif keyword == "properties" and isinstance(value, dict):
+            for key, child in value.items():
+                yield from _subschemas(child, (*steps, key))
+        elif keyword == "dependentSchemas" and isinstance(value, dict):
+            for child in value.values():
+                yield from _subschemas(child, steps)
+
+
+def _keys_named(schema: dict[str, Any]) -> list[str]:
+    """A keyword that is malformed is reported when the schema is compiled."""
+    groups = [schema.get(keyword) for keyword in ("properties", "required", "dependentSchemas")]
+    if isinstance(dependent := schema.get("dependentRequired"), dict):
+        groups += [dependent, *dependent.values()]
+    keys = [key for group in groups if isinstance(group, dict | list) for key in group]
+    return [key for key in keys if isinstance(key, str)]
+
+
+def _enumeration(place: Place, allowed: list[Any]) -> Any:
     if not allowed:
         return False
     items = place.items

@@ -1,12 +1,12 @@
 """What a turn may do: the modes, which tools each leaves open, and with what values."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from maskdecode.errors import ChoiceError
 from maskdecode.spec.checks import whole_number
+from maskdecode.spec.patterns import Patterns, hint, intersect, matches, may_leave_any, read_patterns
 from maskdecode.spec.per_turn import Answer, Values
 
 Mode = Literal["auto", "required", "specified", "none"]
@@ -15,28 +15,34 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 MAX_COUNT = 2**30
 """The largest `max_calls` or `max_thinking`: both are counted in 32-bit registers."""
 
+_Schemas = TypeVar("_Schemas", Values, Answer)
+
 
 @dataclass(frozen=True)
 class Choice:
     """Made by `auto`, `required`, `specified`, `none` and `answer`. No `names` means every tool.
 
-    With an `answer`, the text that the mode allows must be one JSON value.
+    With an `answer`, the text that the mode allows must be one JSON value. `a & b` allows what both
+    choices allow.
+
+    >>> md.auto("read_*", max_calls=3) & md.required(max_calls=1)
+    specified('read_*', max_calls=1)
     """
 
     mode: Mode
-    names: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
+    names: Patterns = ()
+    exclude: Patterns = ()
     max_calls: int | None = None
     max_thinking: int | None = None
     values: Values | None = None
     answer: Answer | None = None
-    steer: bool | tuple[str, ...] = False  # the tools whose nearest legal call stands
+    steer: bool | Patterns = False  # the tools whose nearest legal call stands
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
-            raise ChoiceError(f"Unknown mode {self.mode!r}.{_hint(self.mode, MODES)} Use {_listed(MODES)}.")
-        object.__setattr__(self, "names", _patterns(self.names))
-        object.__setattr__(self, "exclude", _patterns(self.exclude))
+            raise ChoiceError(f"Unknown mode {self.mode!r}.{hint(self.mode, MODES)} Use {_listed(MODES)}.")
+        object.__setattr__(self, "names", read_patterns(self.names))
+        object.__setattr__(self, "exclude", read_patterns(self.exclude))
         object.__setattr__(self, "steer", _steer(self.steer))
         object.__setattr__(self, "max_calls", _count("max_calls", self.max_calls, least=1))
         object.__setattr__(self, "max_thinking", _count("max_thinking", self.max_thinking, least=0))
@@ -50,6 +56,11 @@ class Choice:
             raise ChoiceError("specified() needs a tool name or pattern. To allow any tool, use required().")
         if self.mode in ("required", "none") and self.names:
             raise ChoiceError(f"{self.mode}() takes no names. For a subset, use specified() or auto().")
+
+    def __and__(self, other: "Choice") -> "Choice":
+        if not isinstance(other, Choice):
+            return NotImplemented
+        return _conjunction(self, other)
 
     def __repr__(self) -> str:
         name, given = str(self.mode), [*map(repr, self.names)]
@@ -79,7 +90,9 @@ def auto(
     >>> md.auto("page_*", values={"page_click": {"id": ["ok", "cancel"]}}, answer=bool)
     auto('page_*', values={'page_click': {'id': ['ok', 'cancel']}}, answer=bool)
     """
-    return Choice("auto", names, _patterns(exclude), max_calls, max_thinking, values, answer, _steer(steer))
+    return Choice(
+        "auto", names, read_patterns(exclude), max_calls, max_thinking, values, answer, _steer(steer)
+    )
 
 
 def required(
@@ -94,7 +107,9 @@ def required(
 
     >>> choice = md.required(exclude="shell_*", values={"refund": {"amount": {"maximum": 80}}})
     """
-    return Choice("required", (), _patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer))
+    return Choice(
+        "required", (), read_patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer)
+    )
 
 
 def specified(
@@ -109,7 +124,9 @@ def specified(
 
     >>> choice = md.specified("browser_*", max_calls=1)
     """
-    return Choice("specified", names, _patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer))
+    return Choice(
+        "specified", names, read_patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer)
+    )
 
 
 def none(
@@ -119,7 +136,7 @@ def none(
 
     >>> choice = md.none(max_thinking=200)
     """
-    return Choice("none", (), _patterns(exclude), max_calls, max_thinking)
+    return Choice("none", (), read_patterns(exclude), max_calls, max_thinking)
 
 
 def answer(schema: Any, *, max_thinking: int | None = None) -> Choice:
@@ -170,21 +187,25 @@ def as_choice(value: Any) -> Choice:
         case unknown:
             modes = ("auto", "required", "none")
             raise ChoiceError(
-                f"Unknown mode {unknown!r}.{_hint(unknown, modes)} Use {_listed(modes)}, "
+                f"Unknown mode {unknown!r}.{hint(unknown, modes)} Use {_listed(modes)}, "
                 "or specified(name) to ask for a tool by name."
             )
 
 
 def select(choice: Choice, names: Mapping[str, int]) -> list[int]:
     """The indices of the tools that `choice` allows, ascending. `names` maps each tool to its index."""
-    allowed = matches(choice.names, names) if choice.names else set(names.values())
-    if choice.exclude:
-        allowed -= matches(choice.exclude, names)
+    named = matches(choice.names, names) if choice.names else set(names.values())
+    allowed = named - matches(choice.exclude, names)
     steerable(choice, names)  # refuses a pattern that matches no tool
     if choice.mode == "none":
         return []
     if not allowed and choice.mode != "auto":
-        cause = "`exclude` leaves no tool" if names else "there are no tools"
+        if not names:
+            cause = "there are no tools"
+        elif named:
+            cause = "`exclude` leaves no tool"
+        else:
+            cause = "the choices that it joins have no tool in common"
         raise ChoiceError(f"{choice!r} demands a call, but {cause}. Allow a tool, or use auto() or none().")
     return sorted(allowed)
 
@@ -196,71 +217,52 @@ def steerable(choice: Choice, names: Mapping[str, int]) -> set[int]:
     return matches(choice.steer, names)
 
 
-def matches(patterns: tuple[str, ...], names: Mapping[str, int]) -> set[int]:
-    """The indices of the tools that any of `patterns` names. Each must name one."""
-    found = set()
-    for pattern in patterns:
-        if pattern in names:  # first, so that a tool whose own name holds "*" can be asked for
-            found.add(names[pattern])
-            continue
-        head, *rest = pattern.split("*")
-        group = [
-            index
-            for name, index in names.items()
-            if rest and name.startswith(head) and _holds(name, len(head), rest)
-        ]
-        if not group:
-            raise ChoiceError(f"{pattern!r} matches no tool.{_nearest(pattern, list(names))}")
-        found.update(group)
-    return found
+def _conjunction(a: Choice, b: Choice) -> Choice:
+    modes = {a.mode, b.mode}
+    demands_call = not modes.isdisjoint(("required", "specified"))
+    names = intersect(a.names, b.names)
+    exclude = tuple(dict.fromkeys(a.exclude + b.exclude))
+    if demands_call and ("none" in modes or not may_leave_any(names, exclude)):
+        raise ChoiceError(
+            f"{a!r} and {b!r} have nothing in common: a call is demanded, and no tool is allowed by both. "
+            "Loosen one of them."
+        )
+
+    max_calls = _least(a.max_calls, b.max_calls)
+    max_thinking = _least(a.max_thinking, b.max_thinking)
+    answer = None if demands_call else _both(a.answer, b.answer)
+    if "none" in modes:
+        return Choice("none", (), exclude, max_calls, max_thinking, answer=answer)
+    mode: Mode = "auto"
+    if demands_call:
+        mode = "specified" if names else "required"
+    values = _both(a.values, b.values)
+    steer = _steered_by_both(a.steer, b.steer)
+    return Choice(mode, names, exclude, max_calls, max_thinking, values, answer, steer)
 
 
-def _holds(name: str, position: int, parts: list[str]) -> bool:
-    """Whether `parts` follow in order from `position` on, the last of them ending the name."""
-    for part in parts[:-1]:
-        position = name.find(part, position)
-        if position < 0:
-            return False
-        position += len(part)
-    return name.endswith(parts[-1], position)
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
-def _nearest(pattern: str, names: list[str]) -> str:
-    if not names:
-        return " The catalog is empty."
-    head = pattern.partition("*")[0]
-    groups = sorted({name[: len(head)] + "*" for name in names})
-    if head + "*" in groups and head == pattern:
-        return f" Did you mean {head + '*'!r}?"
-    hint = _hint(pattern, groups if pattern == head + "*" else names)
-    return hint or f" The tools are {', '.join(map(repr, names[:8]))}{', ...' if len(names) > 8 else '.'}"
+def _both(a: _Schemas | None, b: _Schemas | None) -> _Schemas | None:
+    return a & b if a and b else a or b
 
 
-def _hint(word: object, known: Iterable[str]) -> str:
-    spellings = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(str(word).lower(), spellings, n=1)
-    return f" Did you mean {spellings[close[0]]!r}?" if close else ""
+def _steered_by_both(a: bool | Patterns, b: bool | Patterns) -> bool | Patterns:
+    if isinstance(a, bool):
+        return b if a else False
+    if isinstance(b, bool):
+        return a if b else False
+    return intersect(a, b)
 
 
 def _listed(words: tuple[str, ...]) -> str:
     return f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
 
 
-def _patterns(given: Any) -> tuple[str, ...]:
-    if given is None:
-        return ()
-    patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    for pattern in patterns:
-        if not isinstance(pattern, str) or not pattern:
-            fix = (
-                " Unpack a list, as in specified(*names)." if isinstance(pattern, list | tuple | set) else ""
-            )
-            raise ChoiceError(f"A tool name or pattern is a non-empty string, not {pattern!r:.80}.{fix}")
-    return patterns
-
-
-def _steer(given: Any) -> bool | tuple[str, ...]:
-    return given if isinstance(given, bool) else _patterns(given) or False
+def _steer(given: Any) -> bool | Patterns:
+    return given if isinstance(given, bool) else read_patterns(given) or False
 
 
 def _count(keyword: str, value: Any, least: int) -> int | None:

@@ -1,6 +1,8 @@
 """A private copy of a schema, made of plain JSON values and within the limits."""
 
+import math
 from collections.abc import Mapping
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -47,6 +49,8 @@ def _json_scalar(value: Any, where: str) -> Any:
         value = value.value
     if type(value) in _SCALARS:
         return value
+    if isinstance(value, Decimal) and value.is_finite() and math.isfinite(value):
+        return int(value) if value == value.to_integral_value() else float(value)
     for kind, plain in ((str, str.__str__), (int, int), (float, float)):
         if isinstance(value, kind):
             return plain(value)
