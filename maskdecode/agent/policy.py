@@ -3,11 +3,11 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
-from maskdecode.spec.choice import Choice, as_choice, auto, specified
+from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -17,6 +17,7 @@ Kind = Literal["user", "text", "call", "success", "failure"]
 ANY_STATE = "*"
 _TURN_EVENTS = ("user", "text")
 _TOOL_EVENTS = ("call", "success", "failure")
+_CHOICE_MAKERS = (answer, auto, none, required, specified)
 
 
 class _EventPair(NamedTuple):
@@ -27,12 +28,13 @@ class _EventPair(NamedTuple):
 class Event(_EventPair):
     """The user spoke, the model answered in text or called `tool`, or that call succeeded or failed.
 
-    It compares and unpacks as the pair `(kind, tool)`. An event of a call also has its `arguments`, and a
-    success or failure its `result`. Both are plain JSON, so they are the same in a loaded conversation.
+    It unpacks as the pair `(kind, tool)`, and equals that pair. An event of a call also has its `arguments`,
+    and a success or failure its `result`. Two events compare those where both have them. Both are plain
+    JSON, so they are the same in a loaded conversation.
 
     >>> kind, tool = event = Event("success", "read", arguments={"path": "a.txt"}, result="Hello.")
-    >>> event == Event("success", "read"), event.arguments["path"]
-    (True, 'a.txt')
+    >>> event == ("success", "read"), event == Event("success", "read", arguments={"path": "b.txt"})
+    (True, False)
     """
 
     arguments: dict[str, Any] | None = None
@@ -49,6 +51,27 @@ class Event(_EventPair):
         event = super().__new__(cls, kind, tool)
         event.arguments, event.result = arguments, result
         return event
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Event):
+            return super().__eq__(other)
+        mine, theirs = self._details(), other._details()
+        shared = mine.keys() & theirs.keys()
+        return super().__eq__(other) and all(mine[name] == theirs[name] for name in shared)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # a tuple has its own, which would not ask `__eq__`
+
+    __hash__ = _EventPair.__hash__
+
+    def __repr__(self) -> str:
+        shown = [repr(part) for part in self if part is not None]
+        shown += [f"{name}={value!r}" for name, value in self._details().items()]
+        return f"Event({', '.join(shown)})"
+
+    def _details(self) -> dict[str, Any]:
+        details = {"arguments": self.arguments, "result": self.result}
+        return {name: value for name, value in details.items() if value is not None}
 
 
 Chooser = Callable[[Sequence[Event]], Any]
@@ -74,7 +97,7 @@ class _Transition:
 
 
 class Policy:
-    """A state machine whose states are choices.
+    """A state machine whose states are choices, or functions from the events so far to a choice.
 
     A transition is `(source, trigger, target)`. The source `"*"` is any state. A trigger is `"user"` or
     `"text"`, or `"call"`, `"success"` or `"failure"` with an optional tool name or pattern after it. The
@@ -92,12 +115,19 @@ class Policy:
             raise ChoiceError("A policy needs states: pass a dict such as {'free': md.auto()}.")
         if not isinstance(transitions, Iterable):
             raise ChoiceError(f"transitions is a list of (source, trigger, target), not {transitions!r}.")
-        self._choices = {name: _read_state(name, choice) for name, choice in states.items()}
+        self._states = {name: _read_state(name, state) for name, state in states.items()}
         self._start = self._known(next(iter(states)) if start is None else start)
         self._transitions = [self._read_transition(entry) for entry in transitions]
 
     def __call__(self, events: Sequence[Event]) -> Choice:
-        return self._choices[self.state(events)]
+        name = self.state(events)
+        state = self._states[name]
+        if isinstance(state, Choice):
+            return state
+        try:
+            return _computed(state, events)
+        except ChoiceError as error:
+            raise ChoiceError(f"In the policy's state {name!r}: {error}") from error
 
     def state(self, events: Sequence[Event]) -> str:
         """The name of the state that these events lead to.
@@ -112,14 +142,19 @@ class Policy:
     def bind(self, guide: "Guide") -> Self:
         """Check the policy against a catalog: every tool exists, and every state can be reached.
 
+        A state that is a function is not called, and is taken to allow anything.
+
         policy = md.Policy({"look": md.specified("read_*")}).bind(guide)
         """
-        allowed = {name: _allowed(guide, choice, f"state {name!r}") for name, choice in self._choices.items()}
+        choices = {
+            name: state if isinstance(state, Choice) else auto() for name, state in self._states.items()
+        }
+        allowed = {name: _allowed(guide, choice, f"state {name!r}") for name, choice in choices.items()}
         for transition in self._transitions:
             if transition.pattern:
                 _allowed(guide, specified(transition.pattern), f"trigger {transition.trigger!r}")
-        reached = self._reachable(allowed)
-        if stranded := [name for name in self._choices if name not in reached]:
+        reached = self._reachable(choices, allowed)
+        if stranded := [name for name in self._states if name not in reached]:
             raise ChoiceError(
                 f"The policy can never reach {', '.join(map(repr, stranded))} from {self._start!r}. Add a "
                 "transition that leads there, and check that its source state allows the reply it waits for "
@@ -132,11 +167,11 @@ class Policy:
 
         Path("policy.mmd").write_text(policy.mermaid())
         """
-        nodes = {name: f"s{index}" for index, name in enumerate(self._choices)}
+        nodes = {name: f"s{index}" for index, name in enumerate(self._states)}
         lines = ["stateDiagram-v2"]
-        for name, choice in self._choices.items():
+        for name, state in self._states.items():
             lines.append(f'state "{_label(name)}" as {nodes[name]}')
-            lines.append(f"{nodes[name]} : {_label(repr(choice))}")
+            lines.append(f"{nodes[name]} : {_label(_describe(state))}")
         lines.append(f"[*] --> {nodes[self._start]}")
         for transition in self._transitions:
             sources = nodes if transition.source == ANY_STATE else [transition.source]
@@ -149,7 +184,7 @@ class Policy:
     def _after(self, state: str, event: Event) -> str:
         return next((each.target for each in self._transitions if each.fires(state, event)), state)
 
-    def _reachable(self, allowed: Mapping[str, Sequence[str]]) -> set[str]:
+    def _reachable(self, choices: Mapping[str, Choice], allowed: Mapping[str, Sequence[str]]) -> set[str]:
         """A result arrives after its call has moved the machine on, so it may be of any callable tool."""
         reached = {self._start}
         while True:
@@ -157,7 +192,7 @@ class Policy:
             found = set(reached)
             for state in reached:
                 events = [Event("user")]
-                if self._choices[state].mode in ("auto", "none"):
+                if choices[state].mode in ("auto", "none"):
                     events.append(Event("text"))
                 events += [Event("call", tool) for tool in allowed[state]]
                 events += [Event("success", tool) for tool in called]
@@ -185,19 +220,23 @@ class Policy:
         return _Transition(source, kind, pattern.strip(), self._known(target))
 
     def _known(self, name: str) -> str:
-        if not isinstance(name, str) or name not in self._choices:
-            nearest = difflib.get_close_matches(str(name), self._choices, n=1)
-            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(self._choices)}."
+        if not isinstance(name, str) or name not in self._states:
+            nearest = difflib.get_close_matches(str(name), self._states, n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(self._states)}."
             raise ChoiceError(f"The policy has no state {name!r}. {advice}")
         return name
 
 
 def bind_policy(policy: Chooser | None, guide: "Guide") -> Callable[[Sequence[Event]], Choice]:
-    """A `Policy`, a plain function or None (always auto) as a function that returns a `Choice`."""
+    """A `Policy`, a plain function or None (always auto) as a function that returns a `Choice`.
+
+    Under a policy a turn has one call unless its choice gives `max_calls`: a second one would be judged by
+    events that lack the first.
+    """
     if policy is None:
         return lambda events: auto()
     if isinstance(policy, Policy):
-        return policy.bind(guide)
+        policy.bind(guide)
     if not callable(policy):
         raise ChoiceError(
             f"A policy is a Policy or a function from events to a choice, not a {type(policy).__name__}. "
@@ -205,19 +244,28 @@ def bind_policy(policy: Chooser | None, guide: "Guide") -> Callable[[Sequence[Ev
         )
 
     def choose(events: Sequence[Event]) -> Choice:
-        choice = policy(events)
-        if choice is None:  # as a tool_choice it would mean auto, and so allow every tool
-            raise ChoiceError("The policy function returned None. Return a choice on every path.")
-        return as_choice(choice)
+        choice = _computed(policy, events)
+        if choice.max_calls is None and choice.mode != "none":
+            return replace(choice, max_calls=1)
+        return choice
 
     return choose
 
 
-def _read_state(name: str, choice: Any) -> Choice:
+def _computed(function: Chooser, events: Sequence[Event]) -> Choice:
+    choice = function(events)
+    if choice is None:  # as a tool_choice it would mean auto, and so allow every tool
+        raise ChoiceError("The policy function returned None. Return a choice on every path.")
+    return as_choice(choice)
+
+
+def _read_state(name: str, state: Any) -> Choice | Chooser:
     if not isinstance(name, str) or name == ANY_STATE:
         raise ChoiceError(f"{name!r} cannot name a state: use any string but {ANY_STATE!r}.")
+    if callable(state) and state not in _CHOICE_MAKERS:  # `md.auto` for `md.auto()` is a slip
+        return cast(Chooser, state)
     try:
-        return as_choice(choice)
+        return as_choice(state)
     except ChoiceError as error:
         raise ChoiceError(f"In the policy's state {name!r}: {error}") from None
 
@@ -227,6 +275,13 @@ def _allowed(guide: "Guide", choice: Choice, where: str) -> Sequence[str]:
         return guide.allowed(choice)
     except ChoiceError as error:
         raise ChoiceError(f"In the policy's {where}: {error}") from None
+
+
+def _describe(state: Choice | Chooser) -> str:
+    if isinstance(state, Choice):
+        return repr(state)
+    name = getattr(state, "__name__", "")
+    return f"{name if name.isidentifier() else 'function'}(events)"
 
 
 def _label(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from maskdecode.errors import ChoiceError
 from maskdecode.spec.checks import whole_number
@@ -31,7 +31,7 @@ class Choice:
 
     mode: Mode
     names: Patterns = ()
-    exclude: Patterns = ()
+    exclude: tuple[str, ...] = ()
     max_calls: int | None = None
     max_thinking: int | None = None
     values: Values | None = None
@@ -42,7 +42,7 @@ class Choice:
         if self.mode not in MODES:
             raise ChoiceError(f"Unknown mode {self.mode!r}.{hint(self.mode, MODES)} Use {_listed(MODES)}.")
         object.__setattr__(self, "names", read_patterns(self.names))
-        object.__setattr__(self, "exclude", read_patterns(self.exclude))
+        object.__setattr__(self, "exclude", _excluded(self.exclude))
         object.__setattr__(self, "steer", _steer(self.steer))
         object.__setattr__(self, "max_calls", _count("max_calls", self.max_calls, least=1))
         object.__setattr__(self, "max_thinking", _count("max_thinking", self.max_thinking, least=0))
@@ -90,9 +90,7 @@ def auto(
     >>> md.auto("page_*", values={"page_click": {"id": ["ok", "cancel"]}}, answer=bool)
     auto('page_*', values={'page_click': {'id': ['ok', 'cancel']}}, answer=bool)
     """
-    return Choice(
-        "auto", names, read_patterns(exclude), max_calls, max_thinking, values, answer, _steer(steer)
-    )
+    return Choice("auto", names, _excluded(exclude), max_calls, max_thinking, values, answer, _steer(steer))
 
 
 def required(
@@ -107,9 +105,7 @@ def required(
 
     >>> choice = md.required(exclude="shell_*", values={"refund": {"amount": {"maximum": 80}}})
     """
-    return Choice(
-        "required", (), read_patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer)
-    )
+    return Choice("required", (), _excluded(exclude), max_calls, max_thinking, values, steer=_steer(steer))
 
 
 def specified(
@@ -125,7 +121,7 @@ def specified(
     >>> choice = md.specified("browser_*", max_calls=1)
     """
     return Choice(
-        "specified", names, read_patterns(exclude), max_calls, max_thinking, values, steer=_steer(steer)
+        "specified", names, _excluded(exclude), max_calls, max_thinking, values, steer=_steer(steer)
     )
 
 
@@ -136,7 +132,7 @@ def none(
 
     >>> choice = md.none(max_thinking=200)
     """
-    return Choice("none", (), read_patterns(exclude), max_calls, max_thinking)
+    return Choice("none", (), _excluded(exclude), max_calls, max_thinking)
 
 
 def answer(schema: Any, *, max_thinking: int | None = None) -> Choice:
@@ -259,6 +255,10 @@ def _steered_by_both(a: bool | Patterns, b: bool | Patterns) -> bool | Patterns:
 
 def _listed(words: tuple[str, ...]) -> str:
     return f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
+
+
+def _excluded(given: Any) -> tuple[str, ...]:
+    return cast(tuple[str, ...], read_patterns(given))  # `&` joins exclusions with no Intersection
 
 
 def _steer(given: Any) -> bool | Patterns:

@@ -59,6 +59,7 @@ def test_the_first_fitting_transition_fires_and_only_stars_are_wild():
     [
         (({},), "needs states"),
         (({"a": "requierd"},), "state 'a'.*required"),
+        (({"a": md.auto},), "state 'a'.*Pass the result of"),
         (({"*": "auto"},), "cannot name a state"),
         ((STATES, [("lok", "user", "edit")]), "Did you mean 'look'"),
         ((STATES, [("look", "user", "zzz")]), "no state 'zzz'"),
@@ -99,12 +100,44 @@ def test_a_result_may_arrive_in_a_state_that_forbids_its_tool(guide):
 
 def test_a_function_works_in_its_place(guide):
     choose = bind_policy(lambda events: "none" if events else "required", guide)
-    assert (choose([]), choose([Event("user")])) == (md.required(), md.none())
+    assert (choose([]), choose([Event("user")])) == (md.required(max_calls=1), md.none())
     assert bind_policy(None, guide)([]) == md.auto()
     with pytest.raises(ChoiceError, match="returned None"):
         bind_policy(lambda events: None, guide)([])
     with pytest.raises(ChoiceError, match="one fixed choice"):
         bind_policy(md.required(), guide)
+
+
+@pytest.mark.parametrize("as_policy", [lambda choice: Policy({"a": choice}), lambda choice: lambda _: choice])
+def test_under_a_policy_a_turn_has_one_call_unless_its_choice_says(guide, as_policy):
+    assert bind_policy(as_policy(md.auto("read_*")), guide)([]) == md.auto("read_*", max_calls=1)
+    assert bind_policy(as_policy(md.required(max_calls=3)), guide)([]) == md.required(max_calls=3)
+
+
+def one_for_each_read(events):
+    return md.auto(max_calls=events.count(("success", "read_file")))  # raises before the first
+
+
+def test_a_state_may_be_a_function_of_the_events(guide):
+    policy = Policy(STATES | {"edit": one_for_each_read, "answer": lambda events: None}, TRANSITIONS)
+    choose, read = bind_policy(policy, guide), Event("success", "read_file")
+    assert choose([read, read]) == md.auto(max_calls=2)
+    with pytest.raises(ChoiceError, match=r"state 'answer'.*returned None"):
+        choose([read, Event("success", "write_file")])
+    assert {"s1 : one_for_each_read(events)", "s2 : function(events)"} < {*policy.mermaid().split("\n    ")}
+    with pytest.raises(ChoiceError, match="never reach 'b'"):
+        Policy({"a": one_for_each_read, "b": "auto"}).bind(guide)
+
+
+def test_events_compare_what_both_have_and_show_it():
+    event = Event("success", "refund", arguments={"amount": 15}, result=0)
+    assert repr(event) == "Event('success', 'refund', arguments={'amount': 15}, result=0)"
+    assert repr(Event("user")) == "Event('user')"
+    for same in (("success", "refund"), Event(*event), Event(*event, arguments={"amount": 15})):
+        assert (event == same, same == event, event != same) == (True, True, False)
+        assert hash(event) == hash(same)
+    for other in (Event(*event, arguments={}), Event(*event, result=1), Event("call", "refund"), "success"):
+        assert (event == other, event != other) == (False, True)
 
 
 def test_mermaid_draws_every_edge_and_escapes_names():
