@@ -22,7 +22,7 @@ from maskdecode.spec.reply import Reply
 from maskdecode.spec.tools import Tool, read_tools
 from maskdecode.text.chat import encode_rendered, render
 from maskdecode.text.codec import Codec
-from maskdecode.text.detection import choose_format
+from maskdecode.text.detection import choose_format, knows_thinking
 from maskdecode.text.parsing import parse
 from maskdecode.text.prompting import Prefill, prefill
 from maskdecode.text.streaming import Stream
@@ -52,18 +52,19 @@ def compile(
 
     `format` is read from the chat template, unless it is a name or a `Format`. `vocab_size` is the width of
     the model's logits, and `eos_token_ids` are the ids that end its turn; both default to what the tokenizer
-    says. With `strict`, a keyword that the mask cannot enforce is an error, and so is an unknown format.
+    says. With `strict`, a keyword that the mask cannot enforce is an error.
 
     >>> guide = md.compile([{"name": "get_time"}], tokenizer)
     """
     require_option("undeclared_keys", undeclared_keys, ("forbid", "allow"))
     require_option("key_order", key_order, ("any", "declared"))
     catalog, vocabulary, template = read_tools(tools), read_vocabulary(tokenizer), ChatTemplate(tokenizer)
-    wire = choose_format(format, template, vocabulary, strict=strict)
+    wire = choose_format(format, template, vocabulary)
+    thinks = knows_thinking(format, template, wire)
     width = width_of(vocabulary, vocab_size)
     ends = end_ids_of(vocabulary, wire, eos_token_ids, width, template.owner)
     missing_bytes = vocabulary.missing_bytes if wire.xml or wire.keywords else b""
-    settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order)
+    settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order, thinks)
     program = compile_program(catalog, settings)
     report_unenforced(program.unenforced, strict, _SEE_UNENFORCED)
     return Guide(Codec(program, vocabulary, template, width, ends), tokenizer, strict)

@@ -70,7 +70,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-thinking", type=_at_least(0, int), metavar="N", help="at most this many tokens of thinking")
     add("--max-new-tokens", type=_at_least(1, int), default=256, metavar="N", help="default: %(default)s")
     add("--system", metavar="TEXT", help="a system prompt")
-    add("--format", choices=["auto", *FORMATS], default="auto", help="default: what the chat template writes")
     add("--temperature", type=_at_least(0, float), default=0, metavar="T", help="default: 0, which is greedy")
     add("--device", default="cpu", help="a torch device, or gpu for a .gguf file; default: %(default)s")
     add("--trace", action="store_true", help="show each token and what the mask did, on stderr")
@@ -92,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (runner, checker):
         add = command.add_argument
+        add("--format", choices=["auto", *FORMATS], default="auto", help="default: the chat template's")
         add("--undeclared-keys", choices=("forbid", "allow"), default="forbid", help="default: %(default)s")
         add("--strict", action="store_true", help="fail if a keyword cannot be enforced")
     return parser

@@ -12,7 +12,7 @@ from maskdecode.cli.terminal import counted, one_line
 from maskdecode.compiler.fragments import Settings
 from maskdecode.compiler.program import compile_program
 from maskdecode.errors import MaskdecodeError
-from maskdecode.formats import HERMES, write_calls
+from maskdecode.formats import FORMATS, HERMES, write_calls
 from maskdecode.schema.shapes import Object, Value
 from maskdecode.text.detection import detect
 
@@ -24,7 +24,10 @@ def check(options: argparse.Namespace) -> int:
     if not (options.tools or options.model):
         raise MaskdecodeError("There is nothing to check. Give a FILE of tools, or --model, or both.")
     tools = load_tools(options.tools) if options.tools else ()
-    settings = _show_model(options.model, options.strict) if options.model else Settings(HERMES)
+    if options.model:
+        settings = _show_model(options.model, options.format)
+    else:
+        settings = Settings(FORMATS.get(options.format, HERMES))
     if not options.tools:
         return 0
     if options.model:
@@ -49,19 +52,25 @@ def check(options: argparse.Namespace) -> int:
     return 1 if gaps and options.strict else 0
 
 
-def _show_model(name: str, strict: bool) -> Settings:
-    codec = maskdecode.compile([], load_tokenizer(name), strict=strict).engine.codec
-    wire, finding = codec.wire, detect(codec.template, codec.vocabulary)
-    fallback = "no format fits the chat template" if finding.trouble else "the chat template writes no calls"
+def _show_model(name: str, format: str) -> Settings:
+    codec = maskdecode.compile([], load_tokenizer(name), format=format).engine.codec
+    wire, settings = codec.wire, codec.program.settings
+    if format != "auto":
+        origin = "as --format says"
+    elif detect(codec.template, codec.vocabulary).wire:
+        origin = "read from the chat template"
+    else:
+        origin = "as the chat template writes no calls"
+    markers = [text.strip() for text in wire.thinking or ["none"]]
+    if wire.thinking and not settings.thinks:
+        markers.append("masked unless max_thinking is given, as the chat template knows no thinking")
     ends = (f"{token} {codec.vocabulary.spell([token]).decode(errors='replace')}" for token in codec.end_ids)
 
-    _section(
-        "format", [f"{wire.name}, {'read from the chat template' if finding.wire else f'as {fallback}'}"]
-    )
+    _section("format", [f"{wire.name}, {origin}"])
     _section("a call", write_calls(wire, [_SAMPLE]).split("\n"))
-    _section("think markers", [text.strip() for text in wire.thinking or ["none"]])
+    _section("think markers", markers)
     _section("end tokens", ends)
-    return codec.program.settings
+    return settings
 
 
 def prefix_groups(names: Iterable[str]) -> dict[str, int]:

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     missing_bytes: bytes = b""  # those that it has no token for, if the format writes raw text
     undeclared_keys: str = "forbid"
     key_order: str = "any"
+    thinks: bool = True  # whether a turn may open a think block if its choice gives no `max_thinking`
 
 
 @dataclass(frozen=True, eq=False)

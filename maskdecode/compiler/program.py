@@ -67,6 +67,10 @@ class Program:
             )
         return offered
 
+    def may_think(self, choice: Choice) -> bool:
+        """Whether a turn under `choice` may open a think block. One that its prompt has opened goes on."""
+        return self.settings.thinks if choice.max_thinking is None else choice.max_thinking > 0
+
     def errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
         """What the tool's whole schema finds wrong with a call, or else what its Python types do."""
         found = self.fragments[name].validator.errors(arguments)

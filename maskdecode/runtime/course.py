@@ -44,7 +44,7 @@ class Course:
     def __init__(self, engine: Engine, choice: Choice, tokens: Sequence[int]) -> None:
         if choice.answer and _holds_call(engine, choice, tokens):
             choice = replace(choice, answer=_UNLIKE_ANY_CALL)
-        start = engine.start(choice if choice.max_thinking is None else replace(choice, max_thinking=None))
+        start = engine.start(choice).with_free_thinking()
         self._by_token, self._by_byte = Matcher(engine, start), Matcher(engine, start)
         self._engine, self._keywords = engine, engine.codec.wire.keywords
         self.text = bytearray()

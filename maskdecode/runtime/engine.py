@@ -16,6 +16,7 @@ from maskdecode.text.streaming import Stream
 from maskdecode.tokens.lexicon import Reading, read_lexicon
 from maskdecode_kernels.jit import load_kernels
 from maskdecode_kernels.layout import Allowed, State, Style, set_words
+from maskdecode_kernels.machine import enter_markup
 
 KEPT_CHOICES = 512
 KEPT_BYTES = 32 << 20
@@ -32,6 +33,13 @@ class Start(NamedTuple):
     allowed: array  # an Allowed record
     state: array
     thinking_node: int  # where the turn would start if the choice let it think
+
+    def with_free_thinking(self) -> "Start":
+        """For reading a whole turn again, of which the prompt may have written a think block."""
+        state = self.state[:]
+        state[State.THINKING_LEFT] = -1
+        enter_markup(self.program.tables.data, state, self.thinking_node)
+        return self._replace(state=state)
 
     def __deepcopy__(self, memo: Any) -> "Start":
         return self
@@ -102,7 +110,7 @@ class Engine:
         body: Body = "text" if not leaves else "text or calls" if choice.mode == "auto" else "calls"
         if choice.answer:
             body = "answer or calls" if leaves else "answer"
-        state = program.first_state(body, may_think=choice.max_thinking != 0)
+        state = program.first_state(body, may_think=program.may_think(choice))
         state[State.THINKING_LEFT] = -1 if choice.max_thinking is None else choice.max_thinking
         state[State.CALLS_LEFT] = choice.max_calls or -1
         allowed = array("q", [0] * Allowed.SIZE + bit_set(leaves, set_words(len(program.leaves))))

@@ -195,7 +195,8 @@ def _name_rule(matcher: Matcher, tool: str) -> _Rule:
 
 def _turn_rule(engine: Engine, choice: Choice, tokens: list[int], passed: list[int]) -> _Rule:
     """The choice is to blame if the text gets further without one."""
-    unchosen, spell = Matcher(engine, engine.start(auto())), engine.codec.vocabulary.spell
+    unchosen = Matcher(engine, engine.start(auto()).with_free_thinking())
+    spell = engine.codec.vocabulary.spell
     further = _accept_while_legal(unchosen, tokens)
     is_whole = further == tokens and unchosen.accept(engine.codec.end_ids[0])
     if is_whole or len(spell(further)) > len(spell(passed)):

@@ -34,4 +34,4 @@ def _may_think(codec: Codec, choice: Choice, written: list[int]) -> bool:
     if not wire.thinking:
         return False
     turn, (closing, _) = codec.layout.spell(written).decode(errors="replace"), closer(wire, wire.thinking)
-    return closing not in turn and (choice.max_thinking != 0 or opener(wire.thinking) in turn)
+    return closing not in turn and (codec.program.may_think(choice) or opener(wire.thinking) in turn)

@@ -1,10 +1,9 @@
 """Finds the single definitions in lists, MCP results, OpenAI namespaces and Gemini's groups."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from maskdecode.errors import MaskdecodeWarning, ToolError
+from maskdecode.errors import ToolError
 from maskdecode.spec.definitions import SCHEMA_KEYS, checked_name, is_model
 from maskdecode.spec.frameworks import reader_for
 from maskdecode.spec.gemini import DECLARATIONS_KEYS, declarations_in
@@ -35,11 +34,9 @@ def _members(entry: Any, prefix: str, may_nest: bool = True) -> Iterator[tuple[s
         raise ToolError('A list of tools holds another under "tools". Pass one flat list.')
     else:
         if fields.get("nextCursor") or fields.get("next_cursor"):
-            warnings.warn(
-                "An MCP listing has a `nextCursor`, so its server has more tools than these. List the other "
-                "pages too, and pass the `tools` of all pages as one list.",
-                MaskdecodeWarning,
-                stacklevel=5,
+            raise ToolError(
+                "An MCP listing has a `nextCursor`, so its server has more tools than these. Pass the "
+                "`tools` of all pages as one list, which `maskdecode.agent.mcp_tools(client)` fetches."
             )
         for member in fields["tools"]:  # a whole request has its namespaces and groups here
             yield from _members(member, prefix, may_nest=False)

@@ -11,6 +11,7 @@ from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError
 from maskdecode.formats import HERMES, Format, Markers, format_named
 from maskdecode.formats.derivation import DERIVED, derive
 from maskdecode.formats.probes import KEYS, TEXT, THINKING_ON, THOUGHT, TOOL, Calls, Prober, Underivable
+from maskdecode.formats.record import KNOWN_THINKING
 from maskdecode.formats.surroundings import Surroundings, named_thinking
 from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
@@ -44,7 +45,7 @@ class Finding(NamedTuple):
 _FINDINGS: Recent[tuple[Any, ...], Finding] = Recent(KEPT_BYTES)
 
 
-def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary, *, strict: bool) -> Format:
+def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary) -> Format:
     """The format for `compile`'s argument, fitted to the vocabulary."""
     if isinstance(given, Format):
         return given.fitted(vocabulary.markers)
@@ -66,12 +67,24 @@ def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary, *,
             )
         return wire
     elif trouble and not named:
-        advice = "Describe its calls with format=maskdecode.formats.Format(...)"
-        if strict:
-            raise TokenizerError(f"{own} {trouble}. {advice}, or leave out strict=True to use 'hermes'.")
-        _warn(f"{own} {trouble}. The guide uses 'hermes', which the model may not know. {advice}.")
+        raise TokenizerError(
+            f"{own} {trouble}. Describe its calls with format=maskdecode.formats.Format(...), or name a "
+            "format that the model knows, as in format='hermes' (--format hermes on the command line)."
+        )
     other = named or HERMES
     return replace(other, thinking=other.thinking or thinking).fitted(vocabulary.markers)
+
+
+def knows_thinking(given: Any, template: ChatTemplate, wire: Format) -> bool:
+    """Whether more than the vocabulary speaks for the think block of `wire`, which was chosen for `given`.
+
+    A model that only has the tokens, such as Granite 4.0, fills the block with the prose that it was denied.
+    """
+    if not wire.thinking:
+        return False
+    if wire.thinking not in KNOWN_THINKING or (isinstance(given, Format) and given.thinking):
+        return True
+    return any(word in template.source for word in (*wire.thinking, "enable_thinking", "reasoning_content"))
 
 
 def usual_end_ids(tokenizer: Any) -> list[int]:

@@ -114,9 +114,9 @@ def test_check_holds_the_tools_to_the_models_format(command, catalog, tmp_path):
 def test_check_says_when_no_format_fits(command, tmp_path):
     folder = saved_tokenizer(tmp_path, "<op><NAME>JSON</NAME>")
     status, out, err = command("check", "--model", folder)
-    assert status == 0 and "hermes, as no format fits" in out and "no format reproduces" in err
-    status, out, err = command("check", "--model", folder, "--strict")
-    assert (status, out) == (2, "") and "no format reproduces" in err
+    assert (status, out) == (2, "") and "no format reproduces" in err and "--format" in err
+    status, out, _ = command("check", "--model", folder, "--format", "hermes")
+    assert status == 0 and "hermes, as --format says" in out
     assert command("check")[0] == 2
 
 

@@ -1,4 +1,4 @@
-"""Every real chat template's own turns pass with no `format=`, or `compile` says that they may not."""
+"""Every real chat template's own turns pass with no `format=`, or `compile` refuses it."""
 
 import pytest
 from template_turns import PLAN, WRITE, TemplateTurns, compiled
@@ -15,12 +15,16 @@ BEYOND = ("/GigaChat3-10B-A1.8B", "/Kimi-K3", "/MiniMax-M3", "/openbmb-MiniCPM5-
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_its_turns_pass_or_it_is_warned_of(name):
+def test_its_turns_pass_or_it_is_refused(name):
     vocabulary = stand_in(REAL[name])
-    (guide, said), turns = compiled(vocabulary), TemplateTurns(vocabulary)
-    if name.endswith(BEYOND):
-        assert guide.format == "hermes" and "no format reproduces" in said[0]
-    elif "command-r-plus" in name:  # it moves its instructions, and ends no call, so its turn is cut out here
+    turns = TemplateTurns(vocabulary)
+    try:
+        guide, said = compiled(vocabulary)
+    except md.TokenizerError as error:
+        assert "no format reproduces" in str(error) if name.endswith(BEYOND) else not turns.writes_calls
+        return
+    assert not name.endswith(BEYOND)
+    if "command-r-plus" in name:  # it moves its instructions, and ends no call, so its turn is cut out here
         written = vocabulary.spell(turns.turn([PLAN, WRITE])[1]).decode()
         turn = written[written.index("\nAction:\n") : written.index("]```\n")] + "]```\n"
         assert accepts(guide, md.required(), turn)

@@ -95,12 +95,11 @@ def test_a_template_that_demands_reasoning_gets_it_empty():
 @pytest.mark.parametrize(
     "call", ["<op><NAME>JSON</NAME>", "<op>NAME:" + each_key("<KEY>RAW</KEY>") + "</op>"]
 )
-def test_calls_that_no_format_reproduces_are_shown_in_one_warning(call):
+def test_calls_that_no_format_reproduces_are_shown_in_an_error(call):
     vocabulary = stand_in(invented(each_call(call)))
-    guide, (said,) = compiled(vocabulary)
-    assert guide.format == "hermes" and "<op>" in said and "Format(" in said
-    with pytest.raises(TokenizerError, match="no format reproduces"):
-        md.compile(TOOLS, vocabulary, strict=True)
+    with pytest.raises(TokenizerError, match=r"<op>.*no format reproduces.*format=.*Format\("):
+        md.compile(TOOLS, vocabulary)
+    assert compiled(vocabulary, format="hermes")[1] == []
     assert compiled(vocabulary, format=Format("op", "<op>", "", "", ":", "</op>", None))[1] == []
 
 

@@ -211,14 +211,13 @@ def test_a_namespace_is_part_of_its_tools_names():
     assert [tool.name for tool in read_tools([*groups, member])] == ["crm.search", "web.search", "search"]
 
 
-def test_one_page_of_an_mcp_listing_is_warned_of(tiny_tokenizer):
+def test_one_page_of_an_mcp_listing_is_refused(tiny_tokenizer):
     from mcp.types import ListToolsResult
 
     page = {"tools": [{"name": "search", "inputSchema": QUERY}], "nextCursor": "2"}
     for listing in (page, ListToolsResult.model_validate(page)):
-        with pytest.warns(md.MaskdecodeWarning, match="nextCursor") as caught:
-            assert len(md.compile(listing, tiny_tokenizer).tools) == 1
-        assert caught[0].filename == __file__
+        with pytest.raises(md.ToolError, match=r"nextCursor.*mcp_tools"):
+            md.compile(listing, tiny_tokenizer)
 
 
 def test_no_framework_is_imported_unasked():
