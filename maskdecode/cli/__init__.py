@@ -19,6 +19,8 @@ from maskdecode.formats import FORMATS
 from maskdecode.spec.choice import MODES
 
 _TOOLS_HELP = "JSON: a list of OpenAI, Anthropic or MCP tools, or an MCP tools/list result; - is stdin"
+_STEER_HELP = "let the mask's nearest legal call stand: for these tools, or bare for all; repeatable"
+_ENV_HELP = "with --mcp: one more variable for the server, with your value or this one; repeatable"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,8 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> int:
     if options.mcp is not None:
         return run_with_server(options)
-    if options.policy or options.max_steps:
-        raise MaskdecodeError("--policy and --max-steps need --mcp. Without it, there is only one turn.")
+    if options.policy or options.max_steps or options.env or options.yes:
+        raise MaskdecodeError(
+            "--policy, --max-steps, --env and --yes need --mcp. Without it, no call is run."
+        )
     return run(options)
 
 
@@ -68,13 +72,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--exclude", action="append", default=[], metavar="PATTERN", help="never call these; repeatable")
     add("--max-calls", type=_at_least(1, int), metavar="N", help="at most this many calls")
     add("--max-thinking", type=_at_least(0, int), metavar="N", help="at most this many tokens of thinking")
+    add("--steer", action="append", nargs="?", default=[], metavar="PATTERN", help=_STEER_HELP)
     add("--max-new-tokens", type=_at_least(1, int), default=256, metavar="N", help="default: %(default)s")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--temperature", type=_at_least(0, float), default=0, metavar="T", help="default: 0, which is greedy")
     add("--device", default="cpu", help="a torch device, or gpu for a .gguf file; default: %(default)s")
     add("--trace", action="store_true", help="show each token and what the mask did, on stderr")
     add("--mcp", metavar="COMMAND", help="start this stdio MCP server, and run calls until the model answers")
-    add("--policy", metavar="FILE", help="with --mcp: a Policy as JSON, which sets each turn's choice")
+    add("--policy", metavar="FILE", help="with --mcp: a Policy as JSON, or from Python as FILE.py:NAME")
+    add("--env", action="append", default=[], metavar="NAME[=VALUE]", help=_ENV_HELP)
+    add("--yes", action="store_true", help="with --mcp: run destructive calls without asking")
     add("--max-steps", type=_at_least(1, int), metavar="N", help=f"with --mcp; default: {MAX_STEPS}")
 
     summary = "show a model's format, or a catalog's tools and what the mask cannot enforce"

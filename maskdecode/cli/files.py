@@ -1,13 +1,15 @@
 """Reading catalogs, schemas and policies from files."""
 
+import importlib.util
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from maskdecode.agent import Policy
+from maskdecode.agent.policy import Chooser, Policy
 from maskdecode.errors import ChoiceError, LimitError, MaskdecodeError, ToolError
 from maskdecode.spec.choice import Choice
+from maskdecode.spec.patterns import hint
 from maskdecode.spec.per_turn import Answer
 from maskdecode.spec.tools import Tool, read_tools
 
@@ -40,7 +42,34 @@ def load_answer(path: str) -> Answer:
         raise type(error)(f"{path}: {error}") from None
 
 
-def load_policy(path: str) -> Policy:
+def load_policy(source: str) -> Chooser:
+    """From a JSON file, or from Python as `file.py:name`."""
+    path, _, name = source.rpartition(":")
+    if path.endswith(".py"):
+        return _import_policy(Path(path), name)
+    if source.endswith(".py"):
+        raise ChoiceError(f"Name the Policy or the function in {source}, as in --policy {source}:policy.")
+    return _read_policy(source)
+
+
+def _import_policy(path: Path, name: str) -> Chooser:
+    spec = importlib.util.spec_from_file_location("__policy__", path)
+    assert spec and spec.loader  # a .py file always has them
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # dataclasses look their module up
+    sys.path.append(str(path.resolve().parent))  # the file may import its neighbours, as a script may
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:  # it is the user's program, and can fail in any way
+        raise ChoiceError(f"Cannot import {path}: {type(error).__name__}: {error}") from None
+    policy: Chooser | None = getattr(module, name, None)
+    if not callable(policy):
+        advice = hint(name, [key for key, value in vars(module).items() if callable(value)])
+        raise ChoiceError(f"{path} has no Policy, and no function of the events, named {name!r}.{advice}")
+    return policy
+
+
+def _read_policy(path: str) -> Policy:
     """The arguments of `Policy`, with each state as the fields of a `Choice`. Each error names the file."""
     try:
         document = _read_json(path, "a policy")

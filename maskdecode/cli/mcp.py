@@ -14,12 +14,14 @@ from typing import Any
 import maskdecode
 from maskdecode.agent import Event, Policy, mcp_tools
 from maskdecode.agent.observations import as_text, is_failure
+from maskdecode.agent.policy import Chooser, bind_policy
+from maskdecode.cli.approval import Approval
 from maskdecode.cli.files import load_answer, load_policy
 from maskdecode.cli.models import load
 from maskdecode.cli.run import compile_tools, read_choice, sampling_settings, show
 from maskdecode.cli.terminal import one_line, paint, progress
 from maskdecode.errors import ChoiceError, MaskdecodeError
-from maskdecode.spec.choice import Choice, auto, select
+from maskdecode.spec.choice import Choice, as_choice, auto, select
 from maskdecode.spec.dependencies import require_installed
 from maskdecode.spec.per_turn import Answer
 from maskdecode.spec.reply import Call
@@ -41,15 +43,17 @@ def run_with_server(options: argparse.Namespace) -> int:
     return asyncio.run(_run(options, _policy(options), answer))
 
 
-async def _run(options: argparse.Namespace, policy: Policy, answer: Answer | None) -> int:
+async def _run(options: argparse.Namespace, policy: Chooser, answer: Answer | None) -> int:
     # Not `async with`: the client would wrap each error that passes through it in a group.
     connection = AsyncExitStack()
     try:
-        tools = await _connect(options.mcp, connection)
-        select(policy([Event("user")]), {tool.name: at for at, tool in enumerate(tools)})  # before a download
+        tools, harmless = await _connect(options.mcp, _environment(options.env), connection)
+        approval = Approval(harmless, yes=options.yes)
+        first = as_choice(policy([Event("user")]))
+        select(first, {tool.name: at for at, tool in enumerate(tools)})  # before a download
         loaded = load(options.model, options.device)
         guide = compile_tools(tools, loaded, options)
-        steps = _Steps(policy.bind(guide))
+        steps = _Steps(policy, guide)
         steps.conversation = maskdecode.Conversation(
             loaded.model_for(_GGUF_CONTEXT),
             guide,
@@ -60,7 +64,7 @@ async def _run(options: argparse.Namespace, policy: Policy, answer: Answer | Non
         reply = await steps.conversation.arun(
             options.prompt,
             answer=answer,
-            approve=lambda call: True,  # what was steered is shown, so it needs no warning
+            approve=approval.decide,
             on_call=steps.show_call,
             max_steps=options.max_steps or MAX_STEPS,
             max_new_tokens=options.max_new_tokens,
@@ -68,17 +72,34 @@ async def _run(options: argparse.Namespace, policy: Policy, answer: Answer | Non
     finally:
         await connection.aclose()
     steps.end()
-    return 1 if reply.calls else show(reply, auto(answer=answer))
+    if reply.calls:
+        return 1
+    return show(reply, auto(answer=answer)) or int(approval.has_refused)
 
 
-async def _connect(command: str, connection: AsyncExitStack) -> list[Tool]:
+def _environment(entries: list[str]) -> dict[str, str]:
+    """What --env adds to the SDK's short list. The rest of the environment holds the user's keys."""
+    variables = {}
+    for entry in entries:
+        name, has_value, value = entry.partition("=")
+        if not name or not (has_value or name in os.environ):
+            raise MaskdecodeError(f"--env {name!r} is not set. Export it, or write --env NAME=VALUE.")
+        variables[name] = value if has_value else os.environ[name]
+    return variables
+
+
+async def _connect(
+    command: str, environment: dict[str, str], connection: AsyncExitStack
+) -> tuple[list[Tool], set[str]]:
+    """The server's tools, and the names of those that it calls harmless."""
     from mcp import Client, StdioServerParameters
 
     try:
         program, *arguments = shlex.split(command)
-        server = StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
+        server = StdioServerParameters(command=program, args=arguments, env=environment)
         with progress("waiting for the server"):
-            return await mcp_tools(await connection.enter_async_context(Client(server)))
+            client = _HintReader(await connection.enter_async_context(Client(server)))
+            return await mcp_tools(client), client.harmless
     except MaskdecodeError:
         raise
     except Exception as error:  # the SDK raises whatever its transport does, often in groups
@@ -90,19 +111,44 @@ async def _connect(command: str, connection: AsyncExitStack) -> list[Tool]:
         ) from None
 
 
+class _HintReader:
+    """A client that notes the hints in each listing, which a `Tool` does not keep."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.harmless: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    async def list_tools(self, **options: Any) -> Any:
+        page = await self._client.list_tools(**options)
+        for tool in page.tools:
+            hints = tool.annotations  # in MCP, a tool is destructive unless they say otherwise
+            if hints and (hints.read_only_hint or hints.destructive_hint is False):
+                self.harmless.add(tool.name)
+            else:
+                self.harmless.discard(tool.name)
+        return page
+
+
 class _Steps:
     """Shows the run on stderr. It stands in for the policy, which is asked once at the start of each step."""
 
     conversation: Any
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._count = policy, 0
+    def __init__(self, policy: Chooser, guide: maskdecode.Guide) -> None:
+        self._policy = policy
+        self._choose = bind_policy(policy, guide)
+        self._count = 0
 
     def begin(self, events: Sequence[Event]) -> Choice:
         self.end()
         self._count += 1
-        _line(f"step {self._count}, state {self._policy.state(events)}: {self._policy(events)}", "cyan")
-        return self._policy(events)
+        choice = self._choose(events)
+        state = f", state {self._policy.state(events)}" if isinstance(self._policy, Policy) else ""
+        _line(f"step {self._count}{state}: {choice}", "cyan")
+        return choice
 
     def show_call(self, call: Call, result: Any) -> None:
         _line(f"  call {call.name} {json.dumps(call.arguments, ensure_ascii=False)}")
@@ -126,12 +172,12 @@ def _line(text: str, colour: str | None = None) -> None:
     )
 
 
-def _policy(options: argparse.Namespace) -> Policy:
+def _policy(options: argparse.Namespace) -> Chooser:
     """From --policy, or else from the flags. A mode that demands a call holds until one has succeeded."""
     choice = read_choice(options, None)
     if options.policy:
         if choice != auto():
-            raise ChoiceError("--policy sets each turn's choice. Move --mode, --allow and the like into it.")
+            raise ChoiceError("--policy sets each turn's choice. Move --mode, --steer and the like into it.")
         return load_policy(options.policy)
     if choice.mode in ("auto", "none"):
         return Policy({"work": choice})

@@ -78,7 +78,10 @@ def read_choice(options: argparse.Namespace, answer: Answer | None) -> Choice:
         mode = "specified"
     # With no task of the user's, nothing tells the model when it has made enough calls.
     max_calls = options.max_calls or (1 if options.prompt is None else None)
-    return Choice(mode, options.allow, options.exclude, max_calls, options.max_thinking, answer=answer)
+    steer = None in options.steer or options.steer  # a bare --steer appends None
+    return Choice(
+        mode, options.allow, options.exclude, max_calls, options.max_thinking, answer=answer, steer=steer
+    )
 
 
 def _room(window: int, prompt_length: int, wanted: int) -> int:
