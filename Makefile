@@ -8,9 +8,11 @@ CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 MODEL_TESTS := $(wildcard tests/engines/test_*.py)
 LANGCHAIN_TESTS := tests/engines/langchain_standard
+FILES_SERVER_VERSION := 2026.8.31
+FILES_SERVER := build/mcp-filesystem
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 
-.PHONY: demo test test-engines test-models test-langchain test-local test-vllm lint bench bench-llama bench-gpu gpu-kit cuda-kernels
+.PHONY: demo test test-engines test-models test-langchain test-mcp test-local test-vllm lint bench bench-llama bench-gpu gpu-kit cuda-kernels
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -20,13 +22,17 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # The slow tests, of real engines on real models. An engine that needs its own environment has its own target.
-test-engines: test-models test-langchain test-local test-vllm
+test-engines: test-models test-langchain test-mcp test-local test-vllm
 
 test-models: $(VENV)/.test
 	$(if $(MODEL_TESTS),$(BIN)/python -m pytest $(MODEL_TESTS) $(ARGS))
 
 test-langchain: $(VENV)/langchain-tests
 	PYTHONPATH=$< $(BIN)/python -m pytest $(LANGCHAIN_TESTS) --asyncio-mode=auto --benchmark-disable $(ARGS)
+
+# An agent on the real MCP filesystem server, which needs Node and npm.
+test-mcp: $(VENV)/.test $(FILES_SERVER)/.installed-$(FILES_SERVER_VERSION)
+	$(BIN)/python -m pytest tests/engines/mcp_filesystem $(ARGS)
 
 # llama.cpp and mlx-lm. PyPI has llama.cpp only as source, so this environment is made from conda-forge.
 test-local: $(LOCAL_ENV)/.converted
@@ -79,6 +85,11 @@ $(VENV)/.test: pyproject.toml tests/without-dependencies.txt | $(BIN)/python
 
 $(VENV)/langchain-tests: $(LANGCHAIN_TESTS)/requirements.txt $(VENV)/.test
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $@ -r $<
+	touch $@
+
+$(FILES_SERVER)/.installed-%:
+	npm install --prefix $(FILES_SERVER) --ignore-scripts --no-audit --no-fund \
+		@modelcontextprotocol/server-filesystem@$*
 	touch $@
 
 $(VENV)/.bench: pyproject.toml | $(BIN)/python
