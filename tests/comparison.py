@@ -15,6 +15,7 @@ class Comparison:
     def __init__(self, tokenizer, format, schemas, vocab_size=None, **reading):
         self.guide = md.compile(tools_of(schemas), tokenizer, format=format, vocab_size=vocab_size, **reading)
         self.schemas, self.reading = schemas, reading
+        self.default_thinking = None if "<think>" in str(tokenizer.chat_template) else 0
         self.rng = random.Random(f"{self.guide.format} {len(tokenizer)} {reading}")
 
     def choose(self, choice, allowed=None):
@@ -27,7 +28,7 @@ class Comparison:
             end_ids=self.guide.eos_token_ids,
             width=self.guide.vocab_size,
             max_calls=choice.max_calls,
-            max_thinking=choice.max_thinking,
+            max_thinking=self.default_thinking if choice.max_thinking is None else choice.max_thinking,
             **self.reading,
         )
         return self

@@ -69,7 +69,7 @@ def guide():
 )
 @pytest.mark.parametrize("tools", [TOOLS, []], ids=["tools", "empty"])
 def test_any_value_may_be_at_the_root(schema, passing, masked, tools):
-    guide, choice = compiled("hermes", tools), md.answer(schema)
+    guide, choice = compiled("hermes", tools), md.answer(schema, max_thinking=20)
     assert [
         text for text in passing + masked if accepts(guide, choice, [*text] if "<" in text else text)
     ] == passing

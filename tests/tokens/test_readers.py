@@ -175,7 +175,7 @@ def test_a_tokenizer_without_a_template(build):
     turn = [*complete.tokenizer.encode(HERMES_CALL, ["<tool_call>", "</tool_call>"]), guide.eos_token_ids[0]]
     for original in (guide, complete):
         copy = pickle.loads(pickle.dumps(original))
-        assert mask(copy) == mask(guide)
+        assert mask(copy) == mask(original)
         assert_is_one_call(copy, prompt, turn)
     assert copy.prompt(QUESTION) == prompt
 
