@@ -125,9 +125,10 @@ def test_whitespace_cannot_run_away():
 )
 def test_what_models_write_is_a_call(format, markers, text):
     guide = guide_for(FORMATS[format], markers)
-    assert accepts(guide, md.required(), text) and accepts(guide, md.auto(), text)
+    assert accepts(guide, md.required(max_thinking=50), text)
+    assert accepts(guide, md.auto(max_thinking=50), text)
     assert calls_of(guide, text) == [CALL] and not guide.parse(text).text
-    assert not accepts(guide, md.none(), text)
+    assert not accepts(guide, md.none(max_thinking=50), text)
 
 
 def test_llama_4s_end_of_message_ends_a_turn():

@@ -62,7 +62,7 @@ def test_every_choice_on_small_vocabularies(tiny_tokenizer, format, straddling):
     )
     for choice, allowed in CHOICES:
         comparison.choose(choice, allowed).along_walks(2 * EFFORT)
-    comparison.choose(md.auto())
+    comparison.choose(md.auto(max_thinking=100) if straddling else md.auto())  # that one has no template
     for text in turns(format, CALLS + OPEN_CALLS):
         comparison.along(text)
 
