@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from maskdecode.compiler.fragments import Settings
 from maskdecode.compiler.program import compile_program
 from maskdecode.compiler.reports import report_unenforced
+from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import Format
 from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.devices import new_batch
@@ -140,12 +141,12 @@ class Guide:
         return ids + prefill_ids(self.engine, choice, ids) if opens_turn else ids
 
     def processor(
-        self, choice: Any = None, *, finish_within: int | None = None, watch: bool = False
+        self, choice: Any = None, *, finish_within: int | None = None, watch: bool = True
     ) -> Processor:
         """A logits processor for `generate`, for one choice or a list with one for each prompt.
 
-        With `finish_within`, every row ends validly within that many new tokens. With `watch`, the
-        processor's `replies` tell where the mask overruled the model.
+        With `finish_within`, every row ends validly within that many new tokens. The processor's `replies`
+        refuse the calls that the mask overruled, unless `watch` is off.
 
         >>> options = {"logits_processor": [guide.processor(md.required())], "max_new_tokens": 64}
         """
@@ -196,6 +197,14 @@ class Guide:
         >>> guide.batch([md.required(), md.none()]).step(logits)
         """
         return new_batch(self.engine, choices, device, history)
+
+
+def require_guide(guide: Any) -> Guide:
+    if not isinstance(guide, Guide):
+        raise MaskdecodeError(
+            f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
+        )
+    return guide
 
 
 def _compile_again(

@@ -15,11 +15,35 @@ class Scores:
     BANNED = 2  # the bits of -inf
     SOURCE, SOURCE_ROW_STRIDE, SOURCE_STRIDE = 3, 4, 5
     TARGET, TARGET_ROW_STRIDE, TARGET_STRIDE = 6, 7, 8
+    PEAKS = 9  # 0, or two scores a row: they get the best that is masked, and the best that is legal
 
 
 @shared
 def _is_legal(mask: Words, words: int, token: int) -> bool:
     return token < words * LANES and mask[token // LANES] >> (token % LANES) & 1 != 0
+
+
+@shared
+def _in_order(bits: int | np.int32, magnitude: int) -> np.int32:
+    """Integers that compare as the floats do. Given its own result, it returns the bits again."""
+    flipped = np.int32(bits >> 31) & np.int32(magnitude)
+    return np.int32(np.int32(bits) ^ flipped)
+
+
+@shared
+def _find_peaks(scores: Words, row: int, source: Words, target: Words, dtype: type) -> None:
+    """For a row that has just been masked into another, and so is still in the processor's cache."""
+    banned, size = scores[Scores.BANNED], scores[Scores.ITEM_BYTES]
+    source_stride, target_stride = scores[Scores.SOURCE_STRIDE], scores[Scores.TARGET_STRIDE]
+    magnitude = (1 << (8 * size - 1)) - 1
+    lowest = best_masked = best_legal = _in_order(banned, magnitude)
+    for token in range(scores[Scores.WIDTH]):
+        score = _in_order(source[token * source_stride], magnitude)
+        is_masked = np.int32(target[token * target_stride]) == np.int32(banned)
+        best_masked = max(best_masked, score if is_masked else lowest)
+        best_legal = max(best_legal, lowest if is_masked else score)
+    peaks = view(scores[Scores.PEAKS] + 2 * row * size, 2, dtype)
+    peaks[0], peaks[1] = _in_order(best_masked, magnitude), _in_order(best_legal, magnitude)
 
 
 @shared
@@ -42,6 +66,8 @@ def _mask_items(scores: Words, row: int, mask: Words, words: int, dtype: type, r
         target[token * target_stride] = (
             source[token * source_stride] if _is_legal(mask, words, token) else banned
         )
+    if scores[Scores.PEAKS]:
+        _find_peaks(scores, row, source, target, dtype)
     if not revive:
         return False
 

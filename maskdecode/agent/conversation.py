@@ -13,16 +13,18 @@ from functools import partial
 from typing import Any, Self
 
 from maskdecode.agent import notices, saved
-from maskdecode.agent.decoder import Decoder, Stats, Turn
+from maskdecode.agent.attempts import Outcome, take_turn
+from maskdecode.agent.decoder import MAX_NEW_TOKENS, Decoder, Stats
 from maskdecode.agent.ledger import Ledger
 from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.runner import Handlers, Runner, awaited, not_async, perform
 from maskdecode.agent.scribe import Scribe
-from maskdecode.agent.worker import decode, off_loop
+from maskdecode.agent.wanted import Attempt
+from maskdecode.agent.worker import off_loop
 from maskdecode.agent.workspace import Plan, Workspace, provided_handlers
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
-from maskdecode.guide import Guide
+from maskdecode.guide import Guide, require_guide
 from maskdecode.spec.checks import require_callback, whole_number
 from maskdecode.spec.choice import Choice, as_choice
 from maskdecode.spec.choice import answer as answer_choice
@@ -30,7 +32,6 @@ from maskdecode.spec.reply import Call, Reply
 from maskdecode.text.messages import read_messages
 from maskdecode.text.results import Message
 
-MAX_NEW_TOKENS = 256
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Each step has a seed of its own, this far from the last. So the random state is the seed and the step."""
 _NOT_SAMPLING = inspect.signature(Decoder.stream).parameters.keys()
@@ -64,7 +65,7 @@ class Conversation:
         seed: int | None = None,
         **sampling: Any,
     ) -> None:
-        _require_guide(guide)
+        require_guide(guide)
         shared = isinstance(model, Decoder)
         self._decoder: Decoder = (
             model if shared else Decoder(model, guide, jump_forward=jump_forward, **sampling)
@@ -94,7 +95,7 @@ class Conversation:
         conversation = md.Conversation.load("chat.json", model, guide, policy=policy)
         """
         document = saved.read(path)
-        guide = saved.matching_guide(path, document, _require_guide(guide))
+        guide = saved.matching_guide(path, document, require_guide(guide))
         conversation = cls(model, guide, **saved.read_options(document, options))
         conversation._ledger = saved.read_ledger(document, conversation._ledger)
         return conversation
@@ -161,6 +162,8 @@ class Conversation:
     ) -> Reply:
         """Let the model take one turn, under `choice` or else the policy's.
 
+        If the mask overrules all its calls, it reads why and answers again, at most twice.
+
         (call,) = conversation.step(md.required(max_calls=1)).calls
         """
         require_callback("on_text", on_text := on_text or self._on_text)
@@ -194,7 +197,7 @@ class Conversation:
         on_call: Callable[[Call, Any], object] | None = None,
         **step_options: Any,
     ) -> Reply:
-        """Step and run the calls until the model answers, and return that reply.
+        """Step and run the calls until the model answers, and return that reply with all that was refused.
 
         A call goes to its tool's own function, or with `handlers` to `handlers[name](**arguments)`, unless
         `approve(call)` returns a reason against it. Whatever goes wrong with one is shown to the model, and
@@ -207,8 +210,11 @@ class Conversation:
         given = step_options.pop("choice", None)
         room = self._reply_room(given, **step_options)
         self._change(partial(self._scribe.task, task, notices.answer_schema(typed)))
+        refused: list[Call] = []
         for _ in range(max_steps):
             reply = self.step(self._run_choice(given, typed), **step_options)
+            refused += reply.refused
+            reply = replace(reply, refused=list(refused))
             if not reply.calls and not self._ledger.notices:
                 return reply
             for call in reply.calls:
@@ -243,8 +249,11 @@ class Conversation:
         room = self._reply_room(given, **step_options)
         step_options["max_new_tokens"] = room
         await self._change_off_loop(partial(self._scribe.task, task, notices.answer_schema(typed)))
+        refused: list[Call] = []
         for _ in range(max_steps):
             reply = await self._step_off_loop(self._run_choice(given, typed), **step_options)
+            refused += reply.refused
+            reply = replace(reply, refused=list(refused))
             if not reply.calls and not self._ledger.notices:
                 return reply
             await self._run_together(reply.calls, runner, room, on_call)
@@ -278,19 +287,30 @@ class Conversation:
         """At each token the new text, if any; and last the ledger behind the turn, with the reply."""
         allowed = tuple(sorted(ledger.guide.allowed(choice)))
         ledger = ledger.with_notices(*self._reminders(ledger, allowed)).with_notices_written()
-        transcript = ledger.transcript.open_turn()
         seed = None if self._seed is None else self._seed + ledger.steps * _SEED_STRIDE
-        options = {**self._sampling, "seed": seed, **options, "guide": ledger.guide}
-        with closing(decode(self._decoder, transcript.ids, choice, **options)) as progress:
-            while not isinstance(turn := next(progress), Turn):
-                yield "".join(delta.get("content", "") for delta in turn)
-        reply = turn.reply
-        complaint = notices.complaint(reply, choice, stopped_in_call=turn.stopped_in_call)
-        said_nothing = reply.truncated and not reply.text  # as when the tokens run out in thinking
-        ledger = ledger.with_reply(
-            reply, transcript.close_turn(turn.ids), unfinished=bool(complaint or said_nothing)
+        options = {**self._sampling, "seed": seed, **options}
+        transcript = ledger.transcript.open_turn()
+
+        def prompt_behind(refused: Attempt) -> list[int]:
+            nonlocal ledger, transcript
+            ledger = ledger.with_attempt(refused, transcript.close_turn(refused.ids))
+            transcript = ledger.transcript.open_turn()
+            return list(transcript.ids)
+
+        turn = take_turn(self._decoder, ledger.guide, list(transcript.ids), choice, prompt_behind, **options)
+        with closing(turn):
+            while not isinstance(outcome := next(turn), Outcome):
+                yield "".join(delta.get("content", "") for delta in outcome)
+        last = outcome.last
+        complaint = notices.complaint(last.written, choice, stopped_in_call=last.stopped_in_call)
+        said_nothing = last.written.truncated and not last.written.text  # as when it runs out in thinking
+        ledger = ledger.with_attempt(
+            last, transcript.close_turn(last.ids), unfinished=bool(complaint or said_nothing)
         )
-        yield replace(ledger.with_notices(complaint), noted_tools=allowed), reply
+        yield (
+            replace(ledger.with_notices(complaint), noted_tools=allowed, steps=ledger.steps + 1),
+            outcome.reply,
+        )
 
     def _reminders(self, ledger: Ledger, allowed: tuple[str, ...]) -> Generator[str, None, None]:
         """What goes at the very end of the context, where the model attends most."""
@@ -347,14 +367,6 @@ class Conversation:
     async def _change_off_loop(self, change: Change) -> None:
         while not self._adopt(before := self._ledger, await asyncio.to_thread(change, before)):
             pass
-
-
-def _require_guide(guide: Any) -> Guide:
-    if not isinstance(guide, Guide):
-        raise MaskdecodeError(
-            f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
-        )
-    return guide
 
 
 def _run_options(answer: Any, max_steps: int, on_call: Any) -> Choice | None:

@@ -1,20 +1,24 @@
-"""The decoding loop: a KV cache kept between turns, and no forward pass for a token that is forced."""
+"""The decoding loop: a KV cache kept between turns, and one forward pass for a whole draft."""
 
 import operator
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from maskdecode.agent.backends import library_of
-from maskdecode.agent.backends.interface import Choose, Scores
-from maskdecode.agent.constraint import Constraint, Tracer
+from maskdecode.agent.backends import open_backend
+from maskdecode.agent.backends.interface import Choose, Scores, shared_length
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
-from maskdecode.guide import Guide
+from maskdecode.guide import Guide, require_guide
+from maskdecode.runtime.cursor import Cursor
+from maskdecode.runtime.refusals import Verdict
 from maskdecode.spec.checks import require_callback, token_ids, whole_number
+from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
 from maskdecode.text.chat import encode_rendered
 from maskdecode.text.parsing import Delta
+
+MAX_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class Stats:
     forced: int = 0
     sampled: int = 0
     passes: int = 0
+
+    def __sub__(self, other: "Stats") -> "Stats":
+        return Stats(*map(operator.sub, astuple(self), astuple(other)))
 
     @property
     def hit_rate(self) -> float:
@@ -39,6 +46,7 @@ class Turn(Stats):
     ids: list[int]
     reply: Reply
     stopped_in_call: bool  # the tokens ran out inside a call, which `reply` therefore lacks
+    verdict: Verdict = field(repr=False, compare=False)  # for the library's own layers
 
 
 class Decoder:
@@ -60,15 +68,11 @@ class Decoder:
         **sampling: Any,
     ) -> None:
         spare_bytes = whole_number("cache_bytes", cache_bytes, least=0)
-        backend = library_of(model).open_backend(model, spare_bytes, sampling, seed)
-        if not isinstance(guide, Guide):
-            raise MaskdecodeError(
-                f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
-            )
+        backend = open_backend(model, require_guide(guide), spare_bytes, sampling, seed)
         self.model, self.guide, self.jump_forward = model, guide, jump_forward
         self.stats = Stats()
         self.facts, self.window = backend.facts, backend.facts.window
-        self._cached, self._sampling, self._glance = backend.cached, backend.sampling, backend.glance
+        self._cached, self._sampling = backend.cached, backend.sampling
         self.lock = threading.RLock()  # for threads that take turns at this decoder
         self._current_turn = object()
 
@@ -90,11 +94,12 @@ class Decoder:
         prompt: Sequence[int],
         choice: Any,
         *,
-        max_new_tokens: int = 256,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         finish: bool = False,
         on_text: Callable[[str], object] | None = None,
         on_delta: Callable[[Delta], object] | None = None,
-        trace: Tracer | None = None,
+        on_token: Callable[[Cursor], object] | None = None,
+        answer_tools: Iterable[str] = (),
         guide: Guide | None = None,
         seed: int | None = None,
         **sampling: Any,
@@ -103,7 +108,8 @@ class Decoder:
 
         `finish` ends the turn validly within `max_new_tokens`. `on_text` gets each new piece of the reply's
         text, and `on_delta` each delta of `guide.stream`. `guide` and `seed` replace the decoder's own for
-        this turn; the guide must have the same tokenizer. `trace` is for the library's own layers.
+        this turn; the guide must have the same tokenizer. `on_token` and `answer_tools` are for the
+        library's own layers.
 
             for ids in decoder.stream(prompt, md.auto()):
                 print(tokenizer.decode(ids), end="")
@@ -114,29 +120,55 @@ class Decoder:
         require_callback("on_text", on_text)
         require_callback("on_delta", on_delta)
         self.require_room(len(prompt))
-        room = min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
-        constraint = Constraint(
-            guide, choice, prompt, max_new_tokens if finish else None, self._glance, trace
-        )
-        choose = self._sampling.turn(prompt, room, constraint.mask, sampling, seed)
-        parser = guide.stream(after=prompt, choice=constraint.matcher.position.choice)
+        room, choice = self.room_behind(prompt, max_new_tokens), as_choice(choice)
+        budget = max_new_tokens if finish else None
+        cursor = Cursor.begin(guide.engine, choice, prompt, budget=budget, answer_tools=answer_tools)
+        choose = self._sampling.turn(prompt, room, sampling, seed)
+        parser = guide.stream(after=prompt, choice=choice)
         before = self.stats
 
-        output: list[int] = []
-        for chunk in self._decode(prompt, room, constraint, choose):
-            output += chunk
+        self._current_turn = object()
+        reused = self._cached.rewind(prompt[:-1])
+        self._count(Stats(reused=reused, prefilled=len(prompt) - reused))
+        for cursors in self._write(prompt, cursor, room, choose):
+            for cursor in cursors:
+                if on_token:
+                    on_token(cursor)
+            chunk = [cursor.token for cursor in cursors]
             _send(parser.feed(chunk), on_text, on_delta)
             yield chunk
-        if not constraint.matcher.finished and room < max_new_tokens:
-            self.require_room(len(prompt) + len(output))
+        if not cursor.finished and room < max_new_tokens:
+            self.require_room(len(prompt) + cursor.length)
         _send(parser.finish(), on_text, on_delta)
-        reply, stopped_in_call = constraint.conclude(parser.reply)
-        counts = map(operator.sub, astuple(self.stats), astuple(before))
-        return Turn(*counts, ids=output, reply=reply, stopped_in_call=stopped_in_call)
+        verdict = cursor.verdict(parser.reply)
+        return Turn(
+            *astuple(self.stats - before),
+            ids=cursor.output,
+            reply=verdict.with_refusals(),
+            stopped_in_call=verdict.stopped_in_call,
+            verdict=verdict,
+        )
+
+    def rewrite(self, prompt: list[int], cursor: Cursor, room: int) -> Generator[None, None, Cursor]:
+        """The latest turn from `cursor` on, by the model's likeliest tokens. Yields at each pass."""
+        choose = self._sampling.turn(prompt, room, {"do_sample": False}, None)
+        for cursors in self._write(prompt, cursor, room, choose):
+            cursor = cursors[-1]
+            yield
+        return cursor
+
+    def favourite(self, sequence: list[int]) -> int:
+        """The model's likeliest token behind a part of the latest turn, with no mask."""
+        self._cached.keep(shared_length(self._cached.ids, sequence[:-1]))
+        self._count(Stats(sampled=1, passes=1))
+        return int(self._cached.feed(sequence[len(self._cached.ids) :])[0].argmax())
+
+    def room_behind(self, prompt: Sequence[int], max_new_tokens: int) -> int:
+        return min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
 
     def require_settings(self, sampling: Mapping[str, Any]) -> None:
         """Raise now for sampling settings that a turn would refuse."""
-        self._sampling.turn([0], 1, lambda scores: scores, sampling, None)
+        self._sampling.turn([0], 1, sampling, None)
 
     def require_room(self, length: int) -> None:
         """Raise unless a sequence of `length` tokens leaves the model room for one more."""
@@ -154,40 +186,25 @@ class Decoder:
             self.require_room(len(encode_rendered(self.guide.engine.codec, text[:size], first=False)))
             size *= 2
 
-    def _decode(
-        self, prompt: list[int], room: int, constraint: Constraint, choose: Choose
-    ) -> Generator[list[int], None, None]:
-        """The last tokens are not fed: they go in with the next turn's prompt, in one pass."""
-        self._current_turn = this_turn = object()
-        reused = self._cached.rewind(prompt[:-1])
-        output: list[int] = []
-
-        def catch_up() -> Scores:
-            """Feed all that the model has not seen, and return the logits for the next token."""
+    def _write(self, prompt: list[int], cursor: Cursor, room: int, choose: Choose) -> Iterator[list[Cursor]]:
+        """The cursors behind the tokens of each pass. The last token is not fed: it goes in with the next."""
+        this_turn, cached, output = self._current_turn, self._cached, cursor.output
+        cached.keep(shared_length(cached.ids, (prompt + output)[:-1]))
+        while cursor.length < room and not cursor.finished:
             if self._current_turn is not this_turn:
                 raise MaskdecodeError("This decoder has begun another turn. Use one decoder per stream.")
-            seen = len(self._cached.ids)
-            tokens = prompt[seen:] + output[max(seen - len(prompt), 0) :]
-            logits = self._cached.feed(tokens, last=constraint.waiting + 1)
-            constraint.watch(logits[:-1])
-            if seen < len(prompt):
-                self._count(Stats(reused=reused, prefilled=len(prompt) - reused))
-            self._count(Stats(passes=1))
-            return logits[-1]
+            draft = self._draft(cursor, room - cursor.length - 1)
+            seen = len(cached.ids)
+            unseen = prompt[seen:] + output[max(seen - len(prompt), 0) :]
+            logits = cached.feed(unseen + draft, last=len(draft) + 1)
+            cursors = _verified(cursor, output, draft, logits, choose)
+            cached.keep(len(prompt) + len(output) - 1)
+            self._count(Stats(forced=len(cursors) - 1, sampled=1, passes=1))
+            cursor = cursors[-1]
+            yield cursors
 
-        while len(output) < room and not constraint.matcher.finished:
-            if self.jump_forward and (chunk := constraint.jump(room - len(output))):
-                self._count(Stats(forced=len(chunk)))
-            else:
-                logits = catch_up()
-                chunk = [choose(output, logits)]
-                constraint.accept(chunk[0])
-                constraint.watch(logits[None])
-                self._count(Stats(sampled=1))
-            output += chunk
-            yield chunk
-        if constraint.waiting:
-            catch_up()
+    def _draft(self, cursor: Cursor, limit: int) -> list[int]:
+        return cursor.matcher().forced()[:limit] if self.jump_forward and self._cached.takes_drafts else []
 
     def _count(self, more: Stats) -> None:
         self.stats = Stats(*map(operator.add, astuple(self.stats), astuple(more)))
@@ -201,6 +218,21 @@ class Decoder:
                 "Build it with guide.prompt, and compile the guide with the model's own tokenizer."
             )
         return ids
+
+
+def _verified(
+    cursor: Cursor, output: list[int], draft: list[int], logits: Scores, choose: Choose
+) -> list[Cursor]:
+    """Adds to `output` as if each token had a pass of its own. The draft decides how far `logits` hold."""
+    cursors = []
+    for row, drafted in zip(logits, [*draft, None], strict=True):
+        token = choose(output, row, cursor)
+        cursor = cursor.accept([token])
+        output.append(token)
+        cursors.append(cursor)
+        if token != drafted:
+            break
+    return cursors
 
 
 def _send(

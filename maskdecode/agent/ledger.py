@@ -6,10 +6,12 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
+from maskdecode.agent.notices import NOT_RUN, not_run
 from maskdecode.agent.policy import Event, Kind
 from maskdecode.agent.transcript import Transcript
+from maskdecode.agent.wanted import Attempt
 from maskdecode.guide import Guide
-from maskdecode.spec.reply import Call, Reply
+from maskdecode.spec.reply import Call
 from maskdecode.text.results import NO_RESULT, Message
 
 _OPENAI_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id")
@@ -42,16 +44,25 @@ class Ledger:
         """They go in the user's voice, the only one that every template takes mid-chat, but are no event."""
         return replace(self._with_text("\n\n".join(self.notices)), notices=()) if self.notices else self
 
-    def with_reply(self, reply: Reply, transcript: Transcript, *, unfinished: bool) -> Self:
-        """`transcript` ends in the reply's own tokens. An `unfinished` reply is no answer to the policy."""
-        return replace(
+    def with_attempt(self, attempt: Attempt, transcript: Transcript, *, unfinished: bool = False) -> Self:
+        """`transcript` ends in the attempt's own tokens. An `unfinished` reply is no answer to the policy.
+
+        A refused call gets its result at once. It never began, so the policy hears only that it failed.
+        """
+        calls = attempt.written.calls
+        standing = [call for call in calls if call.id not in {each.id for each in attempt.refused}]
+        ledger = replace(
             self,
             transcript=transcript,
-            messages=(*self.messages, reply.to_message()),
-            events=(*self.events, *_reply_events(reply.calls, is_text=not unfinished)),
-            open_calls=deepcopy(tuple(reply.calls)),  # a handler may change the arguments that it is given
-            steps=self.steps + 1,
+            messages=(*self.messages, attempt.written.to_message()),
+            events=(*self.events, *_reply_events(standing, is_text=not (calls or unfinished))),
+            open_calls=deepcopy(tuple(calls)),  # a handler may change the arguments that it is given
         )
+        for call in attempt.refused:
+            reason = not_run(call)
+            event = Event("failure", call.name, arguments=deepcopy(call.arguments), result=reason)
+            ledger = ledger.with_result(call, reason, event)
+        return ledger
 
     def with_result(self, call: Call, text: str, event: Event) -> Self:
         """Templates put the results of parallel calls in one turn, so those are written out together."""
@@ -82,7 +93,8 @@ class Ledger:
                 events += _reply_events(list(waiting.values()), is_text=True)
             elif message.get("tool_call_id") in waiting and message["content"] != NO_RESULT:
                 call = waiting.pop(message["tool_call_id"])
-                kind: Kind = "failure" if message.get("is_error") else "success"
+                has_failed = message.get("is_error") or message["content"].startswith(NOT_RUN)
+                kind: Kind = "failure" if has_failed else "success"
                 events.append(Event(kind, call.name, arguments=call.arguments, result=message["content"]))
         end = results_start(messages) if waiting else len(messages)
         held = [result for result in messages[end:] if result["content"] != NO_RESULT]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from maskdecode.spec.choice import Choice
-from maskdecode.spec.reply import Reply
+from maskdecode.spec.reply import Call, Reply
 from maskdecode.spec.tools import Tool
 
 _CUT_OFF = "Your last call was cut off by the token limit and did not run. Call again with shorter arguments."
+NOT_RUN = "Not run: "
 NO_RESULT = "The run was stopped before this call had a result. It may or may not have taken effect."
 
 
@@ -34,6 +35,11 @@ def answer_schema(choice: Choice | None) -> str:
     if choice is None or choice.answer is None:
         return ""
     return f"Give your final answer as JSON that fits this schema: {_json(choice.answer.declared.shown)}"
+
+
+def not_run(call: Call) -> str:
+    """What the model reads in place of a result."""
+    return NOT_RUN + "; ".join(call.errors)
 
 
 def complaint(reply: Reply, choice: Choice, *, stopped_in_call: bool) -> str:

@@ -237,11 +237,7 @@ def bind_policy(policy: Chooser | None, guide: "Guide") -> Callable[[Sequence[Ev
         return lambda events: auto()
     if isinstance(policy, Policy):
         policy.bind(guide)
-    if not callable(policy):
-        raise ChoiceError(
-            f"A policy is a Policy or a function from events to a choice, not a {type(policy).__name__}. "
-            "For one fixed choice, pass `lambda events: choice`."
-        )
+    require_policy(policy)
 
     def choose(events: Sequence[Event]) -> Choice:
         choice = _computed(policy, events)
@@ -250,6 +246,14 @@ def bind_policy(policy: Chooser | None, guide: "Guide") -> Callable[[Sequence[Ev
         return choice
 
     return choose
+
+
+def require_policy(policy: Any) -> None:
+    if policy is not None and not callable(policy):
+        raise ChoiceError(
+            f"A policy is a Policy or a function from events to a choice, not a {type(policy).__name__}. "
+            "For one fixed choice, pass `lambda events: choice`."
+        )
 
 
 def _computed(function: Chooser, events: Sequence[Event]) -> Choice:

@@ -2,21 +2,18 @@
 
 import asyncio
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
+from maskdecode.agent.notices import not_run
+from maskdecode.errors import MaskdecodeError
 from maskdecode.guide import Guide
 from maskdecode.spec.checks import require_callback
 from maskdecode.spec.reply import Call
 
 Handlers = Mapping[str, Callable[..., Any]]
-
-CLEARLY_STEERED = 0.9
-"""With this share of the model's probability masked, what was written is not what it meant."""
 
 _CUT_SHORT = "Not run: the call was closed early to fit the token limit. Call again with shorter arguments."
 
@@ -69,7 +66,7 @@ class Runner:
 
     def _job(self, call: Call, guide: Guide) -> Job | Exception:
         if call.errors:
-            return ValueError(f"Not run: {'; '.join(call.errors)}")
+            return ValueError(not_run(call))
         if call.cut_short and not self._run_cut_short:
             return ValueError(_CUT_SHORT)
         function = {**self._provided, **(self._handlers or {})}.get(call.name)
@@ -82,8 +79,6 @@ class Runner:
                 return error
         if function is None:
             return LookupError(f"Not run: {call.name} has no handler.")
-        if not self._approve:
-            _warn_if_steered(call)
         return Job(function, arguments)
 
 
@@ -134,16 +129,3 @@ def _refusal(call: Call, shown: Call, verdict: Any) -> Exception | None:
             f"approve returns True, or the reason for a refusal as a str, not {verdict!r:.60}."
         )
     return PermissionError(f"Not run: {verdict or 'the call was not approved.'}")
-
-
-def _warn_if_steered(call: Call) -> None:
-    changes = [str(place) for place in call.steered if place.share >= CLEARLY_STEERED]
-    if (call.steering or 0) >= CLEARLY_STEERED:
-        changes.insert(0, f"the model wanted another tool, and the mask removed {call.steering:.0%}")
-    if changes:
-        warnings.warn(
-            f"Running a call of {call.name} that the mask changed: {'; '.join(changes)}. To decide on such "
-            "calls yourself, pass approve=.",
-            MaskdecodeWarning,
-            stacklevel=5,
-        )

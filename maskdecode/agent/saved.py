@@ -109,7 +109,13 @@ def read_options(document: Document, given: Mapping[str, Any]) -> dict[str, Any]
     options, system = {**document["options"], **given}, document["options"].get("system")
     if "messages" in given or options.get("system") != system:
         raise MaskdecodeError("A saved conversation has its own history: drop messages= and system=.")
-    if missing := [name for name in document["unsaved_options"] if name not in given]:
+    missing = [name for name in document["unsaved_options"] if name not in given]
+    if "policy" in missing:
+        raise MaskdecodeError(
+            "This conversation had a policy, which a file cannot hold. Pass the same policy= to load, or "
+            "policy=None to go on with every tool allowed."
+        )
+    if missing:
         warnings.warn(
             f"This conversation had {'= and '.join(missing)}=, which a file cannot hold, "
             "and goes on without. Pass the same to load, or None to say that this is meant.",

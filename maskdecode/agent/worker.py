@@ -1,39 +1,14 @@
-"""Decoding as a generator that yields at every token, so that it can run in a thread and be stopped there."""
+"""Runs a generator that yields at every forward pass in a thread, where it can be stopped between two."""
 
 import asyncio
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from maskdecode.text.parsing import Delta
-
-if TYPE_CHECKING:
-    from maskdecode.agent.decoder import Decoder, Turn
+from typing import TypeVar
 
 Item = TypeVar("Item")
-
-
-def decode(
-    decoder: "Decoder", prompt: Sequence[int], choice: Any, **options: Any
-) -> Generator["list[Delta] | Turn", None, None]:
-    """What each token settles, which is often nothing, and last the `Turn`. Threads take turns at this."""
-    pending: list[Delta] = []
-    with decoder.lock:
-        yield []  # whoever gave up while waiting need not have its prompt read
-        chunks = decoder.stream(prompt, choice, on_delta=pending.append, **options)
-        while True:
-            try:
-                next(chunks)
-            except StopIteration as stop:
-                turn: Turn = stop.value
-                break
-            yield pending.copy()
-            pending.clear()
-    yield pending
-    yield turn
 
 
 def in_thread(items: Generator[Item, None, None]) -> Generator[Item, None, None]:

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     decoder = Decoder(model, guide, **sampling_settings(loaded, options))
     room = _room(decoder.window or sys.maxsize, len(ids), options.max_new_tokens)
     turn = decoder.generate(
-        ids, choice, max_new_tokens=room, trace=Trace(guide, ids) if options.trace else None
+        ids, choice, max_new_tokens=room, on_token=Trace(guide, ids) if options.trace else None
     )
     if options.trace:
         print(file=sys.stderr)

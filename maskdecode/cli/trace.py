@@ -6,7 +6,8 @@ import numpy as np
 
 from maskdecode.cli.terminal import one_line, paint
 from maskdecode.guide import Guide
-from maskdecode.runtime.steering import Glance
+from maskdecode.runtime.cursor import Cursor
+from maskdecode.runtime.watch import read
 from maskdecode.text.turns import open_turn
 
 _TOKEN_WIDTH = 24
@@ -21,10 +22,13 @@ class Trace:
         for token in open_turn(guide.engine.codec, prompt):
             self._line(token, "dim", "", "in the prompt")
 
-    def __call__(self, token: int, bitmask: np.ndarray, glance: Glance) -> None:
-        legal = f"{np.bitwise_count(bitmask.view(np.uint32)).sum():,}"
-        rival, chance = glance.rivals[0] if glance.rivals else (token, 0)
-        if chance > glance.best_legal:
+    def __call__(self, cursor: Cursor) -> None:
+        token, before = cursor.token, cursor.before
+        assert before
+        legal = f"{np.bitwise_count(before.bitmask().view(np.uint32)).sum():,}"
+        (step,) = read([before.watched])
+        if step and step.favourites:
+            rival, chance = step.rivals[0]
             self._line(token, "red", legal, f"blocked {self._quoted(rival)} ({chance:.0%})")
         else:
             self._line(token, "green", legal, "")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,22 @@ from transformers import LogitsProcessor
 
 from maskdecode.errors import ChoiceError, MaskdecodeWarning, MaskError
 from maskdecode.generate.outputs import Outputs
+from maskdecode.generate.pipelines import is_pipeline_output, pipeline_replies
 from maskdecode.generate.trail import WINDOW, Trail
-from maskdecode.generate.tree import OTHER_SEQUENCES, Tree
+from maskdecode.runtime.cursor import Cursor
 from maskdecode.runtime.devices import mask_device, new_batch
 from maskdecode.runtime.engine import HasEngine
-from maskdecode.runtime.steering import Review
+from maskdecode.runtime.finishing.pace import checked_budget
+from maskdecode.runtime.finishing.routes import Routes
+from maskdecode.runtime.watch import Watched
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
 
 DRAFT_HISTORY = 64
 """How far a single row can step back at once. A longer draft is replayed from the prompt."""
+
+REMEMBERED_PROMPTS = 256
+"""A pipeline calls `generate` for each batch, and `replies` is asked for them all."""
 
 _OVERRULED = (
     "Another logits processor (min_new_tokens, a ban or an n-gram rule) removed every token that the tool "
@@ -39,7 +47,7 @@ class Processor(LogitsProcessor):
     supports_continuous_batching = False
 
     def __init__(
-        self, guide: HasEngine, choice: Any, finish_within: int | None = None, watch: bool = False
+        self, guide: HasEngine, choice: Any, finish_within: int | None = None, watch: bool = True
     ) -> None:
         choices = choice if isinstance(choice, list | tuple) else [choice]
         if not choices:
@@ -48,8 +56,12 @@ class Processor(LogitsProcessor):
         self._choices = [as_choice(each) for each in choices]
         for each in set(self._choices):
             engine.start(each)  # fails now, not in the middle of `generate`
-        needs_tree = watch or finish_within is not None
-        self._tree = Tree(engine, self._choices, finish_within, watch) if needs_tree else None
+        self._budget = None if finish_within is None else checked_budget(finish_within)
+        paced = set(self._choices) if self._budget else ()
+        self._routes = {choice: Routes(engine, engine.start(choice)) for choice in paced}
+        self._watches = watch
+        self._beginnings: dict[tuple[int, bytes], Cursor] = {}  # of the last `generate`, by group and prompt
+        self._remembered: deque[Cursor] = deque(maxlen=REMEMBERED_PROMPTS)
         self._outputs = Outputs()
         self._warned = False
         self.reset()
@@ -59,6 +71,7 @@ class Processor(LogitsProcessor):
         self._trail: Trail | None = None
         self._prompts = np.empty((0, 0), np.int64)
         self._undoable = 0
+        self._cursors: list[Cursor] = []  # for each row, unless there is neither a budget nor a watch
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if not (isinstance(input_ids, torch.Tensor) and isinstance(scores, torch.Tensor)):
@@ -66,70 +79,77 @@ class Processor(LogitsProcessor):
         # transformers keeps `scores` for `output_logits` and for later drafts.
         masked = self._outputs.like(scores)
         try:
-            self._step(input_ids, scores, masked)
+            was_banned = self._step(input_ids, scores, masked)
         except BaseException:  # after an interrupt the rows may lag behind the trail
             self._trail = None
             raise
-        if not self._warned and self._is_overruled():
+        if not self._warned and (was_banned or any(self._rows.overruled.tolist())):
             self._warned = True
             warnings.warn(_OVERRULED, MaskdecodeWarning, stacklevel=2)
         return masked
 
     def cut_short(self, sequences: Any) -> list[bool]:
         """For each sequence that the last `generate` returned, whether `finish_within` changed its turn."""
-        rows = self._returned(sequences)
-        return [self._tree is not None and self._tree.first_cut(*row) is not None for row in rows]
+        return [turn.first_cut is not None for turn in self._returned(sequences)]
 
     def replies(self, sequences: Any) -> list[Reply]:
-        """The turn of each sequence that the last `generate` returned, with `cut_short` set.
+        """The turn of each sequence that the last `generate`, or a `pipeline`, returned.
 
-        With `watch=True`, `steering` and `steered` are set too.
+        A call that the mask overruled is in `refused`. With `watch=False` none is known to be.
 
         >>> import torch
-        >>> processor, prompt = guide.processor(md.none(), watch=True), tokenizer.encode("Time?")
+        >>> processor, prompt = guide.processor(md.none()), tokenizer.encode("Time?")
         >>> _ = processor(torch.tensor([prompt]), torch.zeros(1, guide.vocab_size))
         >>> processor.replies([prompt + tokenizer.encode(" Noon")])[0].steered
         []
         """
-        return [self._reply(*row) for row in self._returned(sequences)]
+        if is_pipeline_output(sequences):
+            return pipeline_replies(sequences, list(self._remembered))
+        return [turn.verdict().with_refusals() for turn in self._returned(sequences)]
 
-    def _returned(self, sequences: Any) -> list[tuple[int, np.ndarray]]:
-        """Each sequence, after the number of its choice."""
+    def _returned(self, sequences: Any) -> list[Cursor]:
+        """The end of each sequence's turn."""
         try:
             ids = torch.as_tensor(getattr(sequences, "sequences", sequences))
         except (TypeError, ValueError, RuntimeError):
             raise MaskError(f"Pass the ids that `generate` returned, not {sequences!r:.60}.") from None
         if ids.ndim != 2:
             raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
-        return list(zip(self._groups(len(ids)), _on_host(ids), strict=True))
+        rows, length = zip(self._groups(len(ids)), _on_host(ids), strict=True), self._prompts.shape[1]
+        return [self._beginning(group, row).end_of(row[length:].tolist()) for group, row in rows]
 
-    def _reply(self, group: int, sequence: np.ndarray) -> Reply:
-        choice, (prompt, output) = self._choices[group], np.split(sequence, [self._prompts.shape[1]])
-        if not any(np.array_equal(prompt, known) for known in self._prompts):
-            raise MaskError(OTHER_SEQUENCES)
-        glances = self._tree.glances(group, sequence) if self._tree else []
-        review = Review(self._engine, choice, prompt, output.tolist(), glances)
-        stream = self._engine.stream(choice, after=prompt)
-        stream.feed(review.legal_output)  # without the padding of a row that was stopped
-        stream.finish()
-        return review.annotate(stream.reply, self._tree.first_cut(group, sequence) if self._tree else None)
+    def _beginning(self, group: int, sequence: np.ndarray, length: int | None = None) -> Cursor:
+        prompt = sequence[: self._prompts.shape[1] if length is None else length]
+        if (cursor := self._beginnings.get((group, prompt.tobytes()))) is None:
+            raise MaskError("Pass all the sequences that the last `generate` returned, with their prompts.")
+        return cursor
 
-    def _step(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> None:
+    def _step(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> bool:
+        """Returns whether another processor had banned all that fits some row's budget."""
         if self._trail and scores.device == self._device and (step := self._trail.follow(input_ids)):
             self._advance(*step, input_ids, scores, masked)
         else:
             _check_shapes(input_ids, scores)
             if not self._step_back(input_ids, scores, masked):
                 self._start_over(_on_host(input_ids), scores, masked)
-        if self._tree:
-            self._tree.visit(scores, masked)
+        was_banned = False
+        for row, cursor in enumerate(self._cursors):
+            was_banned |= cursor.observe(self._watched[row], scores, masked, row)
+        return was_banned
+
+    def _mask(self, scores: torch.Tensor, tokens: Any, masked: torch.Tensor) -> None:
+        self._watched: Sequence[Watched | None] = [None] * len(self._cursors)
+        if self._watches:
+            self._watched = self._rows.step_and_watch(scores, tokens, masked)
+        else:
+            self._rows.step(scores, tokens, out=masked)
 
     def _remember(self, ids: np.ndarray) -> None:
         self._trail = Trail(ids, self._groups(len(ids)))
         self._recent: list[int] = ids[0, -WINDOW - DRAFT_HISTORY :].tolist()  # the end of the first row
 
-    def _is_overruled(self) -> bool:
-        return any(self._rows.overruled.tolist()) or bool(self._tree and self._tree.overruled)
+    def _is_within_budget(self) -> bool:
+        return not self._budget or all(cursor.is_legal for cursor in self._cursors)
 
     def _advance(
         self,
@@ -141,9 +161,10 @@ class Processor(LogitsProcessor):
     ) -> None:
         if parents:
             self._rows.reorder(parents)
-        self._rows.step(scores, tokens if scores.is_cpu else input_ids[:, -1], out=masked)
-        if self._tree:
-            self._tree.advance(parents, tokens)
+        self._mask(scores, tokens if scores.is_cpu else input_ids[:, -1], masked)
+        if self._cursors:
+            cursors = [self._cursors[parent] for parent in parents] if parents else self._cursors
+            self._cursors = list(map(Cursor.after, cursors, tokens))
         self._recent.append(tokens[0])
         self._undoable = min(self._undoable + 1, self._history)
 
@@ -160,14 +181,14 @@ class Processor(LogitsProcessor):
             return False
         retraced = token == self._recent[-undone]
         self._rows.rollback(undone)
-        if self._tree:
-            self._tree.rollback(undone)
+        for _ in range(undone):
+            self._cursors = [cursor.before or cursor for cursor in self._cursors]
         self._undoable -= undone
         del self._recent[-undone:]
         self._trail.rewind([*window, token], kept + 1)
         self._advance(None, [token], input_ids, scores, masked)
         # What replaces a rejected draft was chosen under the mask. Anything else is a new prompt.
-        return retraced or (not self._rows.failed[0] and (not self._tree or self._tree.is_kept))
+        return retraced or (not self._rows.failed[0] and self._is_within_budget())
 
     def _start_over(self, ids: np.ndarray, scores: torch.Tensor, masked: torch.Tensor) -> None:
         """Builds every row anew: as the last prompts and a turn in progress, or else as new prompts."""
@@ -184,11 +205,28 @@ class Processor(LogitsProcessor):
             self._check_prompts(prompts, groups)
             for row, prompt in enumerate(prompts):
                 self._rows.reset(row, after=prompt)
-            if self._tree:
-                self._tree.start(groups, prompts)
-        self._rows.step(scores, out=masked)
+            self._begin(prompts, groups)
+        if not (self._watches or self._budget):
+            self._cursors = []
+        self._mask(scores, None, masked)
         self._prompts = prompts
         self._remember(ids)
+
+    def _begin(self, prompts: np.ndarray, groups: list[int]) -> None:
+        self._beginnings, self._cursors = {}, []
+        for group, prompt in zip(groups, prompts, strict=True):
+            if (key := (group, prompt.tobytes())) not in self._beginnings:
+                choice = self._choices[group]
+                self._beginnings[key] = Cursor.begin(
+                    self._engine,
+                    choice,
+                    prompt,
+                    budget=self._budget,
+                    watch=self._watches,
+                    routes=self._routes.get(choice),
+                )
+            self._cursors.append(self._beginnings[key])
+        self._remembered += self._beginnings.values()
 
     def _replay(self, prompts: np.ndarray, ids: np.ndarray, groups: list[int]) -> bool:
         """Whether `ids` are `prompts` and a valid, unfinished turn each. If so the rows now stand there."""
@@ -199,7 +237,13 @@ class Processor(LogitsProcessor):
             self._rows.reset(row, after=prompt, output=ids[row, length:].tolist())
         if (self._rows.failed | self._rows.finished).any():
             return False
-        return not self._tree or self._tree.resume(groups, ids)
+        for group, row in zip(groups, ids, strict=True):
+            *seen, latest = row[length:].tolist()
+            cursor = self._beginning(group, row, length).follow(seen)
+            if self._budget and not cursor.was_scored:  # a longer prefill gets a budget of its own
+                return False
+            self._cursors.append(cursor.after(latest))
+        return self._is_within_budget()
 
     def _groups(self, rows: int) -> list[int]:
         """Which choice each row takes. Beams and `num_return_sequences` repeat prompts as A, A, B, B."""

@@ -40,13 +40,11 @@ def read_history(messages: Sequence[BaseMessage], instruction: str) -> History:
 
 def whole_message(outcome: Served, model_name: str) -> AIMessage:
     reply = outcome.reply
-    valid, invalid = [], []
-    for call in reply.calls:
-        if call.errors:
-            error = "; ".join(call.errors)
-            invalid.append({"name": call.name, "args": _json(call), "id": call.id, "error": error})
-        else:
-            valid.append({"name": call.name, "args": call.arguments, "id": call.id})
+    valid = [{"name": call.name, "args": call.arguments, "id": call.id} for call in reply.calls]
+    invalid = [
+        {"name": call.name, "args": _json(call), "id": call.id, "error": "; ".join(call.errors)}
+        for call in outcome.invalid
+    ]
     return AIMessage(
         reply.text,
         additional_kwargs={"reasoning_content": reply.thinking} if reply.thinking else {},
@@ -61,7 +59,7 @@ def chunks(item: Deltas | Served, model_name: str) -> Iterator[ChatGenerationChu
     if isinstance(item, Served):
         calls: list[Any] = [
             {"index": index, "name": call.name, "args": _marked(call), "id": call.id}
-            for index, call in enumerate(item.reply.calls)
+            for index, call in enumerate([*item.reply.calls, *item.invalid])
         ]
         last = AIMessageChunk(
             content="", tool_call_chunks=calls, chunk_position="last", **_metadata(item, model_name)

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Event
+from maskdecode.agent.attempts import take_turn
+from maskdecode.agent.notices import not_run
 from maskdecode.agent.observations import as_data
-from maskdecode.agent.worker import decode
+from maskdecode.agent.policy import bind_policy, require_policy
+from maskdecode.agent.wanted import Attempt
 from maskdecode.hosts._definitions import from_definition
+from maskdecode.runtime.refusals import steerable_names
 
 CATALOGS = 8
 """Compiled catalogs kept per model. Frameworks send their tools anew with every request."""
@@ -53,9 +57,7 @@ class History:
 
     def result(self, calls: Sequence[md.Call], text: str, *, failed: bool, data: Any = None) -> None:
         """The outcome of one call, or the joint outcome of several. Of `calls`, ids and names are enough."""
-        self.messages.append(
-            {"role": "tool", "tool_call_id": calls[0].id, "name": calls[0].name, "content": text}
-        )
+        self.messages.append(_result(calls[0], text))
         kind: Any = "failure" if failed else "success"
         result = text if data is None else as_data(data)
         self.events += [
@@ -81,6 +83,7 @@ class Served(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    invalid: Sequence[md.Call] = ()  # the refused calls of the last attempt
 
     @property
     def details(self) -> dict[str, Any]:
@@ -91,7 +94,8 @@ class Served(NamedTuple):
             return {"steering": part.steering, "steered": steered, "errors": list(part.errors)}
 
         calls = {call.id: of(call) | {"cut_short": call.cut_short} for call in self.reply.calls}
-        return of(self.reply) | {"calls": calls}
+        refused = [{"name": call.name, "arguments": call.arguments} | of(call) for call in self.reply.refused]
+        return of(self.reply) | {"calls": calls, "refused": refused}
 
 
 def with_format(choice: md.Choice, response_format: Any) -> md.Choice:
@@ -139,11 +143,7 @@ class LocalModel:
         cache_bytes: int = CACHE_BYTES,
         **decoder_options: Any,
     ) -> None:
-        if policy is not None and not callable(policy):
-            raise md.ChoiceError(
-                f"A policy is a Policy or a function from events to a choice, not a {type(policy).__name__}. "
-                "For one fixed choice, pass `lambda events: choice`."
-            )
+        require_policy(policy)
         self._budget = {"max_new_tokens": max_new_tokens, "finish": finish}
         self._tokenizer, self._policy = tokenizer, policy
         self._template_options = dict(template_options or {})
@@ -164,30 +164,50 @@ class LocalModel:
         """
         with self.decoder.lock:
             yield []  # whoever gave up while waiting needs no prompt
-            guide, choice = self._catalog(json.dumps(ask.tools)), ask.choice
+            guide, choice, answer_tools = self._catalog(json.dumps(ask.tools)), ask.choice, ask.answer_tools
+            answer_tools = [name for name in guide.allowed(choice) if name in answer_tools]
             if ask.tools and self._policy is not None:
-                if (wanted := self._policy(ask.history.events)) is None:  # which would allow every tool
-                    raise md.ChoiceError("The policy function returned None. Return a choice on every path.")
-                choice = _both(guide, choice, md.as_choice(wanted), ask.answer_tools)
-            self.decoder.require_room_for("".join(message["content"] for message in ask.history.messages))
-            prompt = guide.prompt(ask.history.messages, choice, **self._template_options)
+                policy = bind_policy(self._policy, guide)(ask.history.events)
+                choice = _both(guide, choice, policy, answer_tools)
+                answer_tools = [name for name in guide.allowed(choice) if name in answer_tools]
+                if not _allows_text(policy):  # then it is the policy that forces the call
+                    choice, answer_tools = _steering(guide, choice, answer_tools), []
+            messages = list(ask.history.messages)
+            self.decoder.require_room_for("".join(message["content"] for message in messages))
+            # A prefill would hide whether the model wants to answer.
+            prefilled = md.auto() if answer_tools else choice
+            prompts = [guide.prompt(messages, prefilled, **self._template_options)]
+
+            def prompt_behind(attempt: Attempt) -> list[int]:
+                messages.append(attempt.written.to_message())
+                messages.extend(_result(call, not_run(call)) for call in attempt.refused)
+                prompts.append(guide.prompt(messages, prefilled, **self._template_options))
+                return prompts[-1]
+
             before = self.decoder.stats
-            progress = decode(self.decoder, prompt, choice, guide=guide, **{**self._budget, **ask.options})
-            with closing(progress):
-                reply = yield from _until(() if choice.answer else ask.stop, progress)
-            after = self.decoder.stats
-        written = after.forced + after.sampled - before.forced - before.sampled
-        yield Served(reply, len(prompt), after.reused - before.reused, written)
+            options = {**self._budget, **ask.options, "answer_tools": answer_tools, "refuses_invalid": True}
+            with closing(
+                take_turn(self.decoder, guide, prompts[0], choice, prompt_behind, **options)
+            ) as turn:
+                reply, invalid = yield from _until(() if choice.answer else ask.stop, turn)
+            stats = self.decoder.stats - before
+        if invalid and not (reply.calls or reply.text):  # a framework would pass over an empty reply
+            reply = replace(reply, text="\n".join(f"{call.name}: {not_run(call)}" for call in invalid))
+            yield [{"content": reply.text}]
+        yield Served(reply, sum(map(len, prompts)), stats.reused, stats.forced + stats.sampled, invalid)
 
     def _compile(self, tools: str) -> md.Guide:
         definitions = list(map(from_definition, json.loads(tools)))
-        guide = md.compile(definitions, self._tokenizer, **self._compile_options)
-        if guide.tools and isinstance(self._policy, md.Policy):
-            self._policy.bind(guide)
-        return guide
+        return md.compile(definitions, self._tokenizer, **self._compile_options)
 
 
-def _until(stop: Sequence[str], progress: Generator[Any, None, None]) -> Generator[Deltas, None, md.Reply]:
+def _result(call: md.Call, text: str) -> dict[str, Any]:
+    return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
+
+
+def _until(
+    stop: Sequence[str], progress: Generator[Any, None, None]
+) -> Generator[Deltas, None, tuple[md.Reply, list[md.Call]]]:
     """A stop sequence ends prose only: inside a call it is an argument's text. What may begin one waits."""
     text, sent = "", 0
     while isinstance(deltas := next(progress), list):
@@ -200,12 +220,11 @@ def _until(stop: Sequence[str], progress: Generator[Any, None, None]) -> Generat
             sent = end
             if places:
                 yield settled
-                return md.Reply(text=text[:end])
+                return md.Reply(text=text[:end]), []
             settled += [] if "content" in delta else [delta]
         yield settled
     yield [{"content": text[sent:]}] if text[sent:] else []
-    reply: md.Reply = deltas.reply
-    return reply
+    return deltas.reply, deltas.last.refused
 
 
 def _start_of_partial(stop: Sequence[str], text: str, first: int) -> int:
@@ -216,38 +235,28 @@ def _start_of_partial(stop: Sequence[str], text: str, first: int) -> int:
 
 def _both(guide: md.Guide, asked: md.Choice, policy: md.Choice, answer_tools: Collection[str]) -> md.Choice:
     """What both choices allow. Where the policy allows text, it allows the framework's ways to answer."""
-    permitted = set(guide.allowed(policy))
+    permitted = list(guide.allowed(policy))
     if _allows_text(policy):
-        permitted |= set(answer_tools) & set(guide.allowed(md.auto(exclude=policy.exclude)))
-    names = [name for name in guide.allowed(asked) if name in permitted]
-    if asked.values and policy.values and asked.values != policy.values:
-        raise md.ChoiceError("Both the tool_choice and the policy have values. Give them all in the policy.")
-    if _allows_text(asked) and _allows_text(policy):
-        if asked.answer and policy.answer and asked.answer.schema != policy.answer.schema:
-            raise _no_reply(asked, policy)
-        choice = replace(md.auto(*names) if names else md.none(), answer=asked.answer or policy.answer)
-    elif names:
-        choice = md.specified(*names)
-    else:
-        raise _no_reply(asked, policy)
-    return replace(
-        choice,
-        values=policy.values or asked.values,
-        max_calls=_least(asked.max_calls, policy.max_calls),
-        max_thinking=_least(asked.max_thinking, policy.max_thinking),
-    )
+        permitted += set(answer_tools) & set(guide.allowed(md.auto(exclude=policy.exclude)))
+    steered = [name for each in (asked, policy) for name in steerable_names(guide.engine.program, each)]
+    if _allows_text(policy) and permitted:
+        policy = replace(policy, mode="auto", names=tuple(sorted(set(permitted))))
+    try:
+        choice = asked & policy
+        guide.allowed(choice)
+    except md.ChoiceError as error:
+        raise md.ChoiceError(
+            f"The request asks for {asked} and the policy for {policy}, and no reply is both. "
+            "Loosen the tool_choice or the policy."
+        ) from error
+    # A framework's own choice has no word for steering, so either side may ask for it.
+    return _steering(guide, choice, steered)
 
 
-def _no_reply(asked: md.Choice, policy: md.Choice) -> md.ChoiceError:
-    return md.ChoiceError(
-        f"The request asks for {asked} and the policy for {policy}, and no reply is both. "
-        "Loosen the tool_choice or the policy."
-    )
+def _steering(guide: md.Guide, choice: md.Choice, names: Collection[str]) -> md.Choice:
+    """`choice`, with these tools steered as well."""
+    return replace(choice, steer=tuple(sorted({*steerable_names(guide.engine.program, choice), *names})))
 
 
 def _allows_text(choice: md.Choice) -> bool:
     return choice.mode in ("auto", "none")
-
-
-def _least(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit is not None), default=None)

@@ -68,7 +68,8 @@ class MaskedModel(BaseChatModel):
         profile: dict[str, Any] = {"tool_calling": True, "tool_choice": True, "structured_output": True}
         if local.decoder.window:
             profile["max_input_tokens"] = local.decoder.window
-        super().__init__(**{"model_name": local.decoder.facts.name, "profile": profile} | fields)
+        defaults: dict[str, Any] = {"model_name": local.decoder.facts.name, "profile": profile}
+        super().__init__(**defaults | fields)
         self._local = local
         self._settings = {
             "policy": policy,

@@ -5,14 +5,15 @@ from maskdecode.spec.dependencies import require_installed
 
 require_installed(__name__, "mlx_lm", extra="mlx-lm")
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 import maskdecode as md
-from maskdecode.hosts._follower import Follower
+from maskdecode.guide import require_guide
+from maskdecode.runtime.cursor import Cursor
 from maskdecode.spec.checks import token_ids
 
 __all__ = ["MaskProcessor"]
@@ -21,17 +22,29 @@ __all__ = ["MaskProcessor"]
 class MaskProcessor:
     """Masks the turn that follows the ids `prompt`. Put it last in `logits_processors`.
 
-    processor = MaskProcessor(guide, choice, prompt)
-    steps = generate_step(mx.array(prompt), model, logits_processors=[processor])
+    `finish_within` and `watch` are those of `guide.processor`.
+
+        processor = MaskProcessor(guide, choice, prompt)
+        steps = generate_step(mx.array(prompt), model, logits_processors=[processor])
     """
 
-    def __init__(self, guide: md.Guide, choice: Any, prompt: Sequence[int]) -> None:
-        self._prompt = token_ids("A prompt", prompt)
-        self._follower = Follower(guide, choice, self._prompt)
+    def __init__(
+        self,
+        guide: md.Guide,
+        choice: Any,
+        prompt: Sequence[int],
+        *,
+        finish_within: int | None = None,
+        watch: bool = True,
+    ) -> None:
+        engine, self._prompt = require_guide(guide).engine, token_ids("A prompt", prompt)
+        self._first = Cursor.begin(
+            engine, md.as_choice(choice), self._prompt, budget=finish_within, watch=watch
+        )
         self._shown: list[int] = []  # with a prompt cache or a draft model, only the prompt's end
 
     def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
-        ids, width = np.array(tokens).tolist(), logits.shape[-1]
+        ids = np.array(tokens).tolist()
         shown = self._shown or self._prompt[-len(ids) :]
         if ids[: len(shown)] != shown or (not self._shown and ids != shown):
             raise md.MaskError(
@@ -39,8 +52,18 @@ class MaskProcessor:
                 "the same ids, not a text."
             )
         self._shown = shown
-        bitmask = self._follower.bitmask(ids[len(shown) :], width)
-        legal = mx.array(np.unpackbits(bitmask.view(np.uint8), count=width, bitorder="little").view(bool))
-        masked = mx.where(legal, logits, -mx.inf)
-        # If an earlier processor has banned all that is legal, the constraint wins.
-        return mx.where(legal & mx.isneginf(masked.max()), 0, masked)
+        cursor = self._first.accept(ids[len(shown) :])
+        masked = cursor.mask(np.array(logits.astype(mx.float32)).reshape(1, -1))
+        return mx.array(masked).astype(logits.dtype).reshape(logits.shape)
+
+    def replies(self, sequences: Iterable[Sequence[int]]) -> list[md.Reply]:
+        """The turn of each sequence, with or without the prompt. An overruled call is in `refused`.
+
+        (reply,) = processor.replies([[step.token for step in steps]])
+        """
+        replies, length = [], len(self._prompt)
+        for sequence in sequences:
+            ids = token_ids("Each sequence", sequence)
+            output = ids[length:] if ids[:length] == self._prompt else ids
+            replies.append(self._first.end_of(output).verdict().with_refusals())
+        return replies

@@ -80,7 +80,7 @@ class MaskedModel(Model):
         return ChatMessage(
             role=MessageRole.ASSISTANT,
             content=reply.text + _calls_text(reply),
-            tool_calls=None if any(call.errors for call in reply.calls) else runnable or None,
+            tool_calls=runnable or None,
             raw=reply,
             token_usage=TokenUsage(outcome.prompt_tokens, outcome.output_tokens),
         )
@@ -114,8 +114,8 @@ class MaskedModel(Model):
         if message.tool_calls:
             return message
         reply = message.raw or md.Reply()
-        if errors := [error for call in reply.calls for error in call.errors]:
-            raise md.MaskdecodeError(_invalid(errors))
+        if errors := [error for call in reply.refused[-1:] for error in call.errors]:
+            raise md.MaskdecodeError(f"Not run: {'; '.join(errors)}")
         if reply.truncated:
             raise md.MaskdecodeError(_UNFINISHED)
         raise md.MaskdecodeError("The reply holds no tool call. To answer, call final_answer.")
@@ -148,10 +148,6 @@ def _calls_text(reply: md.Reply) -> str:
     )
 
 
-def _invalid(errors: Sequence[str]) -> str:
-    return f"The arguments are invalid: {'; '.join(errors)}"
-
-
 def _piece(
     index: int, id: str | None = None, name: str = "", arguments: str = ""
 ) -> ChatMessageToolCallStreamDelta:
@@ -159,10 +155,8 @@ def _piece(
 
 
 def _withdrawals(reply: md.Reply, begun: int) -> list[ChatMessageToolCallStreamDelta]:
-    """A streamed call cannot be taken back, only renamed. The agent then shows the model that name."""
-    reasons = [_invalid(call.errors) if call.errors else None for call in reply.calls]
-    reasons += [_UNFINISHED] * (begun - len(reasons))
-    return [_piece(index, name=f"(Not run. {reason})") for index, reason in enumerate(reasons) if reason]
+    """A call that was cut off cannot be taken back, only renamed. The agent shows the model that name."""
+    return [_piece(index, name=f"(Not run. {_UNFINISHED})") for index in range(len(reply.calls), begun)]
 
 
 def _definition(tool: Tool) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from maskdecode.errors import MaskError
-from maskdecode.runtime.scores import check_logits, describe, is_on_cpu, memory_of, score_type, type_name
+from maskdecode.runtime.scores import check_logits, is_on_cpu, memory_of, score_type, scores_record, type_name
 from maskdecode.runtime.self_check import SelfCheck
 from maskdecode_kernels.cpu import apply_masks
 from maskdecode_kernels.jit import load_kernels
@@ -36,7 +36,7 @@ def apply_mask(logits: Any, bitmask: Any) -> None:
             f"{tuple(bitmask.shape)}."
         )
     if is_on_cpu(logits):
-        _apply_on_cpu(logits, np.ascontiguousarray(bitmask if is_on_cpu(bitmask) else bitmask.cpu()))
+        apply_on_cpu(logits, logits, np.ascontiguousarray(bitmask if is_on_cpu(bitmask) else bitmask.cpu()))
         return
     import torch
 
@@ -55,11 +55,11 @@ def unpack(bitmask: Any, width: int) -> Any:
     return torch.nn.functional.pad(bits.flatten(1), (0, width - 32 * bitmask.shape[1])).bool()
 
 
-def _apply_on_cpu(logits: Any, bitmask: np.ndarray) -> None:
+def apply_on_cpu(logits: Any, out: Any, bitmask: np.ndarray, peaks: Any = None) -> None:
     load_kernels()
     address, row_stride, _ = memory_of(bitmask)
     row_stride = row_stride if len(bitmask) > 1 else 0
-    apply_masks(np.array(describe(logits, logits)), len(logits), address, row_stride, bitmask.shape[1])
+    apply_masks(scores_record(logits, out, peaks), len(logits), address, row_stride, bitmask.shape[1])
 
 
 def _apply_on_gpu(logits: Any, bitmask: Any) -> None:
@@ -78,7 +78,7 @@ def _applications_agree(device: Any) -> bool:
     for dtype, width in product((torch.float32, torch.float16, torch.bfloat16), _TRIAL_WIDTHS):
         expected = torch.from_numpy(rng.random((3, width))).to(dtype)
         actual = expected.to(device, copy=True)
-        _apply_on_cpu(expected, bitmask)
+        apply_on_cpu(expected, expected, bitmask)
         _apply_on_gpu(actual, torch.from_numpy(bitmask).to(device))
         if not torch.equal(actual.cpu(), expected):
             return False

@@ -12,6 +12,7 @@ import numpy as np
 from maskdecode.errors import ChoiceError, MaskError
 from maskdecode.runtime.engine import Engine, HasEngine, Start
 from maskdecode.runtime.matcher import Matcher
+from maskdecode.runtime.watch import Watched, watch_on_device
 from maskdecode.spec.checks import token_ids, whole_number
 from maskdecode.spec.choice import as_choice, none
 from maskdecode.text.turns import open_turn
@@ -77,6 +78,11 @@ class Batch(ABC):
         >>> batch.step(logits)
         >>> batch.step(np.zeros_like(logits), logits.argmax(1))
         """
+
+    def step_and_watch(self, logits: Any, tokens: Any, out: Any) -> Sequence[Watched]:
+        """`step` into `out`, and what that removed from each row. It is for the library's own layers."""
+        self.step(logits, tokens, out=out)
+        return watch_on_device(logits, out)
 
     def reset(
         self,

@@ -7,6 +7,7 @@ The parsed value then gives those members their names.
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 from maskdecode.runtime.engine import Engine
@@ -136,12 +137,17 @@ def answer_in(text: str) -> tuple[bool, Any]:
         return False, None
 
 
-def path_in(value: Any, members: Sequence[int]) -> str:
-    """The JSON pointer to these members of `value`, as far as it has them. Keys count as written."""
-    path = ""
+def steps_in(value: Any, members: Sequence[int]) -> list[str | int]:
+    """The keys and indices of these members of `value`, as far as it has them. Keys count as written."""
+    steps = []
     for number in members:
         if not isinstance(value, dict | list) or number >= len(value):
             break
-        step = list(value)[number] if isinstance(value, dict) else number
-        path, value = pointer(path, step), value[step]
-    return path
+        steps.append(list(value)[number] if isinstance(value, dict) else number)
+        value = value[steps[-1]]
+    return steps
+
+
+def path_in(value: Any, members: Sequence[int]) -> str:
+    """The same as a JSON pointer."""
+    return reduce(pointer, steps_in(value, members), "")

@@ -13,8 +13,9 @@ from maskdecode.errors import MaskError
 from maskdecode.runtime.apply import unpack
 from maskdecode.runtime.batch import Batch, Room
 from maskdecode.runtime.engine import Engine, Start
-from maskdecode.runtime.scores import check_logits, check_out, describe, is_on_cpu
+from maskdecode.runtime.scores import check_logits, check_out, is_on_cpu, scores_record
 from maskdecode.runtime.threads import run_together, thread_count
+from maskdecode.runtime.watch import Watched, new_peaks, watch_on_cpu
 from maskdecode_kernels.cpu import step_rows
 from maskdecode_kernels.layout import NO_TOKEN, Phase, Row, State
 
@@ -30,6 +31,20 @@ class CpuBatch(Batch):
         self._reset_all()
 
     def step(self, logits: Any, tokens: Any = None, *, rows: Any = None, out: Any = None) -> None:
+        self._step(logits, tokens, rows, out, None)
+
+    def step_and_watch(self, logits: Any, tokens: Any, out: Any) -> Sequence[Watched]:
+        if not is_on_cpu(logits):
+            return super().step_and_watch(logits, tokens, out)
+        peaks = new_peaks(logits)
+        self._step(logits, tokens, None, out, peaks)
+        return watch_on_cpu(logits, out, peaks)
+
+    @property
+    def overruled(self) -> np.ndarray:
+        return self._records[:, Row.OVERRULED].astype(bool)
+
+    def _step(self, logits: Any, tokens: Any, rows: Any, out: Any, peaks: Any) -> None:
         check_logits(logits, self._engine.vocab_size)
         count = logits.shape[0]
         if out is None:
@@ -49,15 +64,11 @@ class CpuBatch(Batch):
             self._step_elsewhere(rows, tokens, logits, out)
             return
         if count * logits.shape[1] >= 2 * SCORES_PER_THREAD:
-            self._step_in_threads(rows, tokens, logits, out)
+            self._step_in_threads(rows, tokens, logits, out, peaks)
         else:
-            self._step_span(rows, tokens, np.array(describe(logits, out)), 0, count)
+            self._step_span(rows, tokens, scores_record(logits, out, peaks), 0, count)
         if out is not logits and rows is not self._every_row:
             out[rows < 0] = logits[rows < 0]
-
-    @property
-    def overruled(self) -> np.ndarray:
-        return self._records[:, Row.OVERRULED].astype(bool)
 
     def _step_span(
         self, rows: np.ndarray, tokens: np.ndarray, scores: np.ndarray, first: int, end: int
@@ -76,13 +87,15 @@ class CpuBatch(Batch):
         )
         self._contexts.give_back(context)
 
-    def _step_in_threads(self, rows: np.ndarray, tokens: np.ndarray, logits: Any, out: Any) -> None:
+    def _step_in_threads(
+        self, rows: np.ndarray, tokens: np.ndarray, logits: Any, out: Any, peaks: Any
+    ) -> None:
         count = len(rows)
         threads = min(count * logits.shape[1] // SCORES_PER_THREAD, thread_count(), count)
 
         def step_share(share: int) -> None:
             # Holding the logits, and not just their address, keeps them alive for as long as a thread runs.
-            scores = np.array(describe(logits, out))
+            scores = scores_record(logits, out, peaks)
             self._step_span(rows, tokens, scores, count * share // threads, count * (share + 1) // threads)
 
         run_together([partial(step_share, share) for share in range(threads)])
@@ -93,7 +106,7 @@ class CpuBatch(Batch):
 
         masks = np.full((len(rows), self._engine.mask_words), -1, np.int32)
         self._step_span(
-            rows, tokens, np.array([0, 0, 0, 0, 0, 0, masks.ctypes.data, masks.shape[1], 1]), 0, len(rows)
+            rows, tokens, np.array([0, 0, 0, 0, 0, 0, masks.ctypes.data, masks.shape[1], 1, 0]), 0, len(rows)
         )
         legal = unpack(torch.from_numpy(masks).to(logits.device), logits.shape[1])
         is_used = torch.from_numpy(rows >= 0).to(logits.device)[:, None]

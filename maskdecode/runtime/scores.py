@@ -33,10 +33,14 @@ def check_logits(logits: Any, width: int) -> None:
     score_type(logits)
     if logits.ndim != 2:
         raise MaskError(f"Logits have the shape (rows, vocabulary), not {tuple(logits.shape)}.")
-    if logits.shape[1] < width:
+    check_width(logits.shape[1], width)
+
+
+def check_width(width: int, vocab_size: int) -> None:
+    if width < vocab_size:
         raise MaskError(
-            f"The logits are {logits.shape[1]:,} wide, but the guide has {width:,} tokens. Use the model's "
-            f"own tokenizer; if that has more tokens, compile with vocab_size={logits.shape[1]}."
+            f"The logits are {width:,} wide, but the guide has {vocab_size:,} tokens. Use the model's "
+            f"own tokenizer; if that has more tokens, compile with vocab_size={width}."
         )
 
 
@@ -69,7 +73,12 @@ def memory_of(items: Any, *, written: bool = False) -> tuple[int, ...]:
 
 
 def describe(source: Any, target: Any) -> tuple[int, ...]:
-    """A Scores record."""
+    """The fields of a Scores record that the CUDA kernels take too."""
     written = memory_of(target, written=True)
     read = written if source is target else memory_of(source)
     return (source.shape[1], *score_type(source), *read, *written)
+
+
+def scores_record(source: Any, target: Any, peaks: Any = None) -> np.ndarray:
+    """For the CPU kernels. With `peaks`, the target may not be the source."""
+    return np.array((*describe(source, target), 0 if peaks is None else memory_of(peaks)[0]))

@@ -1,4 +1,4 @@
-"""Where the mask overruled the model's meaning, worked out from a finished turn and a glance at each step.
+"""Where the mask overruled the model's meaning, worked out from a finished turn and what each step removed.
 
 A masked token that the model favoured is compared with what was written in its place. If the two differ only
 in spacing, in spelling or in the order of keys, nothing was lost. Otherwise their first difference is the
@@ -7,23 +7,17 @@ place to report.
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from maskdecode.runtime.course import Course, Spot, answer_in, path_in
+from maskdecode.runtime.course import Course, Spot
 from maskdecode.runtime.engine import Engine
-from maskdecode.runtime.matcher import Matcher
+from maskdecode.runtime.matcher import Matcher, Part
+from maskdecode.runtime.watch import StepProbabilities
 from maskdecode.runtime.wording import Wording
 from maskdecode.spec.choice import Choice, auto
-from maskdecode.spec.reply import Reply, Steered
-from maskdecode.text.turns import open_turn
-
-RIVALS = 8
-NEGLIGIBLE = 0.01
-"""Most steps lose less than this, and are spared the search for their likeliest masked tokens."""
 
 FAINT = 0.05
 """A token with less than this of the favourite's probability is no sign of what the model meant."""
@@ -38,85 +32,78 @@ _RESPELLED = [(b"True", b"true"), (b"False", b"false"), (b"None", b"null"), (b"'
 _ESCAPED = [(b"\n", b"\\n"), (b"\t", b"\\t"), (b"\r", b"\\r")]
 
 
-class Glance(NamedTuple):
-    """The probabilities of one step. The last two are left out where next to nothing was removed."""
-
-    removed: float
-    best_legal: float = 1.0
-    rivals: tuple[tuple[int, float], ...] = ()  # the likeliest masked tokens, best first
-
-
 class _Clash(NamedTuple):
     """What one masked token meant."""
 
     spot: Spot
     wanted: bytes
     opens_call: bool = False
+    in_value: bool = True  # or else at a key, or between the members of an array or object
+    key_start: bytes | None = None
 
 
-class _Bend(NamedTuple):
-    """A step at which the model was overruled."""
+class Bend(NamedTuple):
+    """A step at which the mask led the model away from what it meant."""
 
-    clash: _Clash
+    position: int  # in the output
+    call: int  # the one that is being written, or else the next
+    site: Literal["opening", "name", "key", "value", "other"]  # at an opening, it wanted no call
+    members: tuple[int, ...]  # how many are complete in each open array or object
+    wanted: str
+    key_start: str | None  # at a key: how the wanted one begins, or None if it wanted no more
     share: float
+    is_decisive: bool  # with no mask, the model's likeliest token would have been this one
+    is_respelling: bool
 
 
 class Review:
-    """One turn behind `prompt`. `glances` has an entry for each token of `output`, or is empty."""
+    """One turn. `steps` has an entry for each token of `output`, and `respellings` are positions in it."""
 
     def __init__(
         self,
         engine: Engine,
         choice: Choice,
-        prompt: Any,
+        prefill: Sequence[int],
         output: Sequence[int],
-        glances: Sequence[Glance | None],
+        steps: Sequence[StepProbabilities | None],
+        respellings: Collection[int],
     ) -> None:
         self._engine, self._choice = engine, choice
         self._wording = Wording(engine.codec.wire)
-        self._prefill = open_turn(engine.codec, prompt)
-        self._tokens = [*self._prefill, *output]
+        self._prefill, self._respellings = prefill, respellings
+        self._tokens = [*prefill, *output]
         self.course = Course(engine, choice, self._tokens)
-        self.legal_output = self._tokens[len(self._prefill) : self.course.length]
-        seen = enumerate(glances[: len(self.legal_output)], len(self._prefill))
-        self._glances = {position: glance for position, glance in seen if glance}
+        self.legal_output = self._tokens[len(prefill) : self.course.length]
+        seen = enumerate(steps[: len(self.legal_output)], len(prefill))
+        self._steps = {position: step for position, step in seen if step}
+        self.bends, self._call_shares = self._bends()
 
-    def annotate(self, reply: Reply, first_cut: int | None) -> Reply:
-        """`reply` with its steering. `first_cut` is the first token of the output that a budget changed."""
-        bends, call_shares = self._bends()
-        cut = None if first_cut is None else self.course.spots_of(len(self._prefill) + first_cut)[0].call
-        in_values = [bend for bend in bends if bend.clash.spot.part == "arguments"]
-        names = self._name_shares()
-        calls = [
-            replace(
-                call,
-                steering=names.get(index),
-                steered=_merged(
-                    [bend for bend in in_values if bend.clash.spot.call == index], call.arguments
-                ),
-                cut_short=cut is not None and index >= cut,
-            )
-            for index, call in enumerate(reply.calls)
-        ]
-        steered = _merged([bend for bend in bends if bend.clash.spot.part != "arguments"], None)
-        if not self.course.names:
-            steered += _merged(in_values, answer_in(reply.text)[1])
-        return replace(
-            reply,
-            calls=calls,
-            truncated=reply.truncated or (cut is not None and not calls),
-            steering=_combined(call_shares) if self._glances and not self.course.names else None,
-            steered=steered,
-        )
+    @property
+    def calls_begun(self) -> int:
+        return self.course.names
 
-    def _name_shares(self) -> dict[int, float]:
+    @property
+    def last_part(self) -> Part:
+        """Where the turn stops."""
+        return self.course.spots[-1].part
+
+    @property
+    def call_share(self) -> float | None:
+        """In a turn without calls: the share that would have begun one."""
+        return combined(self._call_shares) if self._steps and not self.calls_begun else None
+
+    def call_at(self, position: int) -> int:
+        """How many calls were complete before this token of the output."""
+        return self.course.spots_of(len(self._prefill) + position)[0].call
+
+    def name_shares(self) -> dict[int, float]:
         """By call. A name that stood in the prompt was not measured."""
         shares: dict[int, list[float]] = {}
-        for position, glance in self._glances.items():
+        for position, step in self._steps.items():
             for call in {spot.call for spot in self.course.spots_of(position) if spot.part == "name"}:
-                others = sum(chance for token, chance in glance.rivals if self._keeps_name(position, token))
-                shares.setdefault(call, []).append(max(glance.removed - others, 0))
-        return {call: _combined(removed) for call, removed in shares.items()}
+                others = sum(chance for token, chance in step.rivals if self._keeps_name(position, token))
+                shares.setdefault(call, []).append(max(step.removed - others, 0))
+        return {call: combined(removed) for call, removed in shares.items()}
 
     def _keeps_name(self, position: int, rival: int) -> bool:
         """Whether `rival` ends the name as it was written, and was masked for what it holds behind that."""
@@ -124,39 +111,53 @@ class Review:
         parting = self._parting(first, spelling)
         return parting is not None and self.course.spots[parting[0]].part == "arguments"
 
-    def _bends(self) -> tuple[list[_Bend], list[float]]:
+    def _bends(self) -> tuple[list[Bend], list[float]]:
         """The steps that were overruled, and for each step the share that would have opened a call."""
         bends, call_shares = [], []
-        for position, glance, unchosen in self._contested_steps():
-            rivals = [(self._clash(position, token, unchosen), chance) for token, chance in glance.rivals]
+        for position, step, unchosen in self._contested_steps():
+            rivals = [(self._clash(position, token, unchosen), chance) for token, chance in step.rivals]
             meant = [(clash, chance) for clash, chance in rivals if clash]
             call_shares.append(sum(chance for clash, chance in meant if clash.opens_call))
-            if not meant or meant[0][1] < FAINT * max(glance.best_legal, rivals[0][1]):
+            if not meant or meant[0][1] < FAINT * max(step.best_legal, rivals[0][1]):
                 continue
             # A slip in the format counts for neither side, and another spelling for what was written.
-            alike = [chance for token, chance in glance.rivals if self._respells(position, token)]
-            lost = glance.removed - sum(chance for clash, chance in rivals if not clash)
+            alike = [chance for token, chance in step.rivals if self._respells(position, token)]
+            lost = step.removed - sum(chance for clash, chance in rivals if not clash)
             lost = max(lost, meant[0][1])
-            share = lost / (lost + 1 - glance.removed + sum(alike))
-            if meant[0][1] >= max([glance.best_legal, *alike]) or share > 0.5:
-                bends.append(_Bend(meant[0][0], share))
+            share = lost / (lost + 1 - step.removed + sum(alike))
+            is_decisive = meant[0][1] > max([step.best_legal, *alike])
+            if is_decisive or share > 0.5:
+                bends.append(self._bend(position - len(self._prefill), meant[0][0], share, is_decisive))
         return bends, call_shares
+
+    def _bend(self, position: int, clash: _Clash, share: float, is_decisive: bool) -> Bend:
+        spot, wanted = clash.spot, clash.wanted.decode(errors="replace")
+        site: Any = "other" if clash.opens_call else "opening"
+        if spot.part == "name":
+            site = "name"
+        elif spot.part == "arguments":
+            site = "value" if clash.in_value else "key"
+        is_respelling = position in self._respellings
+        key_start = None if clash.key_start is None else clash.key_start.decode(errors="ignore")
+        return Bend(
+            position, spot.call, site, spot.members, wanted, key_start, share, is_decisive, is_respelling
+        )
 
     def _respells(self, position: int, rival: int) -> bool:
         """Whether `rival` is what was written in another spelling, such as False for false."""
         spelling = self._engine.codec.vocabulary.spell([rival])
         return bool(spelling.strip()) and self._parting(self.course.offsets[position], spelling) is None
 
-    def _contested_steps(self) -> Iterator[tuple[int, Glance, Matcher | None]]:
+    def _contested_steps(self) -> Iterator[tuple[int, StepProbabilities, Matcher | None]]:
         """Each with a matcher that knows only the format, unless the turn has left that behind."""
-        contested = {position for position, glance in self._glances.items() if glance.rivals}
+        contested = {position for position, step in self._steps.items() if step.rivals}
         if not contested:
             return
         start = self._engine.start(auto(max_thinking=self._choice.max_thinking))
         unchosen: Matcher | None = Matcher(self._engine, start, self._prefill)
         for position in range(len(self._prefill), max(contested) + 1):
             if position in contested:
-                yield position, self._glances[position], unchosen
+                yield position, self._steps[position], unchosen
             if unchosen and not unchosen.accept(self._tokens[position]):
                 unchosen = None
 
@@ -223,7 +224,16 @@ class Review:
                 return None
             begun = begun.lstrip(_BEFORE_KEY)
             rest = key[len(begun) :]
-        return _Clash(spot, self._wording.plain(begun, rest, spot.word))
+        in_value = spot.in_scalar or (not spot.word and self._follows_key(offset, spot.members))
+        key_start = None if in_value else self._wording.key_start(begun + rest)
+        return _Clash(spot, self._wording.plain(begun, rest, spot.word), False, in_value, key_start)
+
+    def _follows_key(self, offset: int, members: tuple[int, ...]) -> bool:
+        """Whether this member has its key already."""
+        spots = self.course.spots
+        while spots[offset].members == members and not spots[offset].word:
+            offset -= 1
+        return spots[offset].members == members and spots[offset].word == "key"
 
     @cached_property
     def _keys(self) -> dict[tuple[int, tuple[int, ...]], list[int]]:
@@ -260,18 +270,6 @@ class Review:
         return spot.word != "bare" or bool(spot.members and not goes_on)
 
 
-def _combined(shares: Sequence[float]) -> float:
+def combined(shares: Sequence[float]) -> float:
     """What is removed by steps that each remove one of these shares."""
     return 1.0 - math.prod([1 - share for share in shares])
-
-
-def _merged(bends: Sequence[_Bend], value: Any) -> list[Steered]:
-    """One entry for each place in `value`. The first bend there tells what the model had in mind."""
-    places: dict[tuple[int, str], list[_Bend]] = {}
-    for bend in bends:
-        spot = bend.clash.spot
-        places.setdefault((spot.call, path_in(value, spot.members)), []).append(bend)
-    return [
-        Steered(path, _combined([bend.share for bend in at]), at[0].clash.wanted.decode(errors="replace"))
-        for (_, path), at in places.items()
-    ]

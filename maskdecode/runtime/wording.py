@@ -13,7 +13,8 @@ class Wording:
     def __init__(self, wire: Format) -> None:
         openings, closings = {"key": [""], "string": [""]}, {"key": ['"'], "string": ['"']}
         if xml := wire.xml:
-            openings = {"key": [xml.key_open], "string": [*xml.types, ""]}
+            # Behind raw text, the machine has read into the next tag before it knows that a key comes.
+            openings = {"key": [xml.key_open, xml.key_open.lstrip()[1:]], "string": [*xml.types, ""]}
             closings["key"].append(xml.key_close)
             closings["string"] += xml.value_close, xml.value_close.lstrip()
         if keywords := wire.keywords:
@@ -31,6 +32,14 @@ class Wording:
         first = max(len(each) for each in (b"", *self._openings[word]) if text.startswith(each))
         ends = (end for end in range(max(first, len(begun)), len(text)) if self._closes(text, end, word))
         return text[first : next(ends, None)] or rest[:1]
+
+    def key_start(self, text: bytes) -> bytes | None:
+        """How the key begins that `text` leads to, as far as it tells. None if it closes the object."""
+        if any(opening.startswith(text) for opening in self._openings["key"]):
+            return b""
+        if text.lstrip(b" \n<").startswith((b"}", b")", b"]", b"/")):
+            return None
+        return self.plain(b"", text.lstrip(b", \n\"'"), "key")
 
     def _closes(self, text: bytes, at: int, word: str) -> bool:
         """A token may hold only the start of a closing."""

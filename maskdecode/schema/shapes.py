@@ -5,6 +5,7 @@ Every shape in it can be satisfied, so a mask that keeps one shape alive never l
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from maskdecode.schema.automata import ANY_TEXT, Dfa
@@ -82,3 +83,20 @@ class Value:
 
     shapes: list[Shape]
     path: str = ""  # where in the tool's schema it came from, for reports
+
+
+def shapes_at(root: Value, steps: Iterable[str | int]) -> list[Shape]:
+    """All that may stand behind these keys and indices, in any branch of a union."""
+    shapes = root.shapes
+    for step in steps:
+        members = [member for shape in shapes for member in _members_at(shape, step)]
+        shapes = list({id(shape): shape for member in members for shape in member.shapes}.values())
+    return shapes
+
+
+def _members_at(shape: Shape, step: str | int) -> list[Value]:
+    if isinstance(shape, Object) and isinstance(step, str):
+        return [shape.properties[step]] if step in shape.properties else list(shape.extras.values())
+    if isinstance(shape, Array) and isinstance(step, int):
+        return shape.prefix[step : step + 1] or [shape.rest]
+    return []

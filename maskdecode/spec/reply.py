@@ -33,12 +33,16 @@ class Call:
 
 @dataclass
 class Reply:
-    """An assistant turn. If it is `truncated`, `calls` holds those that were complete."""
+    """An assistant turn. If it is `truncated`, `calls` holds those that were complete.
+
+    A call in which the mask overruled the model is in `refused` instead, with `errors` that say why.
+    """
 
     text: str = ""
     thinking: str = ""
     calls: list[Call] = field(default_factory=list)
     truncated: bool = False
+    refused: list[Call] = field(default_factory=list, kw_only=True)
     value: Any = field(default=None, kw_only=True)  # the answer, if the choice has one and `errors` is empty
     errors: list[str] = field(default_factory=list, kw_only=True)  # of the answer, or a missing call
     # In a turn without calls: the share of the model's probability that would have begun one, but was masked.
@@ -47,7 +51,8 @@ class Reply:
     steered: list[Steered] = field(default_factory=list, compare=False, kw_only=True)
 
     def to_message(self) -> dict[str, Any]:
-        """The turn as an OpenAI-style assistant message, which `Guide.prompt` takes back.
+        """The turn as an OpenAI-style assistant message, which `Guide.prompt` takes back. It has no
+        refused call.
 
         >>> guide.parse("Noon.").to_message()
         {'role': 'assistant', 'content': 'Noon.'}

@@ -5,6 +5,7 @@ from itertools import chain, repeat
 
 import pytest
 import torch
+from budgets import Finisher
 from comparison import Comparison
 from cuda_support import Twins, device  # noqa: F401
 from samples import CALLS, OPEN_CALLS, OPEN_SCHEMAS, SCHEMAS, SYNTAXES, assert_stream_agrees, written
@@ -12,7 +13,6 @@ from tiny import CONTROL, PIECES, build_tiny_tokenizer
 from walks import encode, random_walk, spell
 
 import maskdecode as md
-from maskdecode.runtime.finishing import Finisher
 
 # ruff: noqa: F811
 

@@ -107,9 +107,11 @@ def syntax(request, tiny_tokenizer):
 def test_a_changed_value_is_named(syntax, name, wanted, written, path, text):
     wire, guide = syntax
     reply = watched(guide, turn_in(wire, (name, wanted)), turn_in(wire, (name, written)))
-    (call,) = reply.calls
+    is_repair = name == "order"  # a required key was added, or one was dropped that the tool lacks
+    (call,) = reply.calls if is_repair else reply.refused
     (entry,) = call.steered
-    assert (entry.path, call.errors, reply.steered, reply.steering) == (path, [], [], None)
+    assert (entry.path, reply.steered, reply.steering) == (path, [], None)
+    assert (len(reply.calls), len(call.errors)) == ((1, 0) if is_repair else (0, 1))
     assert entry.wanted and entry.wanted.startswith(text)
     assert entry.share > 0.99 > 0.01 > call.steering
 
@@ -140,12 +142,12 @@ def test_a_key_that_is_lost_by_the_declared_order_is_named(tiny_tokenizer):
     guide = md.compile(TOOLS, tiny_tokenizer, key_order="declared")
     wanted, written = {"urgent": True, "file": "notes.txt"}, {"urgent": True, "a/b": 1}
     lost = watched(guide, call_text("refund", **wanted), call_text("refund", **written))
-    assert places(lost.calls[0].steered) == [("/a~1b", "f")]
+    assert places(lost.refused[0].steered) == [("/a~1b", "f")]
 
 
 def test_the_share_is_the_probability_that_was_removed(guide):
     wanted, written = call_text("refund", amount=250), call_text("refund", amount=25)
-    (entry,) = watched(guide, wanted, written, gap=1).calls[0].steered
+    (entry,) = watched(guide, wanted, written, gap=1).refused[0].steered
     assert entry.share == pytest.approx(torch.tensor(1.0).sigmoid().item())
     assert str(entry) == "the model wanted '250' at /amount, and the mask removed 73%"
     assert watched(guide, wanted, written, gap=-1).calls[0].steered == []
@@ -155,14 +157,15 @@ def test_each_call_has_its_own_places(syntax):
     wire, guide = syntax
     before = [("order", A1), ("refund", {})] * (wire.separator is not None)
     turns = (turn_in(wire, *before, ("refund", {"code": "a", "amount": amount})) for amount in (250, 25))
-    found = [places(call.steered) for call in watched(guide, *turns).calls]
-    assert found == [*[[]] * len(before), [("/amount", "250")]]
+    reply = watched(guide, *turns)
+    assert [places(call.steered) for call in reply.calls] == [[]] * len(before)
+    assert [places(call.steered) for call in reply.refused] == [[("/amount", "250")]]
 
 
 def test_the_values_of_a_turn_steer_like_a_schema(syntax):
     wire, guide = syntax
     turns = (turn_in(wire, ("refund", {"code": code})) for code in ("draft", "done"))
-    (call,) = watched(guide, *turns, md.auto(values={"refund": {"code": ["done"]}})).calls
+    (call,) = watched(guide, *turns, md.auto(values={"refund": {"code": ["done"]}}, steer=True)).calls
     assert (places(call.steered), call.errors) == ([("/code", "dr")], [])
 
 
@@ -215,8 +218,9 @@ def generate(model, guide, prompts, processors, **options):
 
 def assert_same_steering(reply, expected):
     def summary(turn):
-        entries = [*turn.steered, *(entry for call in turn.calls for entry in call.steered)]
-        return places(entries), [*(entry.share for entry in entries), *(call.steering for call in turn.calls)]
+        calls = turn.calls + turn.refused
+        entries = [*turn.steered, *(entry for call in calls for entry in call.steered)]
+        return places(entries), [*(entry.share for entry in entries), *(call.steering for call in calls)]
 
     found, shares = summary(expected)
     assert found
@@ -250,21 +254,21 @@ def test_rows_of_a_batch_have_their_own_choices_prompts_and_budgets(tiny_tokeniz
     options = {"return_dict_in_generate": True}
     output = generate(random_model(tiny_tokenizer), guide, prompts, [wishing, processor], **options)
     calling, answering, _ = processor.replies(output)
-    assert places(calling.calls[0].steered)[0] == ("/amount", "250")
-    assert calling.calls[0].cut_short
+    assert places(calling.refused[0].steered)[0] == ("/amount", "250")
+    assert calling.refused[0].cut_short
     assert (answering.text, answering.truncated, answering.steering > 0.99) == ("No.", False, True)
 
 
 def test_watching_changes_no_token_and_without_it_nothing_is_measured(tiny_tokenizer, guide):
     model, choice = random_model(tiny_tokenizer), md.specified("order", max_calls=1, max_thinking=0)
-    plain, watching = guide.processor(choice), guide.processor(choice, watch=True)
+    plain, watching = guide.processor(choice, watch=False), guide.processor(choice)
     prompts = [guide.prompt(MESSAGES, choice)]
     sequences = generate(model, guide, prompts, [plain])
     assert torch.equal(sequences, generate(model, guide, prompts, [watching]))
     (reply,) = plain.replies(sequences)
     assert reply == guide.parse(sequences[0])
     assert (reply.calls[0].steering, reply.calls[0].steered) == (None, [])
-    assert watching.replies(sequences)[0].calls[0].steered
+    assert watching.replies(sequences)[0].refused[0].steered
 
 
 @pytest.mark.parametrize("watch", [False, True])
@@ -281,7 +285,7 @@ def test_the_decoder_sees_what_forced_tokens_overruled(tiny_tokenizer, guide, ju
     model = scripted_model(tiny_tokenizer, call_text("refund", file="report_draft.txt"))
     decoder = Decoder(model, guide, jump_forward=jump_forward)
     turn = decoder.generate(guide.prompt(MESSAGES), md.auto(max_calls=1), max_new_tokens=90, finish=True)
-    (call,) = turn.reply.calls
+    (call,) = turn.reply.refused
     assert call.arguments["file"] == "report_final.txt"
     assert places(call.steered)[0] == ("/file", "report_d")
 
@@ -296,7 +300,7 @@ def test_the_decoder_and_generate_agree(tiny_tokenizer, guide):
 
 def test_a_number_that_spacing_ends_is_named_like_any_other(guide):
     wanted, written = (raw_call("refund", f'{{"amount": {n}\n, "code": "a"}}') for n in (250, 25))
-    assert places(watched(guide, wanted, written).calls[0].steered) == [("/amount", "250")]
+    assert places(watched(guide, wanted, written).refused[0].steered) == [("/amount", "250")]
 
 
 REPORT = {"type": "object", "properties": PROPERTIES, "required": ["amount"]}
@@ -367,7 +371,7 @@ def test_a_call_beside_an_answer_that_begins_alike_has_its_own_places(syntax):
     turns = (turn_in(wire, ("refund", {"code": "a", "amount": amount})) for amount in (250, 25))
     reply = watched(guide, *turns, md.auto(answer={}))
     assert (reply.steered, reply.steering) == ([], None)
-    assert places(reply.calls[0].steered) == [("/amount", "250")] and reply.calls[0].steering < 0.01
+    assert places(reply.refused[0].steered) == [("/amount", "250")] and reply.refused[0].steering < 0.01
 
 
 def test_the_decoder_gives_a_typed_answer_with_its_steering(tiny_tokenizer, guide):

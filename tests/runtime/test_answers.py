@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from budgets import Finisher
 from cuda_support import Twins, device  # noqa: F401
 from pydantic import BaseModel
 from samples import INTEGER, STRING, array, record, tools_of
@@ -12,7 +13,6 @@ from walks import accepts, encode, legal_tokens, random_walk, spell
 import maskdecode as md
 from maskdecode.formats import Format, KeywordArguments, Markers
 from maskdecode.formats.known import FORMATS
-from maskdecode.runtime.finishing import Finisher
 
 # ruff: noqa: F811
 

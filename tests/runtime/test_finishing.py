@@ -8,12 +8,12 @@ import re
 import jsonschema
 import pytest
 import torch
+from budgets import Finisher
 from samples import FORMATS, INTEGER, NULL, OPEN_SCHEMAS, SCHEMAS, STRING, array, record, tools_of, written
 from schemas import as_argument, compile_quietly
 from walks import encode, legal_tokens, spell, walk
 
 import maskdecode as md
-from maskdecode.runtime.finishing import Finisher
 
 ONE = {"max_calls": 1, "max_thinking": 0}
 SELF = {"$ref": "#/properties/v"}

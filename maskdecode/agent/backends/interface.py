@@ -4,22 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from maskdecode.errors import MaskdecodeError
-from maskdecode.runtime.steering import Glance
+from maskdecode.runtime.cursor import Cursor
 
 Scores = Any
 """Rows of float32, one number for each token: a tensor or an array, as the backend likes."""
 
-Mask = Callable[[Scores], Scores]
-"""Masks one row in place, and returns it."""
-
-Choose = Callable[[Sequence[int], Scores], int]
-"""From the turn so far, forced tokens included, and the logits that follow it, to the next token."""
-
-Glancer = Callable[[Scores, np.ndarray], list[Glance]]
-"""From rows of logits and a bitmask for each, to what the masks removed."""
+Choose = Callable[[Sequence[int], Scores, Cursor], int]
+"""From the turn so far, the logits that follow it and the cursor that masks them, to the next token."""
 
 # The decoder ends a turn itself, so it would pass over these in silence.
 _SET_ELSEWHERE = {
@@ -54,8 +46,15 @@ class Feeder(Protocol):
     def ids(self) -> list[int]:
         """The current sequence, as far as it has been fed."""
 
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether it can drop the last tokens of a pass, and keep what came before them."""
+
     def rewind(self, ids: Sequence[int]) -> int:
         """Make the longest cached start of `ids` the current sequence, and return how many tokens that is."""
+
+    def keep(self, length: int) -> None:
+        """Drop the current sequence's tokens from `length` on, or all of them if the cache cannot go back."""
 
     def feed(self, tokens: Sequence[int], last: int = 1) -> Scores:
         """Returns the logits that follow each of the `last` tokens."""
@@ -64,10 +63,8 @@ class Feeder(Protocol):
 class Picker(Protocol):
     """A decoder's sampling settings and its random numbers."""
 
-    def turn(
-        self, prompt: Sequence[int], room: int, mask: Mask, settings: Mapping[str, Any], seed: int | None
-    ) -> Choose:
-        """Penalties, then `mask`, then temperature and truncation. `settings` and `seed` hold one turn."""
+    def turn(self, prompt: Sequence[int], room: int, settings: Mapping[str, Any], seed: int | None) -> Choose:
+        """Penalties, then the mask, then temperature and truncation. `settings` and `seed` hold one turn."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,6 @@ class Backend:
     facts: ModelFacts
     cached: Feeder
     sampling: Picker
-    glance: Glancer
 
 
 def refuse_other_limits(settings: Mapping[str, Any]) -> None:

@@ -3,7 +3,3 @@
 `moves` says which bytes bring a state nearer to the end, `routes` spells those in few enough tokens, and
 `pace` allows a token only if a route still fits behind it.
 """
-
-from maskdecode.runtime.finishing.pace import Finisher
-
-__all__ = ["Finisher"]

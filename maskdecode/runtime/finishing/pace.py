@@ -6,7 +6,6 @@ if a route fits behind it, and the witness's own next token always is. So the tu
 
 from __future__ import annotations
 
-import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from maskdecode.errors import BudgetError
 from maskdecode.runtime.finishing.automata import edges
 from maskdecode.runtime.finishing.routes import Route, Routes
 from maskdecode.runtime.finishing.stepper import Snapshot, snapshot_of, words_of
-from maskdecode.spec.checks import token_id, whole_number
+from maskdecode.spec.checks import whole_number
 from maskdecode_kernels.layout import NO_TOKEN, Lexeme, Markup, Phase, Slice, State
 from maskdecode_kernels.lookahead import slice_of
 
@@ -137,45 +136,6 @@ class Pace(NamedTuple):
         """As edges. They may begin a closing tag, so no plain token of raw text holds one."""
         syntax = self.routes.stepper.engine.program.syntax
         return {(ord(stop), ord(stop)) for stop in syntax.top.stops}
-
-
-class Finisher:
-    """Advances `matcher`, and ends its turn validly within `budget` tokens, the end token included."""
-
-    def __init__(self, matcher: Matcher, budget: int) -> None:
-        routes = Routes(matcher.engine, matcher.position)
-        self._matcher, self._pace = matcher, Pace.of(matcher, checked_budget(budget), routes)
-        self._squeeze, self._shortening = Squeeze(), Shortening()
-
-    @property
-    def cut_short(self) -> bool:
-        """Whether an accepted token took the place of one that did not fit."""
-        return self._shortening.cut_short
-
-    def restrict(self, scores: Any) -> None:
-        """Mask what does not fit, in a row of scores that has the matcher's mask already."""
-        self._squeeze = self._pace.restrict(scores)
-
-    def fits(self, token: int) -> bool:
-        return self._pace.after(token_id(token, self._matcher.engine.vocab_size)) is not None
-
-    def accept(self, token: int) -> bool:
-        """Advance by `token` if it is legal and fits. If not, nothing changes."""
-        token = token_id(token, self._matcher.engine.vocab_size)
-        if (pace := self._pace.after(token)) is None:
-            return False
-        self._pace, self._shortening, self._squeeze = (
-            pace,
-            self._shortening.after(self._squeeze, token),
-            Squeeze(),
-        )
-        return self._matcher.accept(token)
-
-    def fork(self) -> Finisher:
-        """An independent finisher, with a matcher of its own, for use on the same thread."""
-        fork = copy.copy(self)
-        fork._matcher = self._matcher.fork()
-        return fork
 
 
 def checked_budget(budget: Any) -> int:

@@ -15,6 +15,8 @@ import sentencepiece
 import torch
 from gguf_files import FOLDER, sentencepiece_file
 from host_support import TOOLS
+from maskdecode.agent.backends.llama_cpp.sampling import Dials
+from maskdecode.generate.glances import glance_at
 from test_docs import blocks
 from transformers import generation
 
@@ -24,9 +26,7 @@ from maskdecode.agent import Decoder
 from maskdecode.agent.backends import library_of
 from maskdecode.agent.backends.llama_cpp import glance
 from maskdecode.agent.backends.llama_cpp.cache import CachedLlama
-from maskdecode.agent.backends.llama_cpp.sampling import Dials
 from maskdecode.cli import main
-from maskdecode.generate.glances import glance_at
 from maskdecode.tokens.vocabulary import read_vocabulary
 
 ROOT = Path(__file__).parents[3]

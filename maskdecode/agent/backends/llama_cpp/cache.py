@@ -45,6 +45,15 @@ class CachedLlama:
         self._prompt_length = 0
         self._aside: list[_Saved] = []  # the least recently used first
 
+    @property
+    def takes_drafts(self) -> bool:
+        model = self._llama.model
+        is_hybrid = getattr(llama_cpp, "llama_model_is_hybrid", llama_cpp.llama_model_is_recurrent)
+        return not (llama_cpp.llama_model_is_recurrent(model) or is_hybrid(model))
+
+    def keep(self, length: int) -> None:
+        self.ids = self.ids[:length]  # the next pass cuts the cache to this
+
     def rewind(self, ids: Sequence[int]) -> int:
         ids = list(ids)
         with self._lock:

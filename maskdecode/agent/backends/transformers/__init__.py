@@ -3,16 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
 from maskdecode.agent.backends.interface import Backend, ModelFacts
 from maskdecode.agent.backends.transformers.cache import CachedModel
 from maskdecode.agent.backends.transformers.sampling import Sampling
 from maskdecode.errors import MaskdecodeError
-from maskdecode.generate.glances import glance_at
-from maskdecode.runtime.apply import apply_mask
-from maskdecode.runtime.steering import Glance
 
 
 def read_facts(model: Any) -> ModelFacts:
@@ -33,12 +27,4 @@ def read_facts(model: Any) -> ModelFacts:
 
 
 def open_backend(model: Any, spare_bytes: int, settings: Mapping[str, Any], seed: int | None) -> Backend:
-    return Backend(
-        read_facts(model), CachedModel(model, spare_bytes), Sampling(model, settings, seed), _glance
-    )
-
-
-def _glance(logits: torch.Tensor, bitmasks: np.ndarray) -> list[Glance]:
-    masked = logits.clone()
-    apply_mask(masked, bitmasks)
-    return glance_at(logits, masked)
+    return Backend(read_facts(model), CachedModel(model, spare_bytes), Sampling(model, settings, seed))

@@ -78,6 +78,16 @@ class CachedModel:
     def cache(self) -> DynamicCache:
         return self._track.cache
 
+    @property
+    def takes_drafts(self) -> bool:
+        return self._feeding is Feeding.RUNS and self._track.can_be_cut
+
+    def keep(self, length: int) -> None:
+        track = self._track
+        if length < len(track.ids):
+            self._track = track.cut(length) if self.takes_drafts else self._empty()
+            self._track.prompt_length = track.prompt_length
+
     def rewind(self, ids: Sequence[int]) -> int:
         tracks, ids = [*self._aside, self._track], list(ids)
         shared = {track: shared_length(track.ids, ids) for track in tracks}

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
-from maskdecode.agent.backends.interface import Choose, Mask, refuse_other_limits
+from maskdecode.agent.backends.interface import Choose, refuse_other_limits
 from maskdecode.errors import MaskdecodeError
+from maskdecode.runtime.cursor import Cursor
 from maskdecode.spec.checks import whole_number
 
 # Each with its neutral value: these need several sequences, or a pass for every token, or stop mid-call.
@@ -25,12 +26,10 @@ class Sampling:
         _config(model, settings)
         self._model, self._settings, self._generator = model, dict(settings), _generator(model, seed)
 
-    def turn(
-        self, prompt: Sequence[int], room: int, mask: Mask, settings: Mapping[str, Any], seed: int | None
-    ) -> Choose:
+    def turn(self, prompt: Sequence[int], room: int, settings: Mapping[str, Any], seed: int | None) -> Choose:
         config = _config(self._model, {**self._settings, **settings})
         generator = _generator(self._model, seed) or self._generator
-        return Sampler(self._model, config, prompt, room, mask, generator).choose
+        return Sampler(self._model, config, prompt, room, generator).choose
 
 
 def _generator(model: Any, seed: int | None) -> torch.Generator | None:
@@ -59,7 +58,9 @@ def _config(model: Any, settings: Mapping[str, Any]) -> GenerationConfig:
 
 
 class Sampler:
-    """For one turn: penalties and bans, then `mask`, then temperature and truncation, then the draw."""
+    """For one turn: penalties and bans, then the mask, then temperature and truncation, then the draw."""
+
+    _cursor: Cursor  # that of the step
 
     def __init__(
         self,
@@ -67,7 +68,6 @@ class Sampler:
         config: GenerationConfig,
         prompt: Sequence[int],
         room: int,
-        mask: Mask,
         generator: torch.Generator | None,
     ) -> None:
         config.max_length = len(prompt) + room
@@ -76,13 +76,14 @@ class Sampler:
             self._processors = model._get_logits_processor(
                 generation_config=config,
                 input_ids_seq_length=len(prompt),
-                logits_processor=LogitsProcessorList([lambda ids, scores: mask(scores)]),
+                logits_processor=LogitsProcessorList([lambda ids, scores: self._cursor.mask(scores)]),
                 device=model.device,
             )
         self._draws, self._generator = config.do_sample, generator
         self._prompt = torch.tensor([prompt], device=model.device)
 
-    def choose(self, output: Sequence[int], logits: torch.Tensor) -> int:
+    def choose(self, output: Sequence[int], logits: torch.Tensor, cursor: Cursor) -> int:
+        self._cursor = cursor
         ids = torch.cat([self._prompt, self._prompt.new_tensor([output])], dim=1)
         scores = self._processors(ids, logits[None].to(ids.device, copy=True))[0]
         if self._draws:

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from maskdecode.agent.backends.interface import Choose, Mask, refuse_other_limits
+from maskdecode.agent.backends.interface import Choose, refuse_other_limits
 from maskdecode.errors import MaskdecodeError, MaskError
+from maskdecode.runtime.cursor import Cursor
 from maskdecode.spec.checks import whole_number
 
 _ASK_FOR_A_DRAW = {"temperature", "top_k", "top_p", "min_p"}
@@ -34,7 +35,7 @@ class Dials:
         given = {name: value for name, value in settings.items() if value is not None}
         for name, value in given.items():
             if name not in known:
-                raise MaskdecodeError(f"Unknown option {name!r}. With a Llama, use {', '.join(known)}.")
+                raise MaskdecodeError(f"Unknown option {name!r}. With this model, use {', '.join(known)}.")
             if name in _MOST and not (isinstance(value, Real) and 0 <= float(value) <= _MOST[name]):
                 raise MaskdecodeError(f"{name} takes numbers from 0 to {_MOST[name]}, not {value!r:.60}.")
         if given.get("repetition_penalty") == 0:
@@ -64,18 +65,17 @@ class ArraySampling:
         Dials.of(settings)
         self._settings, self._generator = dict(settings), _generator(seed)
 
-    def turn(
-        self, prompt: Sequence[int], room: int, mask: Mask, settings: Mapping[str, Any], seed: int | None
-    ) -> Choose:
+    def turn(self, prompt: Sequence[int], room: int, settings: Mapping[str, Any], seed: int | None) -> Choose:
         dials = Dials.of({**self._settings, **settings})
         generator = self._generator if seed is None else _generator(seed)
 
-        def choose(output: Sequence[int], logits: np.ndarray) -> int:
+        def choose(output: Sequence[int], logits: np.ndarray, cursor: Cursor) -> int:
             scores = logits.copy()
             if (penalty := dials.repetition_penalty) != 1:
                 seen = np.unique([*prompt, *output])
                 scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-            best = int(mask(scores[None]).argmax())
+            (scores,) = cursor.mask(scores[None])
+            best = int(scores.argmax())
             if not np.isfinite(scores[best]):
                 raise MaskError(f"The model's logits hold {scores[best]}. Check that its file is whole.")
             if not (dials.do_sample and dials.temperature):
