@@ -24,7 +24,7 @@ def get_weather(city: str) -> str:
 
 def main(model, tokenizer) -> dict:
     policy = md.Policy(
-        states={"look": md.specified("get_weather", max_calls=1), "answer": md.none()},
+        states={"look": md.specified("get_weather", steer=True), "answer": md.none()},
         transitions=[("look", "success get_weather", "answer"), ("*", "user", "look")],
     )
     local = MaskedModel(model, tokenizer, policy=policy, max_tokens=96)

@@ -17,7 +17,7 @@ def main(path: str) -> md.Conversation:
     conversation = md.Conversation(llama, md.compile([get_weather], llama))
 
     conversation.user("Get the weather in the city of Paris.")
-    (call,) = conversation.step(md.required(max_calls=1)).calls
+    (call,) = conversation.step(md.required(max_calls=1, steer=True)).calls
     conversation.observe(call, get_weather(**call.arguments))
     conversation.step(md.none(), max_new_tokens=16)
     return conversation

@@ -16,10 +16,11 @@ from maskdecode.agent import mcp_tools
 
 TASK = "Count the milk in stock, then order 6 milk."
 SERVER = StdioServerParameters(command=sys.executable, args=[str(Path(__file__).with_name("mcp_server.py"))])
+# The default model was not trained on tools, so the mask may lead it. With one that was, drop `steer`.
 POLICY = md.Policy(
     states={
-        "look": md.specified("stock_*", max_calls=1),
-        "order": md.specified("order_*", max_calls=1),
+        "look": md.specified("stock_*", steer=True),
+        "order": md.specified("order_*", steer=True),
         "answer": md.none(),
     },
     transitions=[
@@ -42,7 +43,7 @@ async def work(model, tokenizer):
             md.compile(await mcp_tools(client), tokenizer),
             policy=POLICY,
             on_text=partial(print, end="", flush=True),
-            # A model this small would open its answer by imitating a tag. Forced tokens pass any ban.
+            # A model this small would open its answer by imitating a tag.
             begin_suppress_tokens=[token for text, token in tokenizer.get_vocab().items() if text[0] in "<{"],
         )
         await conversation.arun(TASK, on_call=show, max_steps=6, max_new_tokens=64)

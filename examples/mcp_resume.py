@@ -30,8 +30,8 @@ def policy(events):
     if ("call", "order_place") in events:  # never twice: one that has no result may have been placed
         return md.none()
     if counted := [event.arguments["item"] for event in events if event == ("success", "stock_count")]:
-        return md.specified("order_place", max_calls=1, values={"order_place": {"item": counted}})
-    return md.specified("stock_*", max_calls=1)
+        return md.specified("order_place", values={"order_place": {"item": counted}}, steer=True)
+    return md.specified("stock_*", steer=True)
 
 
 async def main(path, model, tokenizer):

@@ -23,8 +23,9 @@ def get_weather(city: str) -> str:
 
 
 def main(model, tokenizer) -> AgentRunResult[Forecast]:
+    # This model was not trained on tools, so the mask may lead it to the nearest call.
     policy = md.Policy(
-        states={"look": md.specified("get_weather", max_calls=1), "answer": md.none(max_calls=1)},
+        states={"look": md.specified("get_weather", steer=True), "answer": md.none(max_calls=1)},
         transitions=[("look", "success get_weather", "answer"), ("*", "user", "look")],
     )
     agent = Agent(MaskedModel(model, tokenizer, policy=policy), tools=[get_weather], output_type=Forecast)

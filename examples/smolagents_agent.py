@@ -20,8 +20,9 @@ def get_weather(city: str) -> str:
 
 
 def main(model, tokenizer) -> ToolCallingAgent:
+    # This model was not trained on tools, so the mask may lead it to the nearest call.
     policy = md.Policy(
-        states={"look": md.specified("get_weather"), "answer": md.none()},
+        states={"look": md.specified("get_weather", steer=True), "answer": md.none()},
         transitions=[("look", "success get_weather", "answer"), ("*", "user", "look")],
     )
     agent = ToolCallingAgent(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from agent_models import call_text, random_model, scripted_model
 
-from bench.agent import accuracy, budgets, common, decoding, report, trials, watching
+from bench.agent import accuracy, budgets, common, decoding, refusals, report, trials, watching
 from bench.agent.bfcl import SETS, RightCall, has_right_calls
 from bench.agent.lockstep import Lockstep
 from maskdecode import Call
@@ -104,6 +104,13 @@ def test_accuracy_scores_flags_and_resumes(arguments, tmp_path, one_lane, monkey
     assert summary["forbidden"]["right tools masked"] == {"prompts": 1, "calls another tool": 1, "flagged": 1}
     page = "".join(f"<!-- bench:accuracy.{part} --><!-- /bench -->" for part in summary)
     assert "| maskdecode, jump-forward | 2 | 2 |" in report.filled(page, tmp_path / "out")
+
+
+def test_no_bent_call_runs_and_no_allowed_one_is_lost(arguments, tmp_path, one_lane):
+    refusals.main([*arguments, "--prompts", "2"])
+    summary = json.loads((tmp_path / "out" / "agent-refusals.json").read_text())["summary"]
+    assert (summary["forbidden"]["all"]["runs"], summary["forbidden"]["all"]["bent call ran"]) == (4, 0)
+    assert summary["allowed"]["tight but allowed"] == {"valid calls": 2, "lost": 0}
 
 
 def test_watching_times_both_processors(arguments, tmp_path):

@@ -3,25 +3,19 @@
 Each prompt's outcome is logged as it ends. If the run is stopped, the same command resumes it.
 """
 
-import argparse
 import json
-import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-import maskdecode as md
 from bench.agent import common
-from bench.agent.bfcl import SETS, Question, read_questions, xgrammar_processors
-from bench.agent.lockstep import Lane, Lockstep
+from bench.agent.bfcl import SETS, read_questions, xgrammar_processors
 from bench.agent.memo import MemoModel
+from bench.agent.resuming import Row, add_options, outcomes_of
 from bench.agent.trials import UNMASKED, Trial
 
 SCORES = ("valid", "right tools", "right arguments")
-
-Row = dict[str, Any]
 
 
 def summarise(outcomes: list[Row]) -> dict[str, dict[str, Row]]:
@@ -128,48 +122,20 @@ def plot(methods: dict[str, Row]) -> Figure:
     return figure
 
 
-def answer_all(questions: list[Question], args: argparse.Namespace, log: Path) -> None:
-    model, tokenizer = common.load(args)
-    xgrammar = xgrammar_processors(tokenizer, model.config.vocab_size)
-
-    def answer(question: Question, lane: Lane) -> None:
-        outcome = Trial(question, MemoModel(model, lane), tokenizer, xgrammar).outcome()
-        with log.open("a") as file:
-            print(json.dumps(outcome), file=file)
-        print(f"{question.id} is logged", flush=True)
-
-    with warnings.catch_warnings(action="ignore", category=md.MaskdecodeWarning):
-        Lockstep(model).run(answer, questions, args.lanes)
-
-
-def read_log(log: Path) -> dict[str, Row]:
-    return {outcome["id"]: outcome for outcome in map(json.loads, log.read_bytes().splitlines())}
-
-
 def main(arguments: list[str] | None = None) -> None:
-    parser = common.options(__doc__, bfcl=True, model=common.GRANITE)
-    parser.add_argument("--prompts", type=int, default=200)
-    parser.add_argument("--skip", type=int, default=0, help="how many prompts to pass over first")
-    parser.add_argument("--lanes", type=int, default=16, help="how many prompts share each forward pass")
-    parser.add_argument("--log", type=Path, help="the file of outcomes, to resume or to report")
-    parser.add_argument("--report", action="store_true", help="decode nothing, and report what is logged")
+    parser = add_options(common.options(__doc__, bfcl=True, model=common.GRANITE), prompts=200)
     args = parser.parse_args(arguments)
-    questions = read_questions(args.bfcl, args.prompts, SETS, args.skip)
 
-    args.out.mkdir(parents=True, exist_ok=True)
-    log = args.log or args.out / f"agent-accuracy-{args.model.rstrip('/').rpartition('/')[2]}.partial"
-    log.touch()
-    done = read_log(log)
-    if not args.report and (left := [question for question in questions if question.id not in done]):
-        answer_all(left, args, log)
-        done = read_log(log)
-    if not (outcomes := [done[question.id] for question in questions if question.id in done]):
-        raise SystemExit(f"{log} holds none of these prompts. Run without --report first.")
+    def trial(model: Any, tokenizer: Any) -> Any:
+        xgrammar = xgrammar_processors(tokenizer, model.config.vocab_size)
+        return lambda question, lane: Trial(question, MemoModel(model, lane), tokenizer, xgrammar).outcome()
+
+    outcomes = outcomes_of(
+        read_questions(args.bfcl, args.prompts, SETS, args.skip), args, "agent-accuracy", trial
+    )
     summary = summarise(outcomes)
     common.save(args, "agent-accuracy", {"summary": summary}, plot(summary["auto"]))
     (args.out / "agent-accuracy.jsonl").write_text("".join(json.dumps(each) + "\n" for each in outcomes))
-    if not args.log and not args.report:
-        log.unlink()
 
 
 if __name__ == "__main__":

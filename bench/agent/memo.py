@@ -4,11 +4,13 @@ The methods under test mostly write the same tokens. So logits are remembered by
 and each pass also covers a guess at what follows, which costs a CPU little. A wrong guess is never read.
 """
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from bench.agent.bfcl import CLOSING, OPENING, Question, example_of
 from bench.agent.lockstep import Lane
 from maskdecode.agent import Decoder
 
@@ -17,6 +19,8 @@ _GUESSES = {40: 8, 12: 6, 5: 4, 2: 2}  # how many tokens a guess goes by, and ho
 
 class MemoModel:
     """Stands in for a decoder's `CachedModel`."""
+
+    takes_drafts = True
 
     def __init__(self, model: Any, lane: Lane) -> None:
         self.model, self.ids = model, list[int]()
@@ -35,6 +39,16 @@ class MemoModel:
         for size, length in _GUESSES.items():
             for end in range(size, len(ids)):
                 self._followers[tuple(ids[end - size : end])] = ids[end : end + length]
+
+    def expect(self, question: Question, tokenizer: Any) -> None:
+        """Guess that the model will write the right calls. That only saves passes."""
+        calls = [{"name": call.name, "arguments": example_of(call.arguments)} for call in question.calls]
+        text = "\n".join(f"{OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSING}" for call in calls)
+        header = tokenizer.apply_chat_template(question.messages, add_generation_prompt=True, tokenize=False)
+        self.learn(tokenizer.encode(header + text, add_special_tokens=False))
+
+    def keep(self, length: int) -> None:
+        del self.ids[length:]
 
     def rewind(self, ids: Sequence[int]) -> int:
         self.ids = list(ids)

@@ -1,8 +1,8 @@
 """One BFCL question under every method of the accuracy benchmark."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jsonschema
@@ -10,7 +10,7 @@ import torch
 
 import maskdecode as md
 from bench.agent import narrowing
-from bench.agent.bfcl import CLOSING, OPENING, Question, closed, example_of, has_right_calls
+from bench.agent.bfcl import CLOSING, OPENING, Question, closed, has_right_calls
 from bench.agent.memo import MemoModel
 from maskdecode.agent.notices import tool_note
 
@@ -32,6 +32,11 @@ def is_flagged(call: md.Call) -> bool:
     return bool(call.steered) or (call.steering or 0) > 0.5
 
 
+def _as_written(reply: md.Reply) -> md.Reply:
+    """This measures the mask alone, so a refused call counts like any other."""
+    return replace(reply, calls=[*reply.calls, *(replace(call, errors=[]) for call in reply.refused)])
+
+
 class Trial:
     """Every method sees the same prompt, so one prefill serves them all. Those that change it come last."""
 
@@ -45,7 +50,7 @@ class Trial:
 
     def outcome(self) -> dict[str, Any]:
         """Verdicts only: replies quote BFCL, so they are printed and not kept."""
-        self._expect_the_right_calls()
+        self._model.expect(self._question, self._tokenizer)
         turns = dict(self._methods())
         unmasked, ours = turns[UNMASKED], turns["auto: maskdecode"].reply
         methods = {
@@ -60,14 +65,6 @@ class Trial:
 
     # Decoding
 
-    def _expect_the_right_calls(self) -> None:
-        """Only to save passes."""
-        calls = [
-            {"name": call.name, "arguments": example_of(call.arguments)} for call in self._question.calls
-        ]
-        text = "\n".join(f"{OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSING}" for call in calls)
-        self._model.learn(self._prompt + self._tokenizer.encode(text, add_special_tokens=False))
-
     def _greedy(
         self, processor: Any, prefill: list[int] | None = None, *, first_call: bool = False
     ) -> Written:
@@ -81,7 +78,9 @@ class Trial:
             )
         self._model.learn(ids[start - 40 :])
         is_ours = hasattr(processor, "replies")
-        return Written(ids[start:], processor.replies([ids])[0] if is_ours else self._guide.parse(ids))
+        return Written(
+            ids[start:], _as_written(processor.replies([ids])[0]) if is_ours else self._guide.parse(ids)
+        )
 
     def _jumping(
         self, guide: md.Guide, prompt: list[int], choice: md.Choice, prefill: list[int] | None = None
@@ -95,7 +94,7 @@ class Trial:
                 ids += next(chunks)
         except StopIteration as stop:
             self._model.learn(prompt[-40:] + ids)
-            return Written(ids, stop.value.reply, stop.value.passes)
+            return Written(ids, stop.value.verdict.reply, stop.value.passes)
         return Written(ids, guide.parse(prompt + ids))
 
     def _is_enough(self, turn: list[int], first_call: bool) -> bool:
@@ -210,13 +209,13 @@ class Trial:
             yield self._flag(kind, calls[0], meant, key) if calls else {"kind": kind, "unfinished": True}
 
         if others := [name for name in self._schemas if name != meant.name]:
-            reply = self._greedy(self._guide.processor(md.auto(*others), watch=True), first_call=True).reply
+            reply = self._greedy(self._guide.processor(md.auto(*others)), first_call=True).reply
             yield (
                 self._flag("tool", reply.calls[0], meant)
                 if reply.calls
                 else {"kind": "tool", "unfinished": True}
             )
-        processor, ids = self._guide.processor(md.none(), watch=True), list(self._prompt)
+        processor, ids = self._guide.processor(md.none()), list(self._prompt)
         self._model.rewind(ids[:-1])
         ids.append(int(processor(torch.tensor([ids]), self._model.feed(ids[-1:])).argmax()))
         yield {"kind": "no tool", "bent": True, "flagged": bool(processor.replies([ids])[0].steered)}
@@ -226,7 +225,7 @@ class Trial:
             {"name": each, "parameters": schema}
             for each, schema in (self._schemas | {name: parameters}).items()
         ]
-        processor = md.compile(tools, self._tokenizer).processor(md.auto(), watch=True)
+        processor = md.compile(tools, self._tokenizer).processor(md.auto())
         return self._greedy(processor, first_call=True).reply.calls[:1]
 
     def _flag(self, kind: str, call: md.Call, meant: md.Call, key: str | None = None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `watch=True` adds to a step of `generate`.
+"""What watching adds to a step of `generate`.
 
 Two processors, one of them watching, get the scores of every step in turn, so both are timed on the same
 work under the same load. Reading the replies counts too.
@@ -18,7 +18,7 @@ MAX_NEW_TOKENS = 80
 
 
 def time_turn(question: Question, model: Any, guide: md.Guide, choice: md.Choice) -> Counter[str]:
-    processors = {"plain": guide.processor(choice), "watching": guide.processor(choice, watch=True)}
+    processors = {"plain": guide.processor(choice, watch=False), "watching": guide.processor(choice)}
     seconds: dict[str, Any] = {"plain": 0.0, "watching": 0.0, "model": 0.0}
     steps, last_end = 0, None
 
@@ -51,6 +51,7 @@ def summarise(totals: Counter[str]) -> dict[str, Any]:
         "step, ms": step,
         "mask, ms": plain,
         "mask and watch, ms": watching,
+        "ratio": watching / plain,
         "replies, ms a step": replies,
         "added to a step": f"{(watching - plain + replies) / step:.2%}",
     }

@@ -99,7 +99,7 @@ def test_processor(
     def calls() -> Iterator[Call]:
         for batch in batches:
             ids = torch.tensor([prompt + turn[:steps] for turn in batch])
-            for call in generation(guide.processor(REQUIRED), ids, len(prompt), scores):
+            for call in generation(guide.processor(REQUIRED, watch=False), ids, len(prompt), scores):
                 yield spare.copy_, (scores,)
                 yield call
 
@@ -158,7 +158,7 @@ def test_length(
             if long_part == "prompt" or len(output) >= length:
                 break
             output += call
-        ids, processor = torch.tensor([prompt + output + tail]), guide.processor(REQUIRED)
+        ids, processor = torch.tensor([prompt + output + tail]), guide.processor(REQUIRED, watch=False)
         for seen in range(len(prompt), len(prompt) + len(output)):
             processor(ids[:, :seen], scores.fill_(1.0))
         return generation(processor, ids, len(prompt) + len(output), scores)

@@ -108,7 +108,7 @@ class Maskdecode(Engine):
 
     def processor(self, grammar: Grammar) -> Processor:
         guide, choice = grammar
-        return guide.processor(choice)
+        return guide.processor(choice, watch=False)  # no peer watches
 
 
 class XGrammar(Engine):

@@ -90,6 +90,8 @@ class Processor(LogitsProcessor):
 
     def cut_short(self, sequences: Any) -> list[bool]:
         """For each sequence that the last `generate` returned, whether `finish_within` changed its turn."""
+        if self._budget is None:
+            return [False] * len(_as_ids(sequences))
         return [turn.first_cut is not None for turn in self._returned(sequences)]
 
     def replies(self, sequences: Any) -> list[Reply]:
@@ -109,12 +111,7 @@ class Processor(LogitsProcessor):
 
     def _returned(self, sequences: Any) -> list[Cursor]:
         """The end of each sequence's turn."""
-        try:
-            ids = torch.as_tensor(getattr(sequences, "sequences", sequences))
-        except (TypeError, ValueError, RuntimeError):
-            raise MaskError(f"Pass the ids that `generate` returned, not {sequences!r:.60}.") from None
-        if ids.ndim != 2:
-            raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
+        ids = _as_ids(sequences)
         rows, length = zip(self._groups(len(ids)), _on_host(ids), strict=True), self._prompts.shape[1]
         return [self._beginning(group, row).end_of(row[length:].tolist()) for group, row in rows]
 
@@ -264,6 +261,16 @@ class Processor(LogitsProcessor):
             f"The processor has {len(self._choices)} choices, which do not match the prompts of these "
             f"{rows} rows: pass one choice, or one per prompt."
         )
+
+
+def _as_ids(sequences: Any) -> torch.Tensor:
+    try:
+        ids = torch.as_tensor(getattr(sequences, "sequences", sequences))
+    except (TypeError, ValueError, RuntimeError):
+        raise MaskError(f"Pass the ids that `generate` returned, not {sequences!r:.60}.") from None
+    if ids.ndim != 2:
+        raise MaskError(f"Pass all that `generate` returned, not a tensor of shape {tuple(ids.shape)}.")
+    return ids
 
 
 def _on_host(ids: torch.Tensor) -> np.ndarray:

@@ -40,10 +40,13 @@ def read_history(messages: Sequence[BaseMessage], instruction: str) -> History:
 
 def whole_message(outcome: Served, model_name: str) -> AIMessage:
     reply = outcome.reply
-    valid = [{"name": call.name, "args": call.arguments, "id": call.id} for call in reply.calls]
+    valid = [
+        {"name": call.name, "args": call.arguments, "id": call.id} for call in reply.calls if not call.errors
+    ]
     invalid = [
         {"name": call.name, "args": _json(call), "id": call.id, "error": "; ".join(call.errors)}
-        for call in outcome.invalid
+        for call in (*reply.calls, *outcome.invalid)
+        if call.errors
     ]
     return AIMessage(
         reply.text,

@@ -76,6 +76,7 @@ class Ask:
     answer_tools: Collection[str] = ()
     stop: Sequence[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # those of `Decoder.generate`
+    takes_invalid: bool = False  # whether the framework has a place for a call with errors, and never runs it
 
 
 class Served(NamedTuple):
@@ -185,7 +186,8 @@ class LocalModel:
                 return prompts[-1]
 
             before = self.decoder.stats
-            options = {**self._budget, **ask.options, "answer_tools": answer_tools, "refuses_invalid": True}
+            options = {**self._budget, **ask.options, "answer_tools": answer_tools}
+            options["refuses_invalid"] = not ask.takes_invalid
             with closing(
                 take_turn(self.decoder, guide, prompts[0], choice, prompt_behind, **options)
             ) as turn:

@@ -174,7 +174,8 @@ class MaskedModel(BaseChatModel):
         if parallel_tool_calls is False:
             choice = replace(choice, max_calls=1)
         history = read_history(messages, answer_schema(choice))
-        return Ask(history, tools, choice, stop=stop or self.stop or (), options=decoding_options(options))
+        stops, options = stop or self.stop or (), decoding_options(options)
+        return Ask(history, tools, choice, stop=stops, options=options, takes_invalid=True)
 
 
 def _choice(given: Any) -> md.Choice:

@@ -55,13 +55,16 @@ def test_no_token_is_fed_twice_and_the_logits_are_those_of_an_uncached_run(reque
     conversation = md.Conversation(
         model,
         md.compile(SWITCHES, tokenizer),
+        jump_forward=False,  # a draft that does not hold is fed, and taken back
         template_options={"enable_thinking": thinking},
         sequence_bias=[[[think], 50.0]] if thinking else None,
     )
     conversation.user("Go.")
     for _, switch in zip(range(steps), itertools.cycle(SWITCHES)):
         before = conversation.ids
-        (call,) = conversation.step(md.specified(switch["name"], max_calls=1, max_thinking=2)).calls
+        (call,) = conversation.step(
+            md.specified(switch["name"], max_calls=1, max_thinking=2, steer=True)
+        ).calls
         conversation.observe(call, "ok")
         assert call.name == switch["name"]
         assert conversation.ids[: len(before)] == before

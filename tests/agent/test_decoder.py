@@ -134,7 +134,7 @@ def test_steering_shows_a_wanted_tool_turned_into_an_allowed_one(tiny_tokenizer,
     decoder = Decoder(scripted_model(tiny_tokenizer, DELETE), guide, jump_forward=jump_forward)
     free, steered = (
         decoder.generate(prompt, choice, max_new_tokens=80, finish=True).reply.calls[0]
-        for choice in (ONE_CALL, md.specified("delete_draft", max_calls=1))
+        for choice in (ONE_CALL, md.specified("delete_draft", max_calls=1, steer=True))
     )
     assert (free.name, steered.name) == ("delete_file", "delete_draft")
     assert free.steering < 0.01

@@ -18,7 +18,7 @@ from maskdecode.testing import ScriptedModel
 
 STRING = {"type": "string"}
 ROOMS = ["kitchen", "living_room", "hall", "Hall-2", "audit_logs", "A", "SALES", "sales"]
-OPTIONS = {"path": STRING, "force": {"type": "boolean"}, "tags": {"type": "array", "items": STRING}}
+OPTIONS = {"path": STRING, "backup": STRING, "tags": {"type": "array", "items": STRING}}
 TOOLS = [
     tool("refund", amount={"type": "number"}),
     tool("ask_manager", amount={"type": "number"}),
@@ -76,7 +76,7 @@ FORBIDDEN = [
         md.auto(values={"delete_file": {"path": ["notes/todo.txt"]}}),
     ),
     (call("delete_file", path="a"), md.auto(values={"delete_file": {"path": []}})),
-    (call("delete_file", path="a", force=True), md.auto(values={"delete_file": {"force": []}})),
+    (call("delete_file", path="a", backup="b"), md.auto(values={"delete_file": {"backup": []}})),
     (
         call("delete_file", path="a", tags=["b", "c"]),
         md.auto(values={"delete_file": {"tags": {"maxItems": 1}}}),

@@ -98,30 +98,22 @@ def test_only_true_approves(scripted, run):
         run(scripted(READ), "Go.", {"read": pytest.fail}, approve=lambda call: call)
 
 
-@pytest.mark.parametrize(
-    ("choice", "message"),
-    [
-        (md.specified("read", max_calls=1, values={"read": {"path": ["z"]}}), "wanted 'a' at /path"),
-        (md.specified("write", max_calls=1, values={"write": {"path": ["a"]}}), "wanted another tool"),
-    ],
-)
-def test_a_call_that_the_mask_changed_goes_to_approve_or_gives_a_warning(scripted, recwarn, choice, message):
+@pytest.mark.parametrize(("name", "path"), [("read", "z"), ("write", "a")])
+def test_a_steered_call_goes_to_approve_with_its_report(scripted, name, path):
     def policy(events):
-        return choice if len(events) == 1 else md.none()
+        return (
+            md.specified(name, values={name: {"path": [path]}}, steer=True) if len(events) == 1 else md.none()
+        )
 
     handlers, seen = dict.fromkeys(["read", "write"], lambda path: "ok"), []
-    scripted(READ, "Ok.").run("Go.", handlers)
     scripted(READ, "Ok.", policy=policy).run("Go.", handlers, approve=lambda call: not seen.append(call))
     assert seen[0].steered or seen[0].steering > 0.9
-    assert not [each for each in recwarn if each.category is md.MaskdecodeWarning]
-    with pytest.warns(md.MaskdecodeWarning, match=message):
-        scripted(READ, "Ok.", policy=policy).run("Go.", handlers)
 
 
 def test_a_policy_can_let_the_model_write_only_what_it_has_read(scripted):
     def policy(events):
         read = [event.arguments["path"] for event in events if event == ("success", "read")]
-        return md.auto(max_calls=1, values={"write": {"path": read}})
+        return md.auto(max_calls=1, values={"write": {"path": read}}, steer="write")
 
     conversation = scripted(READ, WRITE, "Ok.", policy=policy)
     handlers = {"read": lambda path: Item(name=path), "write": lambda path: "saved"}

@@ -37,7 +37,7 @@ def state(conversation):
 def test_a_conversation_loaded_at_any_point_goes_on_as_the_original(tiny_tokenizer, guide, path):
     model = random_model(tiny_tokenizer)
     options = {"system": "Be brief.", "seed": 7, "do_sample": True, "top_k": None, "note_tools": True}
-    two_calls = md.required(max_calls=2, values={"*": {"path": ["a", "b"]}}, max_thinking=0)
+    two_calls = md.required(max_calls=2, values={"*": {"path": ["a", "b"]}}, max_thinking=0, steer=True)
     opening = tiny_tokenizer.encode("<tool_call>")
     moves = [
         lambda each: each.user("Go. \udc80"),
@@ -126,10 +126,8 @@ def test_another_tokenizer_or_catalog_is_refused(tiny_tokenizer, smol_tokenizer,
             md.Conversation.load(path, model, md.compile(tools, tiny_tokenizer))
     with pytest.raises(md.MaskdecodeError, match="its own history"):
         md.Conversation.load(path, model, guide, system="Ho.")
-    with pytest.warns(md.MaskdecodeWarning, match="had policy="):
-        md.Conversation.load(
-            path, model, md.compile(json.loads(path.read_bytes())["tools"][::-1], tiny_tokenizer)
-        )
+    reordered = md.compile(json.loads(path.read_bytes())["tools"][::-1], tiny_tokenizer)
+    assert md.Conversation.load(path, model, reordered, policy=POLICY).guide is reordered
 
 
 def test_a_save_that_fails_leaves_the_old_file(tiny_tokenizer, guide, path, monkeypatch):

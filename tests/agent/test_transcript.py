@@ -68,11 +68,11 @@ def test_every_format_only_appends_and_lists_the_tools_once(format):
     tokenizer = build_tiny_tokenizer(**TOKENIZERS[format])
     model = random_model(tokenizer)
     passes = record_inputs(model)
-    conversation = md.Conversation(model, md.compile(SWITCHES, tokenizer, format=format))
+    conversation = md.Conversation(model, md.compile(SWITCHES, tokenizer, format=format), jump_forward=False)
     said = []
     for name in ("fan", "lamp", "fan"):
         conversation.user(f"Switch the {name} on.")
-        (call,) = conversation.step(md.specified(name, max_calls=1)).calls
+        (call,) = conversation.step(md.specified(name, max_calls=1, steer=True)).calls
         conversation.observe(call, f"The {name} is on.")
         assert (call.name, call.arguments, call.errors) == (name, {"on": True}, [])
         said += [f"Switch the {name} on.", written(format, [(name, {})])[:15], f"The {name} is on."]
@@ -93,7 +93,7 @@ def test_an_id_that_the_template_writes_behind_the_arguments_is_part_of_the_mode
         guide = md.compile(SWITCHES, tokenizer, format="mistral")
     conversation = md.Conversation(random_model(tokenizer), guide)
     conversation.user("Go.")
-    (call,) = conversation.step(md.required(max_calls=1)).calls
+    (call,) = conversation.step(md.required(max_calls=1, steer=True)).calls
     before = len(conversation.ids)
     conversation.observe(call, "on")
     assert tokenizer.decode(conversation.ids[before:]) == f"[TOOL_RESULTS]{call.id}:on[/TOOL_RESULTS]"

@@ -5,13 +5,16 @@ import json
 import warnings
 from typing import Literal
 
+import numpy as np
 import pytest
 import torch
 from agent_models import call_text, random_model, scripted_model
 from syntaxes import SYNTAXES, turn_in
+from transformers import pipeline
 
 import maskdecode as md
 from maskdecode.agent import Decoder
+from maskdecode.runtime.watch import mask_and_watch, read, watch_on_device
 
 LINE = {
     "type": "object",
@@ -269,6 +272,61 @@ def test_watching_changes_no_token_and_without_it_nothing_is_measured(tiny_token
     assert reply == guide.parse(sequences[0])
     assert (reply.calls[0].steering, reply.calls[0].steered) == (None, [])
     assert watching.replies(sequences)[0].refused[0].steered
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"return_full_text": False}, {"return_tensors": True}, {"batch_size": 2}]
+)
+def test_a_pipelines_output_has_replies(tiny_tokenizer, guide, options):
+    turns = {"a": call_text("refund", amount=250), "b": call_text("refund", amount=25)}
+
+    def wishing(ids, scores):
+        start = ids[0].tolist().index(ord("\n"), ids[0].tolist().index(guide.eos_token_ids[0]) + 2) + 1
+        wants = [turns[chr(row[3])] for row in ids.tolist()]
+        rows = zip(ids[:, None], scores[:, None], wants, strict=True)
+        return torch.cat([wishes(guide, start, turn, turns["b"])(*row) for *row, turn in rows])
+
+    generator, processor = (
+        pipeline("text-generation", random_model(tiny_tokenizer), tokenizer=tiny_tokenizer),
+        guide.processor(),
+    )
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    output = generator(
+        chats, logits_processor=[wishing, processor], max_new_tokens=60, do_sample=False, **options
+    )
+    bent, meant = processor.replies(output)
+    assert (bent.calls, bent.refused[0].arguments) == ([], {"amount": 25})
+    assert (meant.refused, meant.calls[0].arguments) == ([], {"amount": 25})
+    with pytest.raises(md.MaskError, match="not seen that output"):
+        processor.replies([{"generated_text": "Hello."}])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_watch_on_a_device_is_that_of_the_cpu(dtype):
+    random = np.random.default_rng(0)
+    scores = torch.tensor(random.normal(0, 4, (4, 320)), dtype=dtype)
+    scores[3] -= 50
+    bitmasks = random.integers(-(2**31), 2**31, (4, 10), np.int32)
+    bitmasks[0], bitmasks[1, 1:] = -1, 0
+    masked, on_cpu = mask_and_watch(scores, bitmasks)
+    assert [bool(step.rivals) for step in on_cpu] == [False, True, True, True]
+    for ours, theirs in zip(on_cpu[1:], read(watch_on_device(scores, masked))[1:], strict=True):
+        assert ours[:2] == pytest.approx(theirs[:2], abs=1e-5)
+        assert sorted(dict(ours.rivals).values()) == pytest.approx(
+            sorted(dict(theirs.rivals).values()), abs=1e-5
+        )
+
+
+def test_in_generate_another_spelling_is_written_and_prose_counts_for_the_answer(guide):
+    wanted, written = (call_text("order", sku=sku, count=1) for sku in ("b2", "B2"))
+    reply = watched(guide, wanted, written)
+    assert (reply.calls[0].arguments["sku"], reply.calls[0].steered) == ("B2", [])
+    ids, processor = (
+        torch.tensor([guide.prompt(MESSAGES)]),
+        guide.processor(md.auto(answer=REPORT, max_thinking=0)),
+    )
+    scores = wishes(guide, ids.shape[1], "Sure.", written)(ids, torch.zeros(1, guide.vocab_size))
+    assert processor(ids, scores)[0, guide.tokenizer.encode("<tool_call>")].isneginf().all()
 
 
 @pytest.mark.parametrize("watch", [False, True])

@@ -88,6 +88,27 @@ def test_forks_go_their_own_valid_ways_and_truncation_follows_the_mask(model, gu
         assert all(map(guide.matcher(choice, after=prompt).accept, turn))
 
 
+def test_a_request_finishes_in_time_and_gets_the_report_of_generate(model, guide):
+    choice, prompt = md.specified("browser_open", max_thinking=0), chat(guide, "a")
+    processor = guide.processor(choice, finish_within=LIMIT)
+    options = {"max_new_tokens": LIMIT, "eos_token_id": guide.eos_token_ids, "logits_processor": [processor]}
+    (expected,) = processor.replies(model.generate(torch.tensor([prompt]), **options))
+    manager = manager_of(model)
+    manager.add_request(prompt, guide=guide, choice=choice, finish_within=LIMIT)
+    manager.start()
+    try:
+        (reply,) = manager.replies([manager.get_result(timeout=120)])
+    finally:
+        manager.stop()
+    assert not reply.truncated and reply.calls + reply.refused
+    for found, wanted in ((reply.calls, expected.calls), (reply.refused, expected.refused)):
+        assert [(call.arguments, call.errors) for call in found] == [
+            (call.arguments, call.errors) for call in wanted
+        ]
+    with pytest.raises(md.MaskError, match="decoded with a guide"):
+        manager.replies([None])
+
+
 def test_a_ban_on_all_that_is_legal_is_overruled(model, guide):
     choice, prompt = md.specified("browser_close", max_calls=1, max_thinking=0), chat(guide, "a")
     manager = manager_of(model, suppress_tokens=list(range(model.config.vocab_size)))

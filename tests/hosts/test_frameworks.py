@@ -46,7 +46,7 @@ def spy_on(local):
 
 
 def only(*names):
-    return md.specified(*names, max_calls=1, max_thinking=0)
+    return md.specified(*names, max_calls=1, max_thinking=0, steer=True)
 
 
 ANSWER = md.none(max_calls=1, max_thinking=0)
@@ -85,6 +85,8 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
 def test_adapters_use_only_the_public_api(module):
     public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
     plumbing = ("maskdecode.agent.worker", "maskdecode.agent.observations", "maskdecode.spec.dependencies")
+    plumbing += tuple(f"maskdecode.agent.{name}" for name in ("attempts", "notices", "policy", "wanted"))
+    plumbing += ("maskdecode.runtime.refusals",)
     for node in ast.walk(ast.parse((Path(md.__file__).parent / "hosts" / f"{module}.py").read_text())):
         match node:
             case ast.ImportFrom(module=source) if source.startswith("maskdecode"):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, NaiveDatetime, field_validator
 from typing_extensions import TypedDict
 
 import maskdecode as md
+from maskdecode.testing import ScriptedModel
 
 agents = pytest.importorskip("langchain.agents")
 from langchain_core.caches import InMemoryCache  # noqa: E402
@@ -99,8 +100,8 @@ def test_create_agent_follows_a_policy_keeps_the_cache_and_ends_in_a_typed_answe
         ("none", []),
     ],
 )
-def test_tool_choice(masked, tool_choice, names):
-    local = masked(READ, max_tokens=60, finish=True)
+def test_tool_choice(tiny_tokenizer, tool_choice, names):
+    local = MaskedModel(ScriptedModel([READ]), tiny_tokenizer, max_tokens=60, finish=True)
     message = local.bind_tools([read, write], tool_choice=tool_choice, parallel_tool_calls=False).invoke(
         "Go."
     )
@@ -108,7 +109,7 @@ def test_tool_choice(masked, tool_choice, names):
 
 
 def test_a_value_that_the_mask_changed_is_in_the_metadata(masked, ask):
-    choice = md.required(max_calls=1, values={"read": {"path": ["b"]}})
+    choice = md.required(max_calls=1, values={"read": {"path": ["b"]}}, steer=True)
     message = ask(masked(f"<think>\nHm.\n</think>\n\n{READ}").bind_tools([read], tool_choice=choice))
     (call,) = message.tool_calls
     assert (call["args"], message.content_blocks[0]["reasoning"].strip()) == ({"path": "b"}, "Hm.")

@@ -156,7 +156,7 @@ def test_native_output_is_masked_behind_calls_and_a_policys_values_hold(masked):
 
     def policy(events):
         seen[:] = events
-        return md.auto(values={"read": {"path": ["b"]}})
+        return md.auto(values={"read": {"path": ["b"]}}, steer=True)
 
     def agent():  # a scripted model follows only one cache
         local = masked(PydanticModel, READ, '{"count": 3}', policy=policy)

@@ -15,8 +15,6 @@ import sentencepiece
 import torch
 from gguf_files import FOLDER, sentencepiece_file
 from host_support import TOOLS
-from maskdecode.agent.backends.llama_cpp.sampling import Dials
-from maskdecode.generate.glances import glance_at
 from test_docs import blocks
 from transformers import generation
 
@@ -24,7 +22,7 @@ import maskdecode as md
 from bench.agent import llama_grammar, report
 from maskdecode.agent import Decoder
 from maskdecode.agent.backends import library_of
-from maskdecode.agent.backends.llama_cpp import glance
+from maskdecode.agent.backends.array_sampling import Dials
 from maskdecode.agent.backends.llama_cpp.cache import CachedLlama
 from maskdecode.cli import main
 from maskdecode.tokens.vocabulary import read_vocabulary
@@ -255,18 +253,6 @@ def test_a_seed_repeats_a_draw_and_a_penalty_counts(llama, guide, prompt):
 def test_a_bad_setting_is_named(llama, guide, settings):
     with pytest.raises(md.MaskdecodeError, match=next(iter(settings))):
         Decoder(llama, guide, **settings)
-
-
-def test_glances_are_those_of_the_transformers_backend():
-    random = np.random.default_rng(0)
-    logits = random.normal(0, 4, (3, 320)).astype(np.float32)
-    bitmasks = random.integers(-(2**31), 2**31, (3, 10), np.int32)
-    bitmasks[0], bitmasks[1, 1:] = -1, 0
-    masked = torch.tensor(logits)
-    md.apply_mask(masked, bitmasks)
-    for ours, theirs in zip(glance(logits, bitmasks), glance_at(torch.tensor(logits), masked), strict=True):
-        assert ours[:2] == pytest.approx(theirs[:2], abs=1e-5)
-        assert dict(ours.rivals) == pytest.approx(dict(theirs.rivals), abs=1e-5)
 
 
 # As users run it

@@ -66,6 +66,17 @@ def test_each_step_has_the_matchers_mask(model, guide, turn):
     assert not call.errors
 
 
+def test_it_finishes_in_time_and_refuses_what_it_overruled(model, guide):
+    prompt, choice = chat(guide, "a"), md.specified("browser_open", max_thinking=0)
+    processor = MaskProcessor(guide, choice, prompt, finish_within=40)
+    output = turn_of(
+        guide, generate_step(mx.array(prompt), model, max_tokens=40, logits_processors=[processor])
+    )
+    assert not guide.parse(prompt + output).truncated
+    for reply in processor.replies([output, prompt + output]):
+        assert (reply.calls, reply.refused[0].steered[-1].path) == ([], "/tab") or reply.calls[0].cut_short
+
+
 def test_drafts_a_prompt_cache_and_reuse_change_nothing(model, guide):
     prompt = chat(guide, "a", "<tool_call>\n")
     expected, draft = alone(model, guide, ONE_CALL, prompt), random_model(guide.tokenizer, 1)
