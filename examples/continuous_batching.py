@@ -18,9 +18,13 @@ def get_time(city: str) -> str:
 
 
 def main(model, tokenizer) -> dict[str, md.Reply]:
+    one_call = md.required(max_calls=1, steer=True)  # this model was not trained on tools
     requests = {
-        "weather": (md.compile([get_weather], tokenizer), md.required(max_calls=1)),
-        "time": (md.compile([get_weather, get_time], tokenizer), md.specified("get_time", max_calls=1)),
+        "weather": (md.compile([get_weather], tokenizer), one_call),
+        "time": (
+            md.compile([get_weather, get_time], tokenizer),
+            md.specified("get_time", max_calls=1, steer=True),
+        ),
     }
     small_cache = ContinuousBatchingConfig(page_size=32, num_blocks=64, max_batch_tokens=256)
     manager = MaskedManager(model, continuous_batching_config=small_cache)
@@ -33,11 +37,7 @@ def main(model, tokenizer) -> dict[str, md.Reply]:
     finally:
         manager.stop()
 
-    replies = {}
-    for result in results:
-        guide, choice = requests[result.request_id]
-        replies[result.request_id] = guide.parse(result.prompt_ids + result.generated_tokens, choice)
-    return replies
+    return dict(zip((result.request_id for result in results), manager.replies(results), strict=True))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def answer(model, guide, prompt, processors, max_new_tokens):
         max_new_tokens=max_new_tokens,
         do_sample=False,
     )
-    return guide.parse(output[0])
+    return processors[0].replies(output)[0] if processors else guide.parse(output[0])
 
 
 def show(title, reply):
@@ -35,6 +35,10 @@ def show(title, reply):
     for call in reply.calls:
         print(
             f"  call: {call.name}({json.dumps(call.arguments)})", *map(repr, call.errors), sep="  invalid: "
+        )
+    for call in reply.refused:
+        print(
+            f"  refused: {call.name}({json.dumps(call.arguments)})", *map(repr, call.errors), sep="  since "
         )
     if reply.truncated:
         print("  (out of tokens)")

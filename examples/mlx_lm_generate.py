@@ -16,12 +16,12 @@ def get_weather(city: str) -> str:
 def main(model, tokenizer) -> md.Reply:
     # The mask may end a turn only with a token on which mlx-lm stops.
     guide = md.compile([get_weather], tokenizer, eos_token_ids=tokenizer.eos_token_ids)
-    choice = md.required(max_calls=1)
+    choice = md.required(max_calls=1, steer=True)  # this model was not trained on tools
     prompt = guide.prompt([{"role": "user", "content": "Get the weather in the city of Paris."}], choice)
 
-    processors = [MaskProcessor(guide, choice, prompt)]
-    steps = stream_generate(model, tokenizer, prompt, max_tokens=64, logits_processors=processors)
-    return guide.parse(prompt + [step.token for step in steps], choice)
+    processor = MaskProcessor(guide, choice, prompt)
+    steps = stream_generate(model, tokenizer, prompt, max_tokens=64, logits_processors=[processor])
+    return processor.replies([[step.token for step in steps]])[0]
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ class Trial:
         return ran[-1], reply
 
     def _unmasked(self, choice: md.Choice, attempts: int) -> Ran:
-        """A validator and a retry, in the same words. As under a policy, a turn ends behind its first call."""
+        """A validator and a retry, in the same words. As under a policy, a turn has one call."""
         transcript = Transcript(Template(self._guide, None, {})).add({"role": "user", "content": self._task})
         for _ in range(attempts):
             transcript = transcript.open_turn()

@@ -80,8 +80,9 @@ def test_every_format_only_appends_and_lists_the_tools_once(format):
     fed, text = list(itertools.chain(*passes)), tokenizer.decode(conversation.ids)
     assert fed == conversation.ids[: len(fed)]
     assert text.count('"description"') == len(SWITCHES)
+    text = "".join(text.split())  # the spacing is the model's own
     for piece in said:
-        _, found, text = text.partition(piece)
+        _, found, text = text.partition("".join(piece.split()))
         assert found
 
 
@@ -107,7 +108,7 @@ def test_results_follow_the_template_that_a_tokenizer_keeps_for_tools():
     tokenizer = build_tiny_tokenizer(chat_template={"default": CHAT_TEMPLATE, "tool_use": with_tools})
     conversation = md.Conversation(random_model(tokenizer), md.compile(SWITCHES, tokenizer))
     conversation.user("Go.")
-    conversation.observe(conversation.step(md.required(max_calls=1, max_thinking=0)).calls[0], "on")
+    conversation.observe(conversation.step(md.required(max_calls=1, steer=True)).calls[0], "on")
     assert tokenizer.decode(conversation.ids).endswith("<|im_start|>tool\n<result>on</result><|im_end|>\n")
     assert tokenizer.decode(conversation.ids).count('"description"') == len(SWITCHES)
 
