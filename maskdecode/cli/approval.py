@@ -1,11 +1,10 @@
 """Whether `maskdecode run --mcp` may run a call: a destructive one needs a yes."""
 
-import json
 import signal
 import sys
 from collections.abc import Container
 
-from maskdecode.cli.terminal import note, one_line
+from maskdecode.cli.terminal import call_line, note
 from maskdecode.spec.reply import Call
 
 
@@ -25,14 +24,14 @@ class Approval:
             note(
                 f"{call.name} may be destructive, and there is no terminal to ask at. To run it, pass --yes."
             )
-        elif _confirm(f"Run {call.name} {json.dumps(call.arguments, ensure_ascii=False)}?"):
+        elif _confirm(f"Run {call_line(call.name, call.arguments)}?"):
             return True
         self.has_refused = True
         return "the user did not approve this call."
 
 
 def _confirm(question: str) -> bool:
-    print(f"{one_line(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     # asyncio's own handler only cancels the task, which would go on waiting for the line.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import json
 import os
 import shlex
 import sys
@@ -13,13 +12,14 @@ from typing import Any
 
 import maskdecode
 from maskdecode.agent import Event, Policy, mcp_tools
+from maskdecode.agent.notices import NOT_RUN
 from maskdecode.agent.observations import as_text, is_failure
 from maskdecode.agent.policy import Chooser, bind_policy
 from maskdecode.cli.approval import Approval
 from maskdecode.cli.files import load_answer, load_policy
 from maskdecode.cli.models import load
 from maskdecode.cli.run import compile_tools, read_choice, sampling_settings, show
-from maskdecode.cli.terminal import one_line, paint, progress
+from maskdecode.cli.terminal import call_line, one_line, paint, progress
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, as_choice, auto, select
 from maskdecode.spec.dependencies import require_installed
@@ -53,7 +53,7 @@ async def _run(options: argparse.Namespace, policy: Chooser, answer: Answer | No
         select(first, {tool.name: at for at, tool in enumerate(tools)})  # before a download
         loaded = load(options.model, options.device)
         guide = compile_tools(tools, loaded, options)
-        steps = _Steps(policy, guide)
+        steps = _Steps(policy, guide, approval)
         steps.conversation = maskdecode.Conversation(
             loaded.model_for(_GGUF_CONTEXT),
             guide,
@@ -64,7 +64,7 @@ async def _run(options: argparse.Namespace, policy: Chooser, answer: Answer | No
         reply = await steps.conversation.arun(
             options.prompt,
             answer=answer,
-            approve=approval.decide,
+            approve=steps.approve,
             on_call=steps.show_call,
             max_steps=options.max_steps or MAX_STEPS,
             max_new_tokens=options.max_new_tokens,
@@ -137,10 +137,12 @@ class _Steps:
 
     conversation: Any
 
-    def __init__(self, policy: Chooser, guide: maskdecode.Guide) -> None:
+    def __init__(self, policy: Chooser, guide: maskdecode.Guide, approval: Approval) -> None:
         self._policy = policy
         self._choose = bind_policy(policy, guide)
+        self._approval = approval
         self._count = 0
+        self._events_shown = 0
 
     def begin(self, events: Sequence[Event]) -> Choice:
         self.end()
@@ -150,8 +152,14 @@ class _Steps:
         _line(f"step {self._count}{state}: {choice}", "cyan")
         return choice
 
+    async def approve(self, call: Call) -> bool | str:
+        self._show_refusals(self.conversation.events)  # the user should know if this is a second choice
+        return await self._approval.decide(call)
+
     def show_call(self, call: Call, result: Any) -> None:
-        _line(f"  call {call.name} {json.dumps(call.arguments, ensure_ascii=False)}")
+        self._show_refusals(self.conversation.events[:-1])
+        self._events_shown += 1  # the last is this call's result
+        _line(f"  call {call_line(call.name, call.arguments)}")
         if (call.steering or 0) >= 0.5:
             _line(f"  steered: the mask removed {call.steering:.0%} at the tool's name", "yellow")
         for place in call.steered:
@@ -162,8 +170,17 @@ class _Steps:
 
     def end(self) -> None:
         if self._count:
+            self._show_refusals(self.conversation.events)
             stats = self.conversation.stats
             _line(f"  cache: hit rate {stats.hit_rate:.0%}, {stats.reused:,} tokens reused so far", "dim")
+
+    def _show_refusals(self, events: Sequence[Event]) -> None:
+        """A failure that `show_call` is not given is a call that was refused."""
+        for event in events[self._events_shown :]:
+            if event.kind == "failure":
+                reason = event.result.removeprefix(NOT_RUN)
+                _line(f"  refused {call_line(event.tool, event.arguments)}: {reason}", "red")
+        self._events_shown = len(events)
 
 
 def _line(text: str, colour: str | None = None) -> None:

@@ -8,20 +8,25 @@ from typing import Any
 
 import maskdecode
 from maskdecode.agent import Decoder
+from maskdecode.agent.attempts import ATTEMPTS, Outcome, take_turn
+from maskdecode.agent.notices import not_run
+from maskdecode.agent.wanted import Attempt
 from maskdecode.cli.files import load_answer, load_tools
 from maskdecode.cli.models import Loaded, load
-from maskdecode.cli.terminal import note, paint, progress, safe
+from maskdecode.cli.terminal import call_line, note, one_line, paint, progress, safe
 from maskdecode.cli.trace import Trace
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
 from maskdecode.spec.per_turn import Answer
-from maskdecode.spec.reply import Reply, Steered
+from maskdecode.spec.reply import Call, Reply, Steered
 from maskdecode.spec.tools import Tool
 
 DEFAULT_PROMPT = "Give one short example."
 
 LEAST_TEMPERATURE = 1e-6
 """Below this, sampling is greedy in effect, and dividing the logits may overflow."""
+
+_REFUSAL_TOKENS = 512  # llama.cpp must know beforehand how long the sequence may grow
 
 
 def run(options: argparse.Namespace) -> int:
@@ -34,18 +39,49 @@ def run(options: argparse.Namespace) -> int:
     loaded = load(options.model, options.device)
     guide = compile_tools(tools, loaded, options)
     messages = [{"role": "system", "content": options.system}] if options.system else []
-    prompt = DEFAULT_PROMPT if options.prompt is None else options.prompt
-    ids = guide.prompt([*messages, {"role": "user", "content": prompt}], choice)
+    messages.append({"role": "user", "content": DEFAULT_PROMPT if options.prompt is None else options.prompt})
+    return show(_reply(loaded, guide, messages, choice, options), choice)
 
-    model = loaded.model_for(len(ids) + options.max_new_tokens)
+
+def _reply(
+    loaded: Loaded,
+    guide: maskdecode.Guide,
+    messages: list[dict[str, Any]],
+    choice: Choice,
+    options: argparse.Namespace,
+) -> Reply:
+    """Refusals are noted as they come, and the model reads them as the results of its calls."""
+    ids = guide.prompt(messages, choice)
+    model = loaded.model_for(len(ids) + ATTEMPTS * (options.max_new_tokens + _REFUSAL_TOKENS))
     decoder = Decoder(model, guide, **sampling_settings(loaded, options))
     room = _room(decoder.window or sys.maxsize, len(ids), options.max_new_tokens)
-    turn = decoder.generate(
-        ids, choice, max_new_tokens=room, on_token=Trace(guide, ids) if options.trace else None
+    trace = Trace(guide) if options.trace else None
+
+    def prompt_behind(attempt: Attempt) -> list[int]:
+        _note_refusals(attempt.refused)
+        messages.append(attempt.written.to_message())
+        for call in attempt.refused:
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": not_run(call)})
+        prompt = guide.prompt(messages, choice)
+        if trace:
+            trace.begin(prompt)
+        return prompt
+
+    if trace:
+        trace.begin(ids)
+    *_, outcome = take_turn(
+        decoder, guide, ids, choice, prompt_behind, refuses_invalid=True, max_new_tokens=room, on_token=trace
     )
-    if options.trace:
+    assert isinstance(outcome, Outcome)
+    if trace:
         print(file=sys.stderr)
-    return show(turn.reply, choice)
+    _note_refusals(outcome.last.refused)
+    return outcome.reply
+
+
+def _note_refusals(calls: list[Call]) -> None:
+    for call in calls:
+        note(one_line(f"refused {call_line(call.name, call.arguments)}: {'; '.join(call.errors)}"))
 
 
 def compile_tools(tools: Sequence[Tool], loaded: Loaded, options: argparse.Namespace) -> maskdecode.Guide:
@@ -107,7 +143,9 @@ def show(reply: Reply, choice: Choice) -> int:
     _note_faults("the reply", [] if reply.truncated else reply.errors, reply.steered)
     if reply.truncated:
         note("the reply ran out of tokens. Raise --max-new-tokens, or set --max-calls or --max-thinking.")
-    return int(bool(reply.truncated or reply.errors or any(call.errors for call in reply.calls)))
+    return int(
+        bool(reply.truncated or reply.errors or reply.refused or any(call.errors for call in reply.calls))
+    )
 
 
 def _print_json(value: Any) -> None:

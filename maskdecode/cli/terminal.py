@@ -1,5 +1,6 @@
 """Writing to a terminal. What a tool or a model wrote never moves the cursor or changes a colour."""
 
+import json
 import os
 import re
 import sys
@@ -21,6 +22,10 @@ def safe(text: str) -> str:
 
 def one_line(text: str) -> str:
     return safe(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def call_line(name: str | None, arguments: object) -> str:
+    return one_line(f"{name} {json.dumps(arguments, ensure_ascii=False)}")
 
 
 def paint(text: str, colour: str, stream: TextIO) -> str:

@@ -14,12 +14,15 @@ _TOKEN_WIDTH = 24
 
 
 class Trace:
-    """Prints what `prompt` holds of the turn, and then a line whenever the decoder calls it."""
+    """Prints a line whenever the decoder calls it."""
 
-    def __init__(self, guide: Guide, prompt: list[int]) -> None:
+    def __init__(self, guide: Guide) -> None:
         self._guide = guide
+
+    def begin(self, prompt: list[int]) -> None:
+        """The heading of one attempt, and what `prompt` holds of its turn."""
         print(f"{'token':<{_TOKEN_WIDTH}} {'legal':>7}", file=sys.stderr)
-        for token in open_turn(guide.engine.codec, prompt):
+        for token in open_turn(self._guide.engine.codec, prompt):
             self._line(token, "dim", "", "in the prompt")
 
     def __call__(self, cursor: Cursor) -> None:

@@ -55,10 +55,10 @@ def random_model(tmp_path_factory):
 
 @pytest.fixture
 def scripted(random_model, monkeypatch):
-    """From a turn to the folder of a model that wants to write it."""
+    """From turns to the folder of a model that wants to write them."""
 
-    def load(turn):
-        model = scripted_model(AutoTokenizer.from_pretrained(random_model), turn)
+    def load(*turns):
+        model = scripted_model(AutoTokenizer.from_pretrained(random_model), *turns)
         monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model)
         return random_model
 
@@ -218,9 +218,36 @@ def test_run_needs_no_prompt_and_says_where_the_mask_steered(command, catalog, s
     tool = {"name": "refund", "parameters": {"properties": {"amount": {"type": "integer", "maximum": 100}}}}
     catalog.write_text(json.dumps([tool]))
     model = scripted("\n".join([call_text("refund", amount=250)] * 2))
-    status, out, err = command("run", "--model", model, "--tools", catalog, "--max-new-tokens", 99)
+    status, out, err = command("run", "--model", model, "--tools", catalog, "--max-new-tokens", 99, "--steer")
     assert (status, json.loads(out)["name"]) == (0, "refund")
     assert "this call of refund was steered: the model wanted '250' at /amount" in err
+
+
+@pytest.mark.parametrize(
+    ("then", "refusals", "printed"),
+    [
+        ("Too much.", 1, "Too much.\n"),
+        (call_text("refund", amount=9), 1, '{"name": "refund", "arguments": {"amount": 9}}\n'),
+        (call_text("refund", amount=250), 3, ""),
+    ],
+)
+def test_run_shows_a_refusal_and_lets_the_model_answer_again(
+    command, catalog, scripted, then, refusals, printed
+):
+    tool = {"name": "refund", "parameters": {"properties": {"amount": {"type": "integer", "maximum": 100}}}}
+    catalog.write_text(json.dumps([tool]))
+    model = scripted(call_text("refund", amount=250), then)
+    status, out, err = command("run", "--model", model, "--tools", catalog, "--trace", "Refund 250.")
+    assert (status, out) == (1, printed)
+    assert err.count('maskdecode: refused refund {"amount": 250}: /amount: 250 is greater') == refusals
+    assert err.count(" legal\n") == min(refusals + 1, 3)
+
+
+def test_run_prints_no_call_that_breaks_a_keyword(command, catalog, scripted):
+    model = scripted(call_text("tag_café", tags=["\x1b", "\x1b"]).replace("\\u00e9", "é"), "Sorry.")
+    status, out, err = command("run", "--model", model, "--tools", catalog, "Tag it.")
+    assert (status, out) == (1, "Sorry.\n")
+    assert "refused tag_café" in err and "non-unique" in err and "\x1b" not in err
 
 
 def test_run_prints_an_answer_or_a_call(command, catalog, scripted, tmp_path):

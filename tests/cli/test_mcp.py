@@ -37,15 +37,21 @@ def test_each_step_is_shown_and_the_answer_is_printed(command, tmp_path):
         call_text("stock_count", item="tea"),
         COUNT,
         call_text("order_place", item="milk", quantity=51),
+        call_text("order_place", item="milk", quantity=5),
         "5",
     )
     options = "--policy", EXAMPLES / "mcp_policy.json", "--answer", answer, "--yes"
     status, out, err = command("--mcp", SERVER, *options, "Get milk.", turns=turns)
-    assert (status, out) == (0, "5\n")
+    assert (status, out) == (1, "5\n")
     states = [line.split()[3] for line in err.splitlines() if line.startswith("step ")]
     assert states == ["look:", "look:", "order:", "answer:"]
-    for shown in ("failure: Error", "result: 0 milk in stock", "steered: the model wanted '51' at /quantity"):
-        assert f"\n  {shown}" in err
+    shown = [
+        "failure: Error",
+        "result: 0 milk in stock",
+        'refused order_place {"item": "milk", "quantity": 51}: /',
+    ]
+    places = [err.index(f"\n  {line}") for line in [*shown, "result: Ordered 5 milk."]]
+    assert places == sorted(places) and err.count("\n  refused ") == 1
     assert err.count("cache: hit rate") == 4
 
 
