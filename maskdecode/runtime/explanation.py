@@ -3,18 +3,23 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
-from maskdecode.runtime.course import Course, answer_in, path_in
+from maskdecode.compiler.program import Program
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.finishing.pace import OPENING_EFFORT
 from maskdecode.runtime.finishing.routes import Routes
 from maskdecode.runtime.finishing.stepper import Snapshot, Stepper, snapshot_of
 from maskdecode.runtime.matcher import Matcher
+from maskdecode.runtime.token_trace import TokenTrace
+from maskdecode.schema.validation import Fault
 from maskdecode.spec.checks import token_ids
 from maskdecode.spec.choice import Choice, auto
-from maskdecode.spec.reply import Call, Reply
+from maskdecode.spec.reply import Reply
+from maskdecode.text.arguments import answer_in
+from maskdecode.text.parsing import TurnParser
+from maskdecode.text.trace import Position, path_in
 from maskdecode_kernels.layout import UNBOUNDED
 
 MOST_TEXTS, LONGEST_TEXT, CONTEXT = 16, 60, 40
@@ -47,46 +52,55 @@ class Explanation:
     def __str__(self) -> str:
         before = self.text[max(self.offset - CONTEXT, 0) : self.offset]
         refused = self.text[self.offset : self.offset + CONTEXT // 2]
-        stop = (
-            f"The mask stops {repr(refused) if refused else 'the end of the turn'} at character {self.offset}"
-        )
-        owner = f" of {self.tool!r}" * (self.tool is not None) + f" at {self.path}" * bool(self.path)
-        options = [*_in_ranges(self.expected), *["the end of the turn"] * self.may_end]
+        stopped = repr(refused) if refused else "the end of the turn"
+        after = f", after {before!r}" if before else ""
+        of_tool = "" if self.tool is None else f" of {self.tool!r}"
+        at_path = f" at {self.path}" if self.path else ""
+        options = _in_ranges(self.expected)
+        if self.may_end:
+            options.append("the end of the turn")
         return (
-            f"{stop}{f', after {before!r}' if before else ''}.\n"
-            f"Rule {self.rule!r}{owner}: {self.reason}.\n"
+            f"The mask stops {stopped} at character {self.offset}{after}.\n"
+            f"Rule {self.rule!r}{of_tool}{at_path}: {self.reason}.\n"
             f"What may come there: {', '.join(options) or 'only characters beyond ASCII'}."
         )
+
+
+class _Reading(NamedTuple):
+    """What the lenient parser makes of the call or the answer in which the mask stops."""
+
+    tool: str | None = None  # None: an answer
+    value: Any = None
+    is_readable: bool = False
+    errors: Sequence[str] = ()
 
 
 def explain(engine: Engine, turn: Any, choice: Choice) -> Explanation | None:
     """`turn` is a text or token ids, from the start of an assistant turn, with or without its end token."""
     tokens = _without_end(engine, turn)
-    start = engine.start(choice)
-    matcher = Matcher(engine, start)
+    matcher = Matcher(engine, engine.start(choice))
     passed = _accept_while_legal(matcher, tokens)
     may_end = matcher.fork().accept(engine.codec.end_ids[0])
     if passed == tokens and may_end:
         return None
 
-    vocabulary = engine.codec.vocabulary
-    text = vocabulary.spell(tokens).decode(errors="replace")
-    offset = len(codecs.utf_8_decode(vocabulary.spell(passed), "replace")[0])  # whole characters only
-    # A tag that closes the arguments too early is refused whole, though its start stands within them.
-    course = Course(engine, choice, _accept_while_legal(Matcher(engine, start), tokens, splits_markup=True))
-    if course.spots[-1].part != "arguments":
-        course = Course(engine, choice, passed)
-    spot, reply = course.spots[-1], _read(engine, choice, tokens)
-    routes, state = Routes(engine, matcher.position), snapshot_of(matcher.position.state)
-    call = reply.calls[spot.call] if course.names and spot.call < len(reply.calls) else None
-    is_answer = choice.answer and answer_in(reply.text)[0] and text[offset:].lstrip().startswith(reply.text)
-    if spot.part == "arguments" or is_answer:
-        rule = _value_rule(matcher, course, call, reply.text)
+    spell = engine.codec.vocabulary.spell
+    text = spell(tokens).decode(errors="replace")
+    offset = len(codecs.utf_8_decode(spell(passed), "replace")[0])  # whole characters only
+    routes = Routes(engine, matcher.position)
+    state = snapshot_of(matcher.position.state)
+
+    stop, in_call = _stop(engine, choice, tokens, passed)
+    parser, reply = _parse(engine, choice, tokens)
+    reading = _reading(parser, reply, stop, in_call)
+    is_answer = choice.answer and not in_call and reading.is_readable
+    if stop.part == "arguments" or (is_answer and text[offset:].lstrip().startswith(reply.text)):
+        rule = _value_rule(matcher.position.program, stop, reading)
         if rule is None:  # the text is too broken to name the place, so a valid ending stands in
-            whole = passed + _ending(routes, state)
-            rule = _unread_rule(course, _read(engine, choice, whole), passed == tokens)
-    elif spot.part == "name" and call and call.name:
-        rule = _name_rule(matcher, call.name)
+            completed = _parse(engine, choice, passed + _ending(routes, state))
+            rule = _unread_rule(stop, _reading(*completed, stop, in_call), passed == tokens)
+    elif stop.part == "name" and reading.tool:
+        rule = _name_rule(matcher, reading.tool)
     else:
         rule = _turn_rule(engine, choice, tokens, passed)
     return Explanation(offset, *rule, _expected(routes.stepper, state), may_end, text)
@@ -96,90 +110,104 @@ def _without_end(engine: Engine, turn: Any) -> list[int]:
     codec = engine.codec
     if not isinstance(turn, str):
         tokens = token_ids("A turn", turn, codec.vocab_size)
-        return tokens[: next((at for at, token in enumerate(tokens) if token in codec.end_ids), None)]
-    for end in filter(
-        None, (codec.vocabulary.spell([token]).decode(errors="replace") for token in codec.end_ids)
-    ):
-        if turn.rstrip().endswith(end):
+        return list(takewhile(lambda token: token not in codec.end_ids, tokens))
+    for token in codec.end_ids:
+        end = codec.vocabulary.spell([token]).decode(errors="replace")
+        if end and turn.rstrip().endswith(end):
             return codec.vocabulary.encode(turn.rstrip().removesuffix(end), codec.tags)
     return codec.vocabulary.encode(turn, codec.tags)
 
 
-def _accept_while_legal(matcher: Matcher, tokens: Sequence[int], splits_markup: bool = False) -> list[int]:
+def _accept_while_legal(matcher: Matcher, tokens: Sequence[int]) -> list[int]:
     """The tokens that pass, and then the bytes that pass of the next, unless that one is markup."""
     vocabulary, byte_tokens = matcher.engine.codec.vocabulary, matcher.engine.index.byte_tokens
-    for position, token in enumerate(tokens):
-        if not matcher.accept(token):
-            passed, spelling = list(tokens[:position]), vocabulary.spell([token])
-            is_markup = token in vocabulary.control or spelling.decode(errors="replace") in vocabulary.markup
-            if splits_markup or not is_markup:
-                for byte in spelling[:-1]:
-                    if byte not in byte_tokens or not matcher.accept(byte_tokens[byte]):
-                        break
-                    passed.append(byte_tokens[byte])
-            return passed
-    return list(tokens)
+    passed = list(takewhile(matcher.accept, tokens))
+    if len(passed) == len(tokens):
+        return passed
+    refused = tokens[len(passed)]
+    spelling = vocabulary.spell([refused])
+    if refused in vocabulary.control or spelling.decode(errors="replace") in vocabulary.markup:
+        return passed
+    for byte in spelling[:-1]:
+        if byte not in byte_tokens or not matcher.accept(byte_tokens[byte]):
+            break
+        passed.append(byte_tokens[byte])
+    return passed
 
 
-def _read(engine: Engine, choice: Choice, tokens: list[int]) -> Reply:
-    stream = engine.stream(choice)
-    stream.feed([*tokens, engine.codec.end_ids[0]])
-    return stream.reply
+def _stop(engine: Engine, choice: Choice, tokens: list[int], passed: list[int]) -> tuple[Position, bool]:
+    """Where the mask stops, and whether a call has been begun there."""
+    trace = TokenTrace(engine, choice, passed)
+    stop = trace.end, trace.calls > 0
+    # A tag that closes the arguments too early is refused whole, though its start stands within them.
+    if tokens[: len(passed)] == passed:
+        refused = engine.codec.vocabulary.spell(tokens[len(passed) : len(passed) + 1])
+        trace.feed(refused[:-1])
+    return (trace.end, trace.calls > 0) if trace.end.part == "arguments" else stop
+
+
+def _parse(engine: Engine, choice: Choice, tokens: list[int]) -> tuple[TurnParser, Reply]:
+    parser = TurnParser(engine.program_for(choice), choice)
+    parser.feed(engine.codec.vocabulary.spell(tokens))
+    return parser, parser.close(ended=True)
+
+
+def _reading(parser: TurnParser, reply: Reply, stop: Position, in_call: bool) -> _Reading:
+    if not in_call:
+        is_readable, value = answer_in(reply.text)
+        return _Reading(None, value, is_readable)
+    if stop.call >= len(reply.calls):
+        return _Reading()
+    call = reply.calls[stop.call]
+    return _Reading(call.name, call.arguments, stop.call not in parser.unreadable, call.errors)
 
 
 def _ending(routes: Routes, state: Snapshot) -> list[int]:
-    tokens, route = [], routes.find(state, UNBOUNDED - 1, OPENING_EFFORT)
+    """Tokens that complete the turn, without the end token."""
+    tokens = []
+    route = routes.find(state, UNBOUNDED - 1, OPENING_EFFORT)
     while route:
         tokens.append(route.token)
         route = route.rest
-    return tokens
+    return tokens[:-1]
 
 
-def _value_rule(matcher: Matcher, course: Course, call: Call | None, text: str) -> _Rule | None:
+def _value_rule(program: Program, stop: Position, reading: _Reading) -> _Rule | None:
     """The validator's fault that lies nearest to where the mask stops. None if the value cannot be read."""
-    program, spot = matcher.position.program, course.spots[-1]
-    if not course.names:
-        tool, fragment, (is_read, value) = None, program.answer, answer_in(text)
-    elif call:
-        tool, fragment, value = call.name, program.fragments.get(call.name), call.arguments
-        is_read = bool(value) or not any(
-            sign in error for error in call.errors for sign in ("malformed", "JSON")
-        )
-    else:
+    tool, value = reading.tool, reading.value
+    fragment = program.answer if tool is None else program.fragments.get(tool)
+    if not (reading.is_readable and fragment):
         return None
-    if not (is_read and fragment):
-        return None
-    path = path_in(value, spot.members)
-    following = (*spot.members[:-1], spot.members[-1] + spot.in_scalar) if spot.members else ()
-    closes = path_in(value, following) == (container := path_in(value, spot.members[:-1]))
-    faults = [
-        fault
-        for fault in fragment.validator.faults(value)
-        if f"{path}/".startswith(f"{fault.path}/")
-        and (fault.keyword not in _UNMET_AT_THE_END or (closes and fault.path == container))
-    ]
-    if faults:
-        return _Rule(
-            tool, *max(faults, key=lambda fault: (len(fault.path), fault.keyword in _UNMET_AT_THE_END))
-        )
-    if not spot.in_scalar and program.settings.key_order == "declared" and not closes:
+    path = path_in(value, stop.members)
+    container = path_in(value, stop.members[:-1])
+    following = stop.behind_scalar().members if stop.in_scalar else stop.members
+    closes = path_in(value, following) == container
+
+    def is_here(fault: Fault) -> bool:
+        if fault.keyword in _UNMET_AT_THE_END:
+            return closes and fault.path == container
+        return f"{path}/".startswith(f"{fault.path}/")
+
+    def nearness(fault: Fault) -> tuple[int, bool]:
+        return len(fault.path), fault.keyword in _UNMET_AT_THE_END
+
+    if faults := list(filter(is_here, fragment.validator.faults(value))):
+        return _Rule(tool, *max(faults, key=nearness))
+    if not stop.in_scalar and program.settings.key_order == "declared" and not closes:
         return _Rule(tool, path, "key_order", "keys must come in the order in which the schema declares them")
-    reason = call.errors[0] if call and call.errors else "the value is valid, but may not be spelled this way"
+    reason = reading.errors[0] if reading.errors else "the value is valid, but may not be spelled this way"
     return _Rule(tool, path, "format", reason)
 
 
-def _unread_rule(course: Course, completed: Reply, is_incomplete: bool) -> _Rule:
-    spot = course.spots[-1]
-    call = completed.calls[spot.call] if spot.call < len(completed.calls) else None
-    value = call.arguments if call else answer_in(completed.text)[1]
-    place = call.name if call else None, path_in(value, spot.members if spot.in_scalar else spot.members[:-1])
+def _unread_rule(stop: Position, completed: _Reading, is_incomplete: bool) -> _Rule:
+    tool = completed.tool
+    path = path_in(completed.value, stop.members if stop.in_scalar else stop.members[:-1])
     if is_incomplete:
-        return _Rule(*place, "format", "the turn ends before the value is complete")
-    if spot.word:
-        return _Rule(
-            *place, "schema", f"no valid {'key' if spot.word == 'key' else 'value'} goes on like this"
-        )
-    return _Rule(*place, "format", "the value is malformed")
+        return _Rule(tool, path, "format", "the turn ends before the value is complete")
+    if stop.word is None:
+        return _Rule(tool, path, "format", "the value is malformed")
+    word = "key" if stop.word == "key" else "value"
+    return _Rule(tool, path, "schema", f"no valid {word} goes on like this")
 
 
 def _name_rule(matcher: Matcher, tool: str) -> _Rule:
@@ -195,14 +223,14 @@ def _name_rule(matcher: Matcher, tool: str) -> _Rule:
 
 def _turn_rule(engine: Engine, choice: Choice, tokens: list[int], passed: list[int]) -> _Rule:
     """The choice is to blame if the text gets further without one."""
-    unchosen, spell = Matcher(engine, engine.start(auto())), engine.codec.vocabulary.spell
+    spell = engine.codec.vocabulary.spell
+    unchosen = Matcher(engine, engine.start(auto()))
     further = _accept_while_legal(unchosen, tokens)
     is_whole = further == tokens and unchosen.accept(engine.codec.end_ids[0])
     if is_whole or len(spell(further)) > len(spell(passed)):
         return _Rule(None, None, "choice", f"{choice!r} does not allow this kind of turn, or this much of it")
-    return _Rule(
-        None, None, "format", f"a turn in the {engine.codec.wire.name} format does not go on like this"
-    )
+    reason = f"a turn in the {engine.codec.wire.name} format does not go on like this"
+    return _Rule(None, None, "format", reason)
 
 
 def _expected(stepper: Stepper, state: Snapshot) -> tuple[str, ...]:
@@ -219,7 +247,8 @@ def _with_forced(stepper: Stepper, state: Snapshot, text: bytes) -> str:
         onward = _visible([byte for byte in range(256) if stepper.after_text(at, bytes([byte]))])
         if len(onward) != 1:
             break
-        text, at = text + bytes(onward), stepper.after_text(at, bytes(onward))
+        text += bytes(onward)
+        at = stepper.after_text(at, bytes(onward))
     return text.decode(errors="ignore")
 
 

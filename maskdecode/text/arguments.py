@@ -5,19 +5,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from maskdecode.schema.automata import ANY_TEXT, accepts
+from maskdecode.schema.instances import admits_instance
 from maskdecode.schema.references import pointer
-from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text
+from maskdecode.schema.scalars import admits
+from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Value
 from maskdecode.schema.unions import value_at
 
-Validate = Callable[[dict[str, Any]], list[str]]
+Arguments = dict[str, Any]
+Validate = Callable[[Arguments], list[str]]
 Read = Callable[[str], tuple[Any, list[str]]]
 """From a value as the format spells it to what `read_json` returns."""
 
 _NOT_NUMBERS = ("true", "false", "null")
 
 
-def read_json(written: str) -> tuple[Any, list[str]]:
+def read_json(written: str, subject: str = "the arguments are") -> tuple[Any, list[str]]:
     """The value (None if there is none), and the faults that `json.loads` would raise or overlook."""
     errors: list[str] = []
 
@@ -36,10 +38,18 @@ def read_json(written: str) -> tuple[Any, list[str]]:
     except UnicodeEncodeError:
         return None, ["a string holds half of a surrogate pair"]
     except RecursionError:
-        return None, ["the arguments are nested too deeply"]
+        return None, [f"{subject} nested too deeply"]
     except ValueError as error:
-        return None, [f"the arguments are not valid JSON: {error}"]
+        return None, [f"{subject} not valid JSON: {error}"]
     return value, errors
+
+
+def answer_in(text: str) -> tuple[bool, Any]:
+    """Whether `text` begins with a whole JSON value, and that value."""
+    try:
+        return True, json.JSONDecoder().raw_decode(text.lstrip())[0]
+    except (ValueError, RecursionError):
+        return False, None
 
 
 def without_duplicates(pairs: list[tuple[str, Any]], errors: list[str]) -> dict[str, Any]:
@@ -52,72 +62,89 @@ def without_duplicates(pairs: list[tuple[str, Any]], errors: list[str]) -> dict[
     return members
 
 
-def is_always_string(alternatives: list[Object], key: str) -> bool:
-    return all(
-        isinstance(shape, Strings | Text) for one in alternatives for shape in value_at(one, key).shapes
-    )
+class RawValues:
+    """What a tool's schema says of values that have neither quotes nor a label: `5` may be a string."""
 
+    def __init__(self, alternatives: list[Object], read: Read) -> None:
+        self._alternatives = alternatives
+        self._read = read
 
-def type_raw_values(
-    raw: dict[str, str], alternatives: list[Object], validate: Validate, read: Read
-) -> dict[str, Any]:
-    """Decide which of the raw values are strings and which are JSON: `5` may be either."""
-    readings = [_read_as(alternative, raw, validate, read) for alternative in alternatives] or [dict(raw)]
-    if len(readings) == 1:
-        return readings[0]
-    return min(readings, key=lambda one: (len(validate(one)), sum(isinstance(v, str) for v in one.values())))
+    def is_always_string(self, key: str) -> bool:
+        return all(map(_is_string, self._shapes(key)))
 
+    def must_nest(self, key: str, bracket: str) -> bool:
+        """Whether `bracket` can only open an array or object there."""
+        shapes = self._shapes(key)
+        container = Object if bracket == "{" else Array
+        return any(isinstance(shape, container) for shape in shapes) and not any(map(_is_string, shapes))
 
-def faults_of_unread_json(arguments: dict[str, Any], alternatives: list[Object], read: Read) -> list[str]:
-    """Why an object or array was left as text, where text will not do. "Not an object" would mislead."""
-    faults = []
-    for key, value in arguments.items():
-        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-            shapes = [shape for one in alternatives for shape in value_at(one, key).shapes]
+    def typed(self, raw: dict[str, str], validate: Validate) -> Arguments:
+        """The reading with the fewest errors, and then with the fewest strings."""
+        readings = [self._typed_as(alternative, raw, validate) for alternative in self._alternatives]
+        if len(readings) < 2:
+            return readings[0] if readings else dict(raw)
+
+        def rank(reading: Arguments) -> tuple[int, int]:
+            return len(validate(reading)), sum(isinstance(value, str) for value in reading.values())
+
+        return min(readings, key=rank)
+
+    def json_errors(self, arguments: Arguments) -> list[str]:
+        """Why an object or array was left as text, where text will not do. "Not an object" would mislead."""
+        errors = []
+        for key, value in arguments.items():
+            if not (isinstance(value, str) and value.lstrip().startswith(("{", "["))):
+                continue
+            shapes = self._shapes(key)
             takes_json = any(isinstance(shape, Array | Object) for shape in shapes)
-            if takes_json and not any(_admits_string(shape, value) for shape in shapes):
-                faults += [f"{pointer('', key)}: {fault}" for fault in read(value)[1]]
-    return faults
+            if takes_json and not _admits_string(shapes, value):
+                _, faults = self._read(value)
+                errors += [f"{pointer('', key)}: {fault}" for fault in faults]
+        return errors
+
+    def _shapes(self, key: str) -> list[Shape]:
+        return [shape for alternative in self._alternatives for shape in value_at(alternative, key).shapes]
+
+    def _typed_as(self, alternative: Object, raw: dict[str, str], validate: Validate) -> Arguments:
+        typed: Arguments = dict(raw)
+        ambiguous: dict[str, Value] = {}  # the keys whose text would do as a string too
+        for key, written in raw.items():
+            wanted = value_at(alternative, key)
+            if all(map(_is_string, wanted.shapes)):
+                continue
+            value, errors = self._read(written)
+            if errors or not any(_is_of_kind(value, shape) for shape in wanted.shapes):
+                continue
+            if not _admits_string(wanted.shapes, written):
+                typed[key] = value
+            elif written == written.strip():
+                typed[key] = value
+                ambiguous[key] = wanted
+        if not ambiguous or not validate(typed):
+            return typed
+
+        # First only the values that the mask would refuse become strings. Unenforced keywords may need all.
+        refused = [key for key, wanted in ambiguous.items() if not _fits(wanted, typed[key])]
+        for strings in (refused, ambiguous):
+            reading = typed | {key: raw[key] for key in strings}
+            if not validate(reading):
+                return reading
+        return typed
 
 
-def may_fit(written: str, shapes: list[Shape], read: Read) -> bool:
-    """False if a raw value fits none of these. It looks at neither a number's bounds nor members."""
-    if any(_admits_string(shape, written) for shape in shapes):
-        return True
-    value, errors = read(written)
-    return not errors and any(
-        not isinstance(shape, Literals) or value in map(json.loads, shape.spellings)
-        for shape in shapes
-        if _is_of_kind(value, shape)
-    )
+def _is_string(shape: Shape) -> bool:
+    return isinstance(shape, Strings | Text)
 
 
-def _read_as(alternative: Object, raw: dict[str, str], validate: Validate, read: Read) -> dict[str, Any]:
-    preferred: dict[str, Any] = dict(raw)
-    ambiguous = []
-    for key, written in raw.items():
-        shapes = value_at(alternative, key).shapes
-        if all(isinstance(shape, Strings | Text) for shape in shapes):
-            continue
-        value, errors = read(written)
-        if errors or not any(_is_of_kind(value, shape) for shape in shapes):
-            continue
-        if not any(_admits_string(shape, written) for shape in shapes):
-            preferred[key] = value
-        elif written == written.strip():
-            preferred[key] = value
-            ambiguous.append(key)
-    if not ambiguous or not validate(preferred):
-        return preferred
+def _admits_string(shapes: list[Shape], text: str) -> bool:
+    return any(isinstance(shape, Strings | Text) and admits(shape, text) for shape in shapes)
 
-    # Every ambiguous value fits as a string, so start there and type those that keep the call valid.
-    cautious = preferred | {key: raw[key] for key in ambiguous}
-    if validate(cautious):
-        return preferred
-    for key in ambiguous:
-        if not validate(typed := cautious | {key: preferred[key]}):
-            cautious = typed
-    return cautious
+
+def _fits(wanted: Value, value: Any) -> bool:
+    try:
+        return admits_instance(wanted, value)
+    except RecursionError:
+        return False
 
 
 def _is_of_kind(value: Any, shape: Shape) -> bool:
@@ -129,11 +156,3 @@ def _is_of_kind(value: Any, shape: Shape) -> bool:
     if isinstance(value, list):
         return isinstance(shape, Array)
     return isinstance(value, dict) and isinstance(shape, Object)
-
-
-def _admits_string(shape: Shape, text: str) -> bool:
-    if not isinstance(shape, Text):
-        return isinstance(shape, Strings) and text in shape.values
-    if len(text) < shape.min_length or (shape.max_length is not None and len(text) > shape.max_length):
-        return False
-    return shape.language is ANY_TEXT or accepts(shape.language, text)

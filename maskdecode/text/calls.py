@@ -4,18 +4,17 @@ import json
 import re
 import secrets
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from maskdecode.compiler.program import Program
 from maskdecode.formats import ID_MEMBER
 from maskdecode.formats.prose import closing_marker, openings
 from maskdecode.formats.spelling import ALPHANUMERIC, INDEX, NAME, NUMBER, SLOT, parts, slot_text
-from maskdecode.schema.shapes import Object
 from maskdecode.spec.reply import Call
 from maskdecode.text.arguments import read_json
 from maskdecode.text.elements import Elements
-from maskdecode.text.scanner import Scanner, Stopped, Unexpected, Waiting
+from maskdecode.text.scanner import Names, Scanner, Stopped, Unexpected, Waiting, discard
 from maskdecode.text.transcoding import read_keywords
 
 Delta = dict[str, Any]
@@ -43,10 +42,14 @@ class CallReader:
 
     def __init__(self, program: Program, source: Scanner, deltas: list[Delta]) -> None:
         self.calls: list[Call] = []
+        self.unreadable: set[int] = set()  # the calls whose arguments are too malformed to be read
         self.ended = False  # the owner sets this once the model has written an end token
         self.stopped_inside = False
-        self._source, self._deltas = source, deltas
-        self._program, self._wire, self._tools = program, program.wire, program.fragments
+        self._source = source
+        self._deltas = deltas
+        self._program = program
+        self._wire = program.wire
+        self._tools = program.fragments
         self._ids: set[str] = set()
         self._draft = _Draft()
         self._id_member = ID_MEMBER.match(self._wire.tail)
@@ -55,8 +58,10 @@ class CallReader:
     def read(self, before: str, *, has_outer_tag: bool = True) -> Waiting[None]:
         """A list of calls, whose first name stands behind `before`."""
         source, wire = self._source, self._wire
-        separator, closing = wire.separator, parts(wire.closing)[0].strip()
-        sign = parts((separator or "").strip() or wire.head.strip())[0]
+        separator = wire.separator
+        closing = parts(wire.closing)[0].strip()
+        between_calls = (separator or "").strip() or wire.head.strip()
+        sign = parts(between_calls)[0]  # that another call follows
         while (yield from self._call(before, has_outer_tag)):
             yield from source.whitespace()
             if separator is not None and sign and (yield from source.sees_markup(sign)):
@@ -108,7 +113,8 @@ class CallReader:
             characters, fewest, most = slot_text(part)
             written = yield from source.word(_SLOT_RUN)
             fits = fewest <= len(written) <= most and set(written) <= set(characters)
-            draft.id = written if fits and part not in (INDEX, NUMBER) else draft.id
+            if fits and part not in (INDEX, NUMBER):
+                draft.id = written
 
     def _name(self) -> Waiting[None]:
         wire = self._wire
@@ -119,18 +125,21 @@ class CallReader:
             if errors:
                 raise Unexpected("a tool name")
         else:
-            followers = [parts(text)[0] for text in (wire.middle, *wire.other_middles)]
-            if wire.xml and not wire.middle.strip():
-                followers += wire.xml.key_open.strip(), wire.xml.end.strip()
-            elif not wire.middle.strip():  # the mask lets any whitespace stand for it, or none
-                followers.append("{")
-            name = yield from self._source.name(followers, self._tools)
+            name = yield from self._names.read(self._source)
             name = name if name in self._tools else name.strip()
         self._draft.name = name
         # Clients want the id in a call's first delta, so an id that comes later delays that delta.
         later_slots = parts(wire.middle)[1::2] + parts(wire.tail)[1::2]
         if not any(slot.startswith("{id") for slot in later_slots):
             self._announce()
+
+    @cached_property
+    def _names(self) -> Names:
+        wire = self._wire
+        followers = [parts(text)[0] for text in (wire.middle, *wire.other_middles)]
+        if not wire.middle.strip():  # the mask lets any whitespace stand for it, or none
+            followers += [wire.xml.key_open.strip(), wire.xml.end.strip()] if wire.xml else ["{"]
+        return Names(self._tools, followers)
 
     def _middle(self) -> Waiting[None]:
         source, wire = self._source, self._wire
@@ -149,12 +158,10 @@ class CallReader:
     def _arguments(self) -> Waiting[None]:
         source, wire, draft = self._source, self._wire, self._draft
         if wire.xml:
-            tool = self._tools.get(draft.name or "")
-            root = tool.root.shapes if tool else []
-            alternatives = [shape for shape in root if isinstance(shape, Object)]
-            elements = Elements(source, wire.xml, alternatives, self._send)
+            name = draft.name or ""
+            elements = Elements(source, wire.xml, self._program, name, self._send)
             draft.errors = elements.errors
-            draft.arguments = yield from elements.read(partial(self._schema_errors, draft.name or ""))
+            draft.arguments = yield from elements.read(partial(self._schema_errors, name))
             yield from source.expect(wire.xml.end)
             return
         fragments: list[str] = []
@@ -163,7 +170,10 @@ class CallReader:
             fragments.append(fragment)
             self._send(fragment)
 
-        yield from read_keywords(source, add, wire.keywords) if wire.keywords else source.json_object(add)
+        if wire.keywords:
+            yield from read_keywords(source, add, wire.keywords)
+        else:
+            yield from source.json_object(add)
         draft.arguments, draft.errors = read_json("".join(fragments))
 
     def _tail(self, has_outer_tag: bool) -> Waiting[None]:
@@ -174,13 +184,16 @@ class CallReader:
                 tail = tail[member.end() :]
         elif not has_outer_tag and tail.strip() == self._closing_tag:
             yield from source.whitespace()
-            tail = tail if (yield from source.sees_markup(tail)) else ""
+            if not (yield from source.sees_markup(tail)):
+                return
         yield from self._markup(tail)
 
     def _skip_malformed_call(self, expected: str) -> Waiting[None]:
         source, wire, draft = self._source, self._wire, self._draft
-        stops = (self._closing_tag, wire.opening if openings(wire)[0].anywhere else None)
-        stop = yield from source.until(tuple(filter(None, stops)), lambda _: None)
+        stops = [self._closing_tag] if self._closing_tag else []
+        if openings(wire)[0].anywhere:
+            stops.append(wire.opening)
+        stop = yield from source.until(tuple(stops), discard)
         written = "".join(source.taken)
         if self._closing_tag and stop == self._closing_tag:
             source.take(len(stop))
@@ -201,7 +214,8 @@ class CallReader:
         name, arguments = (call[key] for key in keys)
         if not isinstance(name, str) or not isinstance(arguments, dict):
             return False
-        self._draft.name, self._draft.arguments = name, arguments
+        self._draft.name = name
+        self._draft.arguments = arguments
         self._send(json.dumps(arguments, ensure_ascii=False))
         return True
 
@@ -214,6 +228,8 @@ class CallReader:
             draft.errors.append(f"there is no tool named {_excerpt(name)}")
         elif draft.arguments is not None:
             draft.errors += self._schema_errors(name, draft.arguments)
+        if draft.arguments is None:
+            self.unreadable.add(len(self.calls))
         self.calls.append(Call(name, draft.arguments or {}, draft.id or "", draft.errors))
 
     def _schema_errors(self, name: str, arguments: dict[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 import codecs
 import re
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from maskdecode.compiler.program import Program
@@ -11,14 +12,16 @@ from maskdecode.formats.prose import Opening, closer, opener, openings
 from maskdecode.formats.spelling import HASH, SPACING, loose, parts
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.reply import Reply
-from maskdecode.text.answers import sees_answer
 from maskdecode.text.calls import CallReader, Delta
 from maskdecode.text.codec import Codec
 from maskdecode.text.scanner import WHITESPACE, Scanner, Stopped, Unexpected, Waiting
+from maskdecode.text.trace import Trace
 from maskdecode.text.turns import last_turn
 from maskdecode.text.verdicts import judge
 
 __all__ = ["Delta", "TurnParser", "parse"]
+
+_JSON_STARTS = frozenset('{["-0123456789tfn')
 
 
 def parse(codec: Codec, ids_or_text: Any, choice: Choice | None = None) -> Reply:
@@ -36,7 +39,9 @@ class _Prose:
     def __init__(self, kind: str, padding: str, deltas: list[Delta]) -> None:
         self.pieces: list[str] = []
         self._held: list[str] = []
-        self._kind, self._padding, self._deltas = kind, padding, deltas
+        self._kind = kind
+        self._padding = padding
+        self._deltas = deltas
 
     def add(self, text: str) -> None:
         if body := text.rstrip(self._padding):
@@ -57,8 +62,9 @@ class TurnParser:
     def __init__(self, program: Program, choice: Choice | None = None) -> None:
         """With a `choice`, `program` is the one under it, and the reply is held to both."""
         self.deltas: list[Delta] = []
-        self._program, self._choice = program, choice
-        self._wire, self._adds_space = program.wire, program.settings.adds_space
+        self._program = program
+        self._choice = choice
+        self._wire = program.wire
         self._source = Scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text = _Prose("content", WHITESPACE, self.deltas)
@@ -67,6 +73,11 @@ class TurnParser:
         self._stopped_inside = False
         self._reader = self._turn()
 
+    @property
+    def unreadable(self) -> set[int]:
+        """The indices of the calls whose arguments are too malformed to be read."""
+        return self._calls.unreadable
+
     def feed(self, data: bytes) -> None:
         self._source.add(self._decoder.decode(data))
         next(self._reader, None)
@@ -74,27 +85,33 @@ class TurnParser:
     def close(self, *, ended: bool, needs_end: bool = True) -> Reply:
         """`ended`: the model wrote an end token. Otherwise a last, incomplete character is dropped."""
         self._source.add(self._decoder.decode(b"", final=ended))
-        self._source.closed, self._calls.ended = True, ended
+        self._source.closed = True
+        self._calls.ended = ended
         next(self._reader, None)
         truncated = self._stopped_inside or self._calls.stopped_inside or (needs_end and not ended)
-        reply = Reply(
-            "".join(self._text.pieces), "".join(self._thinking.pieces), self._calls.calls, truncated
-        )
+        text = "".join(self._text.pieces)
+        thinking = "".join(self._thinking.pieces)
+        reply = Reply(text, thinking, self._calls.calls, truncated)
         if self._choice:
             judge(reply, self._program, self._choice)
         return reply
 
     def _turn(self) -> Waiting[None]:
         source, wire = self._source, self._wire
+        added_space = " " if self._program.settings.adds_space else ""
         try:
             indent = yield from source.whitespace()
             # Exactly as in the mask, or text that it let through could be read as a call.
-            at_start = not indent.strip(" " if self._adds_space else "")
-            indent = indent.removeprefix(" " if self._adds_space else wire.margin)
+            at_start = not indent.strip(added_space)
+            indent = indent.removeprefix(added_space or wire.margin)
             if wire.thinking and (yield from self._think_block(wire.thinking)):
                 indent = yield from source.whitespace()
-                at_start, indent = not indent.strip(SPACING), re.sub(r"\A\n\n?", "", indent)
-            yield from self._messages() if wire.text else self._body(indent, at_start)
+                at_start = not indent.strip(SPACING)
+                indent = re.sub(r"\A\n\n?", "", indent)
+            if wire.text:
+                yield from self._messages()
+            else:
+                yield from self._body(indent, at_start)
             if not self._calls.calls:
                 self._text.release()
         except Stopped:
@@ -102,7 +119,8 @@ class TurnParser:
 
     def _think_block(self, block: Markers) -> Waiting[bool]:
         """Read one, if it comes next."""
-        source, (trigger, rest) = self._source, closer(self._wire, block)
+        source = self._source
+        trigger, rest = closer(self._wire, block)
         if (yield from source.accept(opener(block))):
             while (yield from source.accept("\n")):
                 pass
@@ -119,7 +137,7 @@ class TurnParser:
         """Bare text, and calls."""
         source, ways = self._source, openings(self._wire)
         if self._choice and self._choice.answer:
-            if (yield from sees_answer(source, self._program, self._choice)):
+            if (yield from self._sees_answer(self._choice)):
                 yield from source.until((), self._text.add)
                 return
             at_start = True
@@ -134,6 +152,18 @@ class TurnParser:
             alike = [way for way in ways if way.trigger == trigger]
             seen = yield from self._seen(alike[1:])
             yield from self._call_list(seen or alike[0])
+
+    def _sees_answer(self, choice: Choice) -> Waiting[bool]:
+        """Whether JSON comes next. A call may begin like it, and is one if the machine reads a whole name."""
+        source = self._source
+        if (yield from source.look(0)) not in _JSON_STARTS:
+            return False
+        trace = Trace.of_turn(self._program, self._program.allowed(choice))
+        for ahead in count():
+            character = yield from source.look(ahead)
+            if not character or not trace.feed(character.encode()) or trace.names or trace.is_answer:
+                break
+        return not trace.names
 
     def _messages(self) -> Waiting[None]:
         """A turn in which text has markers around it. What has none is read as text all the same."""
@@ -166,7 +196,8 @@ class TurnParser:
         stop = yield from until(tuple(trigger for trigger, _ in closers if trigger), self._text.add)
         source.take(len(stop or ""))
         yield from source.whitespace()
-        for rest in sorted((parts(rest)[0] for trigger, rest in closers if trigger == stop), key=len)[::-1]:
+        rests = [parts(rest)[0] for trigger, rest in closers if trigger == stop]
+        for rest in sorted(rests, key=len, reverse=True):
             if (yield from source.sees_markup(rest)):
                 yield from source.expect(rest)
                 break

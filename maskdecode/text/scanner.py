@@ -6,6 +6,7 @@ next chunk. That lets the parser be ordinary top-down code whose result cannot d
 
 import re
 from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from maskdecode.formats.spelling import loose
@@ -21,9 +22,8 @@ _STRING_RUN = re.compile(r'[^"\\]*')
 _BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
 
 
-def _first_piece(markup: str) -> str:
-    spacing, *pieces = loose(markup)
-    return spacing.lstrip(" ") + "".join(pieces[:1])
+def discard(text: str) -> None:
+    """The sink for text that nobody waits for."""
 
 
 class Stopped(Exception):
@@ -46,18 +46,14 @@ class Scanner:
 
     def add(self, chunk: str) -> None:
         # Readers suspend with at most a partial tag unread, so this copy stays small.
-        self._text, self._at = self._text[self._at :] + chunk, 0
+        self._text = self._text[self._at :] + chunk
+        self._at = 0
 
     def take(self, count: int) -> str:
         piece = self._text[self._at : self._at + count]
         self._at += len(piece)
         self.taken.append(piece)
         return piece
-
-    def put_back(self, start: int) -> None:
-        """Makes `taken[start:]` unread again."""
-        self._text, self._at = "".join(self.taken[start:]) + self._text[self._at :], 0
-        del self.taken[start:]
 
     def peek(self) -> Waiting[str]:
         """The next character, which has to come."""
@@ -92,14 +88,13 @@ class Scanner:
         for index, piece in enumerate(pieces):
             matched = 0
             while matched < len(piece):
-                while self._at + ahead == len(self._text):
-                    if self.closed:
-                        return None if ahead else False
-                    yield
-                character = self._text[self._at + ahead]
+                character = yield from self.look(ahead)
+                if not character:
+                    return None if ahead else False
+                is_between_pieces = index > 0 and matched == 0
                 if character == piece[matched]:
                     matched += 1
-                elif matched or not index or character not in spacing:
+                elif not (is_between_pieces and character in spacing):
                     return False
                 ahead += 1
         return True
@@ -111,9 +106,7 @@ class Scanner:
         return self._text[self._at + ahead : self._at + ahead + 1]
 
     def has_more(self) -> Waiting[bool]:
-        while not self.closed and self._at == len(self._text):
-            yield
-        return self._at < len(self._text)
+        return bool((yield from self.look(0)))
 
     def stops_inside(self, literal: str) -> bool:
         return self.closed and self._at < len(self._text) and self._holds_only_start_of(literal)
@@ -135,33 +128,17 @@ class Scanner:
         yield from self.run(characters, pieces.append)
         return "".join(pieces)
 
-    def name(self, followers: Iterable[str], known: Iterable[str]) -> Waiting[str]:
-        """An unquoted name or key, up to a markup that may follow it. A `known` one may hold that."""
-        # Whitespace is free, so only the first piece is sure to follow.
-        afters = [_first_piece(follower) for follower in followers]
-        stops = {after: after.strip() or after for after in afters if after}
-        holding_a_stop = [
-            (word, after)
-            for word in known
-            for after, stop in stops.items()
-            if (word + after).find(stop) < len(word)
-        ]
-        for word, after in sorted(holding_a_stop, key=lambda pair: -len(pair[0])):
-            if (yield from self.sees(word + after)):
-                return self.take(len(word))
-        pieces: list[str] = []
-        if not (yield from self.until(tuple(stops.values()), pieces.append)):
-            raise Stopped
-        return "".join(pieces)
-
     def until(self, stops: tuple[str, ...], sink: Sink) -> Waiting[str | None]:
         """Pass on the text before the first of `stops`, and return that one unread: None if none comes."""
-        pattern = re.compile("|".join(map(re.escape, sorted(stops, key=len))) or "(?!)")
-        while not (match := pattern.search(self._text, self._at)):
-            held = 0 if self.closed else max(map(self._overlap, stops), default=0)
-            sink(self.take(len(self._text) - self._at - held))
+        whole, begun = _stop_patterns(stops)
+        longest = max(map(len, stops), default=0)
+        while not (match := whole.search(self._text, self._at)):
             if self.closed:
+                sink(self.take(len(self._text) - self._at))
                 return None
+            held = begun.search(self._text, max(self._at, len(self._text) - longest))
+            end = held.start() if held else len(self._text)
+            sink(self.take(end - self._at))
             yield
         sink(self.take(match.start() - self._at))
         return match.group()
@@ -215,7 +192,45 @@ class Scanner:
     def _holds_only_start_of(self, literal: str) -> bool:
         return len(self._text) - self._at < len(literal) and literal.startswith(self._text[self._at :])
 
-    def _overlap(self, stop: str) -> int:
-        """How many of the last characters may turn out to begin `stop`."""
-        sizes = range(len(stop) - 1, 0, -1)
-        return next((size for size in sizes if self._text.endswith(stop[:size], self._at)), 0)
+
+class Names:
+    """Reads unquoted names or keys, up to a markup that may follow them. A `known` one may hold that."""
+
+    def __init__(self, known: Iterable[str], followers: Iterable[str]) -> None:
+        # Whitespace is free, so only the first piece is sure to follow.
+        afters = filter(None, map(_first_piece, followers))
+        stops = {after: after.strip() or after for after in afters}
+        self._stops = tuple(stops.values())
+        self._holding_a_stop = [
+            (word, after)
+            for word in known
+            for after, stop in stops.items()
+            if (word + after).find(stop) < len(word)
+        ]
+        self._holding_a_stop.sort(key=lambda pair: len(pair[0]), reverse=True)
+
+    def read(self, source: Scanner) -> Waiting[str]:
+        for word, after in self._holding_a_stop:
+            if (yield from source.sees(word + after)):
+                return source.take(len(word))
+        pieces: list[str] = []
+        if not (yield from source.until(self._stops, pieces.append)):
+            raise Stopped
+        return "".join(pieces)
+
+
+def _first_piece(markup: str) -> str:
+    spacing, *pieces = loose(markup)
+    return spacing.lstrip(" ") + "".join(pieces[:1])
+
+
+@lru_cache(maxsize=256)
+def _stop_patterns(stops: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """One finds a stop. The other finds the start of one, at the end of a text."""
+    starts = {stop[:length] for stop in stops for length in range(1, len(stop))}
+    return re.compile(_any_of(stops)), re.compile(rf"(?:{_any_of(starts)})\Z")
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """The shortest wins, so that no match depends on text that has yet to come."""
+    return "|".join(map(re.escape, sorted(texts, key=len))) or "(?!)"

@@ -31,11 +31,8 @@ class Stream:
         [{'content': 'Noon.'}]
         """
         tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        self._read(
-            token_ids(
-                "A stream", tokens if isinstance(tokens, Iterable) else [tokens], self._codec.vocab_size
-            )
-        )
+        ids = tokens if isinstance(tokens, Iterable) else [tokens]
+        self._read(token_ids("A stream", ids, self._codec.vocab_size))
         return self._take_deltas()
 
     def finish(self) -> list[Delta]:

@@ -22,8 +22,8 @@ def judge(reply: Reply, program: Program, choice: Choice) -> None:
         if reply.truncated:  # what is left of a number may well be valid
             reply.errors.append("the answer was cut off")
             return
-        (value, faults), declared = read_json(reply.text), choice.answer.declared
-        faults = [fault.replace("the arguments are", "the answer is", 1) for fault in faults]
+        declared = choice.answer.declared
+        value, faults = read_json(reply.text, subject="the answer is")
         reply.errors = faults or program.answer.validator.errors(value) or declared.errors(value)
         if not reply.errors:
             reply.value = declared.convert(value)

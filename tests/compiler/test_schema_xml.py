@@ -229,7 +229,7 @@ def test_such_a_string_does_not_swallow_the_next_element(tag, other, tiny_tokeni
     assert read_both_ways(guide, *arguments.items()) == arguments
 
 
-def test_an_element_with_two_readings_is_reported(tiny_tokenizer):
+def test_an_element_with_two_readings_has_the_one_that_the_mask_took(tiny_tokenizer):
     branches = [
         record(tag={**INTEGER, "maximum": 1}, v={**STRING, "maxLength": 40}, w=STRING),
         record(tag={**INTEGER, "minimum": 2}, v={"type": "array"}, w=STRING),
@@ -237,7 +237,7 @@ def test_an_element_with_two_readings_is_reported(tiny_tokenizer):
     guide = guide_for({"anyOf": branches}, tiny_tokenizer, format=ONE_LINE)
     body = '<parameter=tag>1</parameter><parameter=v>["a</parameter><parameter=w>"]</parameter>'
     (call,) = guide.parse(f"<tool_call><function=f>{body}</function></tool_call>").calls
-    assert call.errors == ["'v': it can be read as JSON, or as a string that ends inside it"]
+    assert (call.arguments, call.errors) == ({"tag": 1, "v": '["a', "w": '"]'}, [])
 
 
 @pytest.mark.parametrize(("longest", "earlier"), [(40, {"tag": 2}), (1, {})])
