@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from maskdecode.compiler.fragments import Settings
 from maskdecode.compiler.program import compile_program
 from maskdecode.compiler.reports import report_unenforced
+from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import Format
 from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.devices import new_batch
@@ -22,7 +23,7 @@ from maskdecode.spec.reply import Reply
 from maskdecode.spec.tools import Tool, read_tools
 from maskdecode.text.chat import encode_rendered, render
 from maskdecode.text.codec import Codec
-from maskdecode.text.detection import choose_format
+from maskdecode.text.detection import choose_format, knows_thinking
 from maskdecode.text.parsing import parse
 from maskdecode.text.prompting import Prefill, prefill
 from maskdecode.text.streaming import Stream
@@ -52,18 +53,19 @@ def compile(
 
     `format` is read from the chat template, unless it is a name or a `Format`. `vocab_size` is the width of
     the model's logits, and `eos_token_ids` are the ids that end its turn; both default to what the tokenizer
-    says. With `strict`, a keyword that the mask cannot enforce is an error, and so is an unknown format.
+    says. With `strict`, a keyword that the mask cannot enforce is an error.
 
     >>> guide = md.compile([{"name": "get_time"}], tokenizer)
     """
     require_option("undeclared_keys", undeclared_keys, ("forbid", "allow"))
     require_option("key_order", key_order, ("any", "declared"))
     catalog, vocabulary, template = read_tools(tools), read_vocabulary(tokenizer), ChatTemplate(tokenizer)
-    wire = choose_format(format, template, vocabulary, strict=strict)
+    wire = choose_format(format, template, vocabulary)
+    thinks = knows_thinking(format, template, wire)
     width = width_of(vocabulary, vocab_size)
     ends = end_ids_of(vocabulary, wire, eos_token_ids, width, template.owner)
     missing_bytes = vocabulary.missing_bytes if wire.xml or wire.keywords else b""
-    settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order)
+    settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order, thinks)
     program = compile_program(catalog, settings)
     report_unenforced(program.unenforced, strict, _SEE_UNENFORCED)
     return Guide(Codec(program, vocabulary, template, width, ends), tokenizer, strict)
@@ -139,12 +141,12 @@ class Guide:
         return ids + prefill_ids(self.engine, choice, ids) if opens_turn else ids
 
     def processor(
-        self, choice: Any = None, *, finish_within: int | None = None, watch: bool = False
+        self, choice: Any = None, *, finish_within: int | None = None, watch: bool = True
     ) -> Processor:
         """A logits processor for `generate`, for one choice or a list with one for each prompt.
 
-        With `finish_within`, every row ends validly within that many new tokens. With `watch`, the
-        processor's `replies` tell where the mask overruled the model.
+        With `finish_within`, every row ends validly within that many new tokens. The processor's `replies`
+        refuse the calls that the mask overruled, unless `watch` is off.
 
         >>> options = {"logits_processor": [guide.processor(md.required())], "max_new_tokens": 64}
         """
@@ -195,6 +197,14 @@ class Guide:
         >>> guide.batch([md.required(), md.none()]).step(logits)
         """
         return new_batch(self.engine, choices, device, history)
+
+
+def require_guide(guide: Any) -> Guide:
+    if not isinstance(guide, Guide):
+        raise MaskdecodeError(
+            f"A {type(guide).__name__} is not a guide. Pass maskdecode.compile(tools, tokenizer)."
+        )
+    return guide
 
 
 def _compile_again(

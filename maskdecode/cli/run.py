@@ -11,7 +11,7 @@ from maskdecode.agent import Decoder
 from maskdecode.cli.files import load_answer, load_tools
 from maskdecode.cli.models import Loaded, load
 from maskdecode.cli.terminal import note, paint, progress, safe
-from maskdecode.cli.trace import Trace
+from maskdecode.cli.trace import TokenPrinter
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
 from maskdecode.spec.per_turn import Answer
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     decoder = Decoder(model, guide, **sampling_settings(loaded, options))
     room = _room(decoder.window or sys.maxsize, len(ids), options.max_new_tokens)
     turn = decoder.generate(
-        ids, choice, max_new_tokens=room, trace=Trace(guide, ids) if options.trace else None
+        ids, choice, max_new_tokens=room, on_token=TokenPrinter(guide, ids) if options.trace else None
     )
     if options.trace:
         print(file=sys.stderr)

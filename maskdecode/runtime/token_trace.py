@@ -1,15 +1,14 @@
 """The trace of a turn that is given as tokens."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from maskdecode.runtime.engine import Engine
 from maskdecode.spec.choice import Choice
-from maskdecode.text.trace import Position, Trace
+from maskdecode.text.trace import Trace
 from maskdecode_kernels.layout import Token
 
 
@@ -17,7 +16,7 @@ class TokenTrace(Trace):
     """A turn from its very start, as far as `choice` allows whole tokens, with no limit on thinking."""
 
     def __init__(self, engine: Engine, choice: Choice, tokens: Sequence[int]) -> None:
-        start = engine.start(replace(choice, max_thinking=None))
+        start = engine.start(choice).with_free_thinking()
         count = _leading_text_tokens(engine, tokens)
         spellings = engine.codec.vocabulary.spellings
         pieces = [spellings[token] for token in tokens[:count]]
@@ -37,8 +36,10 @@ class TokenTrace(Trace):
         """The number of tokens that were legal, with the end token."""
         return len(self.offsets) - 1
 
-    def before_token(self, index: int) -> Position:
-        return self.at(self.offsets[index])
+    def tokens_within(self, start: int, stop: int) -> range:
+        """The indices of the tokens that hold any of these bytes."""
+        first = bisect_right(self.offsets, start) - 1
+        return range(first, min(bisect_left(self.offsets, stop), self.length))
 
 
 def _leading_text_tokens(engine: Engine, tokens: Sequence[int]) -> int:

@@ -6,6 +6,7 @@ Steering, `explain` and the parser all ask here, so none of them can read a turn
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -60,6 +61,7 @@ class Trace:
             self._state[State.CALLS_LEFT] = UNBOUNDED
         self._spans = np.empty((_FIRST_SPANS, SpanRow.SIZE), np.int64)
         self._progress = np.zeros(Progress.SIZE, np.int64)
+        self._found: dict[int, Position] = {}  # by offset
         self._step(np.empty(0, np.uint8))
 
     @classmethod
@@ -84,6 +86,7 @@ class Trace:
 
     def feed(self, data: bytes) -> bool:
         """Whether the machine has taken this, and all before it."""
+        self._found.clear()  # later bytes may show that an answer was a call
         rest = np.frombuffer(bytearray(data), np.uint8)
         while len(rest) and not self.refused:
             taken = self._step(rest)
@@ -125,16 +128,21 @@ class Trace:
 
     def at(self, offset: int) -> Position:
         """The position before this byte. Behind the last byte it is `end`."""
-        starts = self._spans[: self._count, SpanRow.START]
-        return self._position(bisect_right(starts, offset) - 1)
+        if offset not in self._found:
+            self._found[offset] = self._position(self._index_at(offset))
+        return self._found[offset]
 
-    def spans(self, word: Word) -> Iterator[tuple[Position, int, int]]:
-        """Each word of this kind, with the offset of its first position and of the first behind it."""
-        spans = self._spans[: self._count]
-        for index in np.flatnonzero(spans[:, SpanRow.WORD] == _WORDS.index(word)).tolist():
+    def spans(self, word: Word, offset: int = 0) -> Iterator[tuple[Position, int, int]]:
+        """Each word of this kind from `offset` on, with the start and the stop of its positions."""
+        spans = self._spans[self._index_at(offset) : self._count]
+        for index in np.flatnonzero(spans[:, SpanRow.WORD] == _WORDS.index(word)):
+            start = int(spans[index, SpanRow.START])
             is_last = index + 1 == len(spans)
             stop = len(self.text) + 1 if is_last else int(spans[index + 1, SpanRow.START])
-            yield self._position(index), int(spans[index, SpanRow.START]), stop
+            yield self.at(start), start, stop
+
+    def _index_at(self, offset: int) -> int:
+        return bisect_right(self._spans[: self._count, SpanRow.START], offset) - 1
 
     @property
     def _count(self) -> int:
@@ -166,12 +174,17 @@ def _allowing(program: Program, tools: Iterable[str]) -> list[int]:
     return [0] * Allowed.SIZE + bit_set(leaves, set_words(len(program.leaves)))
 
 
-def path_in(value: Any, members: Sequence[int]) -> str:
-    """The JSON pointer to these members of `value`, as far as it has them. Keys count as written."""
-    path = ""
+def steps_in(value: Any, members: Sequence[int]) -> list[str | int]:
+    """The keys and indices of these members of `value`, as far as it has them. Keys count as written."""
+    steps = []
     for number in members:
         if not isinstance(value, dict | list) or number >= len(value):
             break
-        step = list(value)[number] if isinstance(value, dict) else number
-        path, value = pointer(path, step), value[step]
-    return path
+        steps.append(list(value)[number] if isinstance(value, dict) else number)
+        value = value[steps[-1]]
+    return steps
+
+
+def path_in(value: Any, members: Sequence[int]) -> str:
+    """The same as a JSON pointer."""
+    return reduce(pointer, steps_in(value, members), "")
