@@ -14,7 +14,7 @@ from maskdecode.agent.wanted import Attempt
 from maskdecode.cli.files import load_answer, load_tools
 from maskdecode.cli.models import Loaded, load
 from maskdecode.cli.terminal import call_line, note, one_line, paint, progress, safe
-from maskdecode.cli.trace import Trace
+from maskdecode.cli.trace import TokenPrinter
 from maskdecode.errors import ChoiceError, MaskdecodeError
 from maskdecode.spec.choice import Choice, Mode, select
 from maskdecode.spec.per_turn import Answer
@@ -55,7 +55,7 @@ def _reply(
     model = loaded.model_for(len(ids) + ATTEMPTS * (options.max_new_tokens + _REFUSAL_TOKENS))
     decoder = Decoder(model, guide, **sampling_settings(loaded, options))
     room = _room(decoder.window or sys.maxsize, len(ids), options.max_new_tokens)
-    trace = Trace(guide) if options.trace else None
+    trace = TokenPrinter(guide) if options.trace else None
 
     def prompt_behind(attempt: Attempt) -> list[int]:
         _note_refusals(attempt.refused)

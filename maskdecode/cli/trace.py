@@ -13,7 +13,7 @@ from maskdecode.text.turns import open_turn
 _TOKEN_WIDTH = 24
 
 
-class Trace:
+class TokenPrinter:
     """Prints a line whenever the decoder calls it."""
 
     def __init__(self, guide: Guide) -> None:

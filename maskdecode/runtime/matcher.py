@@ -6,7 +6,7 @@ import codecs
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +14,17 @@ from maskdecode.errors import ChoiceError, MaskdecodeError, MaskError
 from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.scores import type_name
 from maskdecode.spec.checks import token_id, whole_number
+from maskdecode.text.trace import PARTS, Part
 from maskdecode_kernels.cpu import Verdict, accept, address_of_row, fill, forced_bytes
 from maskdecode_kernels.jit import unchecked
-from maskdecode_kernels.layout import Markup, Phase, Role, State
+from maskdecode_kernels.layout import Markup, Phase, State
 from maskdecode_kernels.machine import enter_markup
-
-Part = Literal["text", "thinking", "markup", "name", "arguments", "end"]
+from maskdecode_kernels.spans import part_of
 
 MOST_FORCED_BYTES = 1_024
 CHECKPOINT_GAP = 32
 """A rollback replays tokens from a saved state, and saves one this often for the rollbacks to come."""
 
-_ROLE_PARTS: dict[int, Part] = {Role.PROSE: "text", Role.THINKING: "thinking", Role.TAG: "markup"}
 _NO_ROW = object()
 _ACCEPTED, _REFUSED = Verdict.ACCEPTED, Verdict.REFUSED
 
@@ -97,12 +96,7 @@ class Matcher:
     @property
     def part(self) -> Part:
         """What the next byte belongs to."""
-        state = self._state
-        if state[State.PHASE] < Phase.MARKUP:
-            return "end"
-        if state[State.DEPTH] or state[State.PHASE] != Phase.MARKUP:
-            return "name" if state[State.PHASE] == Phase.NAME else "arguments"
-        return _ROLE_PARTS.get(self._start.program.tables[state[State.NODE] + Markup.ROLE], "markup")
+        return PARTS[part_of(self._start.program.tables, self._state)]
 
     @property
     def position(self) -> Start:

@@ -7,13 +7,14 @@ from operator import getitem
 from typing import Any
 
 from maskdecode.compiler.program import Program
-from maskdecode.runtime.course import answer_in, path_in, steps_in
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.respelling import is_respelling
 from maskdecode.runtime.steering import Bend, Review, combined
 from maskdecode.schema.shapes import Object, Strings, Value, shapes_at
 from maskdecode.spec.choice import Choice, steerable
 from maskdecode.spec.reply import Call, Reply, Steered
+from maskdecode.text.arguments import answer_in
+from maskdecode.text.trace import path_in, steps_in
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,16 @@ place to report.
 
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from maskdecode.runtime.course import Course, Spot
 from maskdecode.runtime.engine import Engine
-from maskdecode.runtime.matcher import Matcher, Part
+from maskdecode.runtime.matcher import Matcher
+from maskdecode.runtime.token_trace import TokenTrace
 from maskdecode.runtime.watch import StepProbabilities
 from maskdecode.runtime.wording import Wording
 from maskdecode.spec.choice import Choice, auto
+from maskdecode.text.trace import Part, Position
 
 FAINT = 0.05
 """A token with less than this of the favourite's probability is no sign of what the model meant."""
@@ -35,7 +34,7 @@ _ESCAPED = [(b"\n", b"\\n"), (b"\t", b"\\t"), (b"\r", b"\\r")]
 class _Clash(NamedTuple):
     """What one masked token meant."""
 
-    spot: Spot
+    place: Position
     wanted: bytes
     opens_call: bool = False
     in_value: bool = True  # or else at a key, or between the members of an array or object
@@ -72,20 +71,20 @@ class Review:
         self._wording = Wording(engine.codec.wire)
         self._prefill, self._respellings = prefill, respellings
         self._tokens = [*prefill, *output]
-        self.course = Course(engine, choice, self._tokens)
-        self.legal_output = self._tokens[len(prefill) : self.course.length]
+        self._trace = TokenTrace(engine, choice, self._tokens)
+        self.legal_output = self._tokens[len(prefill) : self._trace.length]
         seen = enumerate(steps[: len(self.legal_output)], len(prefill))
         self._steps = {position: step for position, step in seen if step}
         self.bends, self._call_shares = self._bends()
 
     @property
     def calls_begun(self) -> int:
-        return self.course.names
+        return self._trace.calls
 
     @property
     def last_part(self) -> Part:
         """Where the turn stops."""
-        return self.course.spots[-1].part
+        return self._trace.end.part
 
     @property
     def call_share(self) -> float | None:
@@ -94,22 +93,23 @@ class Review:
 
     def call_at(self, position: int) -> int:
         """How many calls were complete before this token of the output."""
-        return self.course.spots_of(len(self._prefill) + position)[0].call
+        return self._trace.at(self._trace.offsets[len(self._prefill) + position]).call
 
     def name_shares(self) -> dict[int, float]:
         """By call. A name that stood in the prompt was not measured."""
-        shares: dict[int, list[float]] = {}
-        for position, step in self._steps.items():
-            for call in {spot.call for spot in self.course.spots_of(position) if spot.part == "name"}:
-                others = sum(chance for token, chance in step.rivals if self._keeps_name(position, token))
-                shares.setdefault(call, []).append(max(step.removed - others, 0))
-        return {call: combined(removed) for call, removed in shares.items()}
+        shares: dict[int, dict[int, float]] = {}  # by call and token
+        for place, start, stop in self._trace.spans("name"):
+            for position in self._trace.tokens_within(start, stop):
+                if step := self._steps.get(position):
+                    others = sum(chance for token, chance in step.rivals if self._keeps_name(position, token))
+                    shares.setdefault(place.call, {})[position] = max(step.removed - others, 0)
+        return {call: combined(removed.values()) for call, removed in shares.items()}
 
     def _keeps_name(self, position: int, rival: int) -> bool:
         """Whether `rival` ends the name as it was written, and was masked for what it holds behind that."""
-        first, spelling = self.course.offsets[position], self._engine.codec.vocabulary.spell([rival])
-        parting = self._parting(first, spelling)
-        return parting is not None and self.course.spots[parting[0]].part == "arguments"
+        spelling = self._engine.codec.vocabulary.spell([rival])
+        parting = self._parting(self._trace.offsets[position], spelling)
+        return parting is not None and self._trace.at(parting[0]).part == "arguments"
 
     def _bends(self) -> tuple[list[Bend], list[float]]:
         """The steps that were overruled, and for each step the share that would have opened a call."""
@@ -131,22 +131,22 @@ class Review:
         return bends, call_shares
 
     def _bend(self, position: int, clash: _Clash, share: float, is_decisive: bool) -> Bend:
-        spot, wanted = clash.spot, clash.wanted.decode(errors="replace")
+        place, wanted = clash.place, clash.wanted.decode(errors="replace")
         site: Any = "other" if clash.opens_call else "opening"
-        if spot.part == "name":
+        if place.part == "name":
             site = "name"
-        elif spot.part == "arguments":
+        elif place.part == "arguments":
             site = "value" if clash.in_value else "key"
         is_respelling = position in self._respellings
         key_start = None if clash.key_start is None else clash.key_start.decode(errors="ignore")
         return Bend(
-            position, spot.call, site, spot.members, wanted, key_start, share, is_decisive, is_respelling
+            position, place.call, site, place.members, wanted, key_start, share, is_decisive, is_respelling
         )
 
     def _respells(self, position: int, rival: int) -> bool:
         """Whether `rival` is what was written in another spelling, such as False for false."""
         spelling = self._engine.codec.vocabulary.spell([rival])
-        return bool(spelling.strip()) and self._parting(self.course.offsets[position], spelling) is None
+        return bool(spelling.strip()) and self._parting(self._trace.offsets[position], spelling) is None
 
     def _contested_steps(self) -> Iterator[tuple[int, StepProbabilities, Matcher | None]]:
         """Each with a matcher that knows only the format, unless the turn has left that behind."""
@@ -164,93 +164,96 @@ class Review:
     def _clash(self, position: int, rival: int, unchosen: Matcher | None) -> _Clash | None:
         """None if `rival` means what was written, or is a mere slip in the format."""
         spelling = self._engine.codec.vocabulary.spell([rival])
-        first = self.course.offsets[position]
-        if rival in self._engine.codec.end_ids and self.course.spots[first].word == "bare":
+        first = self._trace.offsets[position]
+        if rival in self._engine.codec.end_ids and self._trace.at(first).word == "bare":
             spelling = b"\n"  # it ends a number, however the vocabulary spells it
         if (parting := self._parting(first, spelling)) is None:
             return None
         offset, rest = parting
-        spot = self.course.spots[offset]
-        if spot.word == "bare" and not spot.members:
+        place = self._trace.at(offset)
+        if place.word == "bare" and not place.members:
             return self._clash_in_bare_answer(offset, rest)
-        if self.course.begins_answer(offset) and self._is_another_answer(offset, rest):
-            return _Clash(spot._replace(part="arguments"), self._wording.plain(b"", rest, None))
-        if spot.part == "arguments":
+        if self._begins_answer(offset) and self._is_another_answer(offset, rest):
+            return _Clash(place._replace(part="arguments"), self._wording.plain(b"", rest, None))
+        if place.part == "arguments":
             return self._clash_in_value(offset, rest)
-        if spot.part == "name":
-            return _Clash(
-                spot, self._wording.plain(bytes(self.course.text[spot.since : offset]), rest, spot.word)
-            )
-        if spot.part == "thinking" or not unchosen:
+        if place.part == "name":
+            return _Clash(place, self._wording.plain(self._word_before(offset), rest, place.word))
+        if place.part == "thinking" or not unchosen:
             return None
         trial = Matcher(self._engine, unchosen.position)
         if not (rival < self._engine.vocab_size and trial.accept(rival)):
             return None
         opens_call = trial.part in ("markup", "name", "arguments")
-        if not opens_call and not self.course.names:  # prose for an answer: that is the form, and no meaning
+        if not opens_call and not self._trace.calls:  # prose for an answer: that is the form, and no meaning
             return None
-        begun = (
-            _LAST_WORD.search(self.course.text, max(first - 40, 0), first) if spot.part == "text" else None
-        )
-        return _Clash(spot, (bytes(begun[0]) if begun else b"") + spelling.strip(), opens_call)
+        begun = b""
+        if place.part == "text" and (word := _LAST_WORD.search(self._trace.text, max(first - 40, 0), first)):
+            begun = bytes(word[0])
+        return _Clash(place, begun + spelling.strip(), opens_call)
+
+    def _word_before(self, offset: int) -> bytes:
+        """What has been written of the word that is being read there."""
+        return bytes(self._trace.text[self._trace.at(offset).word_start : offset])
+
+    def _begins_answer(self, offset: int) -> bool:
+        """Whether this byte is the answer's first. The place before it is still in the markup."""
+        before, behind = self._trace.at(offset), self._trace.at(offset + 1)
+        return not self.calls_begun and before.part == "markup" and behind.part == "arguments"
 
     def _is_another_answer(self, offset: int, rest: bytes) -> bool:
         """Prose may begin with a number too. Within a string or a list, the model can still say it."""
-        is_bare = self.course.spots[offset + 1].word == "bare"
+        is_bare = self._trace.at(offset + 1).word == "bare"
         return bool(_STARTS_VALUE.match(rest) or (is_bare and _STARTS_BARE_VALUE.match(rest)))
 
     def _clash_in_bare_answer(self, offset: int, rest: bytes) -> _Clash | None:
         """A number that the model would have gone on from, as in "6 times 7 is", may not be its answer."""
-        spot, text = self.course.spots[offset], self.course.text
-        begun = bytes(text[spot.since : offset])
-        if begun.isalpha() or not (rest.strip() or _IN_BARE_WORD.match(text, offset)):
+        begun = self._word_before(offset)
+        if begun.isalpha() or not (rest.strip() or _IN_BARE_WORD.match(self._trace.text, offset)):
             return None
-        return _Clash(spot, begun + rest.rstrip())
+        return _Clash(self._trace.at(offset), begun + rest.rstrip())
 
     def _clash_in_value(self, offset: int, rest: bytes) -> _Clash | None:
-        spots = self.course.spots
-        spot, after = spots[offset], spots[min(offset + 1, len(spots) - 1)]
-        if spot.word == "bare" and after.word != "bare" and not _IN_BARE_WORD.match(rest):
-            # Both end the number, so they differ over the next member.
-            members = (*spot.members[:-1], spot.members[-1] + 1) if spot.members else ()
-            spot = spot._replace(members=members, word=None)
-        if not spot.members and not spot.word:
+        place, after = self._trace.at(offset), self._trace.at(offset + 1)
+        if place.word == "bare" and after.word != "bare" and not _IN_BARE_WORD.match(rest):
+            place = place.behind_scalar()  # both end the number, so they differ over the next member
+        if not place.members and not place.word:
             return None  # such as a code fence before the arguments
-        begun = bytes(self.course.text[spot.since : offset]) if spot.word else b""
-        if spot.word == "key":
+        begun = self._word_before(offset) if place.word else b""
+        if place.word == "key":
             key = (begun + rest).lstrip(_BEFORE_KEY)
-            later = (first for first in self._keys.get((spot.call, spot.members[:-1]), []) if first > offset)
-            if any(self._parting(first, key) is None for first in later):
+            if any(self._parting(first, key) is None for first in self._later_keys(offset)):
                 return None
             begun = begun.lstrip(_BEFORE_KEY)
             rest = key[len(begun) :]
-        in_value = spot.in_scalar or (not spot.word and self._follows_key(offset, spot.members))
+        in_value = place.in_scalar or (not place.word and self._follows_key(offset, place.members))
         key_start = None if in_value else self._wording.key_start(begun + rest)
-        return _Clash(spot, self._wording.plain(begun, rest, spot.word), False, in_value, key_start)
+        return _Clash(place, self._wording.plain(begun, rest, place.word), False, in_value, key_start)
 
     def _follows_key(self, offset: int, members: tuple[int, ...]) -> bool:
         """Whether this member has its key already."""
-        spots = self.course.spots
-        while spots[offset].members == members and not spots[offset].word:
+        while (place := self._trace.at(offset)).members == members and not place.word:
             offset -= 1
-        return spots[offset].members == members and spots[offset].word == "key"
+        return place.members == members and place.word == "key"
 
-    @cached_property
-    def _keys(self) -> dict[tuple[int, tuple[int, ...]], list[int]]:
-        """By call and object, the offset of each key."""
-        keys: dict[tuple[int, tuple[int, ...]], list[int]] = {}
-        for end, (spot, after) in enumerate(pairwise(self.course.spots), 1):
+    def _later_keys(self, offset: int) -> Iterator[int]:
+        """The offsets of the keys that follow in the same object."""
+        trace, here = self._trace, self._trace.at(offset)
+        depth = len(here.members)
+        for key, _, stop in trace.spans("key", offset):
+            if key.call != here.call or key.members[: depth - 1] != here.members[:-1]:
+                return
             # In tagged arguments the closing tag is read as a key, but no value follows it.
-            if spot.word == "key" != after.word and len(after.members) >= len(spot.members):
-                first = end - len(self.course.text[spot.since : end].lstrip(_BEFORE_KEY))
-                keys.setdefault((spot.call, spot.members[:-1]), []).append(first)
-        return keys
+            has_value = stop <= len(trace.text) and len(trace.at(stop).members) >= depth
+            first = stop - len(trace.text[key.word_start : stop].lstrip(_BEFORE_KEY))
+            if len(key.members) == depth and has_value and first > offset:
+                yield first
 
     def _parting(self, offset: int, wanted: bytes) -> tuple[int, bytes] | None:
         """Where the text from `offset` on first differs from `wanted` in meaning, and the rest of that."""
-        text, spots = self.course.text, self.course.spots
+        text = self._trace.text
         while wanted:
-            in_string = spots[offset].word == "string"
+            in_string = self._trace.at(offset).word == "string"
             alike = [(wanted[:1], wanted[:1]), *(_ESCAPED if in_string else _RESPELLED)]
             if not in_string and self._is_free_to_space(offset, wanted):
                 alike += [(bytes([space]), b"") for space in _SPACING]
@@ -265,11 +268,11 @@ class Review:
 
     def _is_free_to_space(self, offset: int, wanted: bytes) -> bool:
         """Spacing ends a number, so it counts where one side goes on with it, and in a bare answer."""
-        spot = self.course.spots[offset]
-        goes_on = _IN_BARE_WORD.match(wanted) or _IN_BARE_WORD.match(self.course.text, offset)
-        return spot.word != "bare" or bool(spot.members and not goes_on)
+        place = self._trace.at(offset)
+        goes_on = _IN_BARE_WORD.match(wanted) or _IN_BARE_WORD.match(self._trace.text, offset)
+        return place.word != "bare" or bool(place.members and not goes_on)
 
 
-def combined(shares: Sequence[float]) -> float:
+def combined(shares: Iterable[float]) -> float:
     """What is removed by steps that each remove one of these shares."""
     return 1.0 - math.prod([1 - share for share in shares])
