@@ -58,7 +58,9 @@ class Trial:
             return {"id": self._question.id, "allowed": {}, "forbidden": []}
         call = md.Call(*meant, "")
         parameters = next(tool.parameters for tool in self._guide.tools if tool.name == call.name)
-        tight = md.auto(values={call.name: {"": narrowing.allowing(call, parameters)}})
+        hemmed = narrowing.allowing(call, parameters)["properties"]
+        values = {key: _limits(hemmed[key]) for key in call.arguments if _limits(hemmed[key])}
+        tight = md.auto(values={call.name: values | {"": {"required": list(call.arguments)}}})
         choices = {"as given": md.auto(), "tight but allowed": tight}
         return {
             "id": self._question.id,
@@ -71,7 +73,8 @@ class Trial:
         options = [each for each in narrowing.forbidding(call, parameters) if each.kind != "required key"]
         if options:
             kind, key, narrower = options[zlib.crc32(self._question.id.encode()) % len(options)]
-            yield kind, md.auto(values={call.name: {key: narrower["properties"].get(key, [])}})
+            rule = _limits(narrower["properties"][key]) if key in narrower["properties"] else []
+            yield kind, md.auto(values={call.name: {key: rule}})
         if len(self._guide.tools) > 1:
             yield "tool", md.auto(exclude=call.name)
 
@@ -124,6 +127,12 @@ class Trial:
         return output[1:]
 
 
+def _limits(schema: Row) -> Row:
+    """What a narrowing adds. BFCL's own schemas have words that are no keywords, which `values` refuses."""
+    added = ("enum", "minimum", "maximum", "maxLength", "pattern", "minItems", "maxItems")
+    return {keyword: schema[keyword] for keyword in added if keyword in schema}
+
+
 def summarise(outcomes: list[Row]) -> dict[str, dict[str, Row]]:
     runs = [run for outcome in outcomes for run in outcome["forbidden"] if "skipped" not in run]
     kinds = {
@@ -144,7 +153,7 @@ def summarise(outcomes: list[Row]) -> dict[str, dict[str, Row]]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = add_options(common.options(__doc__, bfcl=True, model=common.GRANITE), prompts=120)
+    parser = add_options(common.options(__doc__, bfcl=True, model=common.GRANITE), prompts=108)
     args = parser.parse_args(arguments)
     questions = read_questions(args.bfcl, args.prompts, SETS[:4], args.skip)
 
