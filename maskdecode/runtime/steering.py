@@ -8,6 +8,7 @@ place to report.
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from maskdecode.runtime.engine import Engine
@@ -73,8 +74,8 @@ class Review:
         self._tokens = [*prefill, *output]
         self._trace = TokenTrace(engine, choice, self._tokens)
         self.legal_output = self._tokens[len(prefill) : self._trace.length]
-        seen = enumerate(steps[: len(self.legal_output)], len(prefill))
-        self._steps = {position: step for position, step in seen if step}
+        self._steps = [None] * len(prefill) + [*steps[: len(self.legal_output)]]  # as `_tokens`
+        self._unchosen_length = len(prefill)
         self.bends, self._call_shares = self._bends()
 
     @property
@@ -89,7 +90,7 @@ class Review:
     @property
     def call_share(self) -> float | None:
         """In a turn without calls: the share that would have begun one."""
-        return combined(self._call_shares) if self._steps and not self.calls_begun else None
+        return combined(self._call_shares) if not self.calls_begun and any(self._steps) else None
 
     def call_at(self, position: int) -> int:
         """How many calls were complete before this token of the output."""
@@ -100,7 +101,7 @@ class Review:
         shares: dict[int, dict[int, float]] = {}  # by call and token
         for place, start, stop in self._trace.spans("name"):
             for position in self._trace.tokens_within(start, stop):
-                if step := self._steps.get(position):
+                if position < len(self._steps) and (step := self._steps[position]):
                     others = sum(chance for token, chance in step.rivals if self._keeps_name(position, token))
                     shares.setdefault(place.call, {})[position] = max(step.removed - others, 0)
         return {call: combined(removed.values()) for call, removed in shares.items()}
@@ -114,8 +115,10 @@ class Review:
     def _bends(self) -> tuple[list[Bend], list[float]]:
         """The steps that were overruled, and for each step the share that would have opened a call."""
         bends, call_shares = [], []
-        for position, step, unchosen in self._contested_steps():
-            rivals = [(self._clash(position, token, unchosen), chance) for token, chance in step.rivals]
+        for position, step in enumerate(self._steps):
+            if not (step and step.rivals):
+                continue
+            rivals = [(self._clash(position, token), chance) for token, chance in step.rivals]
             meant = [(clash, chance) for clash, chance in rivals if clash]
             call_shares.append(sum(chance for clash, chance in meant if clash.opens_call))
             if not meant or meant[0][1] < FAINT * max(step.best_legal, rivals[0][1]):
@@ -148,20 +151,21 @@ class Review:
         spelling = self._engine.codec.vocabulary.spell([rival])
         return bool(spelling.strip()) and self._parting(self._trace.offsets[position], spelling) is None
 
-    def _contested_steps(self) -> Iterator[tuple[int, StepProbabilities, Matcher | None]]:
-        """Each with a matcher that knows only the format, unless the turn has left that behind."""
-        contested = {position for position, step in self._steps.items() if step.rivals}
-        if not contested:
-            return
-        start = self._engine.start(auto(max_thinking=self._choice.max_thinking))
-        unchosen: Matcher | None = Matcher(self._engine, start, self._prefill)
-        for position in range(len(self._prefill), max(contested) + 1):
-            if position in contested:
-                yield position, self._steps[position], unchosen
-            if unchosen and not unchosen.accept(self._tokens[position]):
-                unchosen = None
+    def _unchosen_at(self, position: int) -> Matcher | None:
+        """A new matcher that knows only the format, unless the turn has left that behind. Ask in order."""
+        unchosen = self._unchosen
+        while self._unchosen_length < position:
+            if not unchosen.accept(self._tokens[self._unchosen_length]):
+                return None
+            self._unchosen_length += 1
+        return Matcher(self._engine, unchosen.position)
 
-    def _clash(self, position: int, rival: int, unchosen: Matcher | None) -> _Clash | None:
+    @cached_property
+    def _unchosen(self) -> Matcher:
+        start = self._engine.start(auto(max_thinking=self._choice.max_thinking))
+        return Matcher(self._engine, start, self._prefill)
+
+    def _clash(self, position: int, rival: int) -> _Clash | None:
         """None if `rival` means what was written, or is a mere slip in the format."""
         spelling = self._engine.codec.vocabulary.spell([rival])
         first = self._trace.offsets[position]
@@ -179,10 +183,10 @@ class Review:
             return self._clash_in_value(offset, rest)
         if place.part == "name":
             return _Clash(place, self._wording.plain(self._word_before(offset), rest, place.word))
-        if place.part == "thinking" or not unchosen:
+        if place.part == "thinking":
             return None
-        trial = Matcher(self._engine, unchosen.position)
-        if not (rival < self._engine.vocab_size and trial.accept(rival)):
+        trial = self._unchosen_at(position)
+        if not (trial and rival < self._engine.vocab_size and trial.accept(rival)):
             return None
         opens_call = trial.part in ("markup", "name", "arguments")
         if not opens_call and not self._trace.calls:  # prose for an answer: that is the form, and no meaning

@@ -204,7 +204,7 @@ def plain_tokenizer():
 def test_a_header_that_a_turn_quotes_starts_no_turn(plain_tokenizer, wire, asked):
     guide = md.compile(tools_of(CATALOG), plain_tokenizer, format=wire)
     turn = f"<think>{QUOTED}</think>" + turn_in(wire, ("get_file", {"path": QUOTED}))
-    assert accepts(guide, md.required(), turn)
+    assert accepts(guide, md.required(max_thinking=99), turn)
     expected = md.Reply("", QUOTED, [md.Call("get_file", {"path": QUOTED}, "")])
     prompt, ids = encode(guide, asked), [*encode(guide, turn), guide.eos_token_ids[0]]
     assert assert_stream_agrees(guide, ids, 1, after=prompt) == expected
