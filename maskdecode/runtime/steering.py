@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 from maskdecode.runtime.engine import Engine
@@ -74,7 +75,7 @@ class Review:
         self._tokens = [*prefill, *output]
         self._trace = TokenTrace(engine, choice, self._tokens)
         self.legal_output = self._tokens[len(prefill) : self._trace.length]
-        self._steps = [None] * len(prefill) + [*steps[: len(self.legal_output)]]  # as `_tokens`
+        self._steps = [*repeat(None, len(prefill)), *steps[: len(self.legal_output)]]  # as `_tokens`
         self._unchosen_length = len(prefill)
         self.bends, self._call_shares = self._bends()
 
