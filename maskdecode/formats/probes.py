@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from maskdecode.formats.spelling import MARKER, SLOT
 
+Message = dict[str, Any]
+
 Render = Callable[..., str]
 """Takes messages, tools and a template's options. It may raise anything."""
 
@@ -16,69 +18,106 @@ Calls = Sequence[tuple[str, Mapping[str, Any]]]
 
 # Words that no template holds, and that pass through any filter.
 QUESTION, RESULT, TEXT, THOUGHT = "zqask", "zqresult", "zqtext", "zqthought"
-TOOL, KEYS, ID_STEM = "zqtool", ("zqka", "zqkb", "zqkc", "zqkd", "zqke", "zqkf"), "zqidzqid"
+TOOL = "zqtool"
+KEYS = ("zqka", "zqkb", "zqkc", "zqkd", "zqke", "zqkf")
+ID_STEM = "zqidzqid"  # with a digit, the nine characters that Mistral's templates demand
+
+ASKED = {"role": "user", "content": QUESTION}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {KEYS[0]: {"type": "string", "description": "A key."}},
+    "required": [],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": TOOL, "description": "A probe.", "parameters": _PARAMETERS}}
+]
 
 THINKING_ON: dict[str, Any] = {"enable_thinking": True, "thinking": True}
 THINKING_OFF: dict[str, Any] = dict.fromkeys(THINKING_ON, False)
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 _SWITCH = re.compile(r"\A ?/\w+")  # such as /nothink, which some templates add to the question
-_ASKED = {"role": "user", "content": QUESTION}
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": TOOL,
-            "description": "A probe.",
-            "parameters": {
-                "type": "object",
-                "properties": {KEYS[0]: {"type": "string", "description": "A key."}},
-                "required": [],
-            },
-        },
-    }
-]
 
 
 class Underivable(Exception):
     """The template's calls have a shape that no Format describes."""
 
 
-class _Manner(NamedTuple):
+class Manner(NamedTuple):
     """How a template wants its calls."""
 
     no_content: str | None = ""
     as_json_text: bool = False
     name_in_id: bool = False  # Kimi's templates write the id alone, and count on it to hold the name
-    no_reasoning: str | None = None
+    needs_reasoning: bool = False
+    id_stem: str = ID_STEM
+
+    def exchange(self, calls: Calls, text: str | None = "", thought: str = "") -> list[Message]:
+        """An assistant's turn, and the result of each call."""
+        turn: Message = {"role": "assistant", "content": self.no_content if text == "" else text}
+        if thought or self.needs_reasoning:
+            turn |= dict.fromkeys(_REASONING_KEYS, thought)
+        results = []
+        for index, (name, arguments) in enumerate(calls):
+            given = json.dumps(arguments, ensure_ascii=False) if self.as_json_text else arguments
+            identity = f"functions.{name}:{index}" if self.name_in_id else f"{self.id_stem}{index}"
+            call = {"id": identity, "type": "function", "function": {"name": name, "arguments": given}}
+            turn.setdefault("tool_calls", []).append(call)
+            results.append({"role": "tool", "tool_call_id": identity, "name": name, "content": RESULT})
+        return [turn, *results]
 
 
 _MANNERS = (
-    _Manner(),
-    _Manner(as_json_text=True),
-    _Manner(no_content=None),
-    _Manner(no_content=None, as_json_text=True),
-    _Manner(name_in_id=True),
-    _Manner(no_reasoning=""),
+    Manner(),
+    Manner(as_json_text=True),
+    Manner(no_content=None),
+    Manner(no_content=None, as_json_text=True),
+    Manner(name_in_id=True),
+    Manner(needs_reasoning=True),
 )
 
 
 class Prober:
-    """Each text is what follows the user's question. None: the template refused."""
+    """Asks a template how it writes made-up chats. A text is empty where the template refused."""
 
-    def __init__(self, render: Render) -> None:
-        self._render, self._manner = render, _MANNERS[0]
+    def __init__(self, render: Render, tools: list[Any] | None = TOOLS) -> None:
+        self._render, self._tools = render, tools
+        self._manner = Manner()
         self.error: Exception | None = None  # the first refusal
+
+    def chat(self, *messages: Message, **options: Any) -> str:
+        try:
+            return self._render(list(messages), self._tools, **options)
+        except Exception as error:  # a template is a program, and can fail in any way
+            self.error = self.error or error
+            return ""
+
+    def writes(self, *messages: Message) -> bool:
+        """Whether the text of each of these comes out."""
+        written = self.chat(*messages)
+        return all(message["content"] in written for message in messages)
 
     def find_a_call(self) -> str | None:
         """Settle how the template wants calls, and return one. None if it writes none."""
         for self._manner in _MANNERS:
-            text = self.turn([(TOOL, {KEYS[0]: 1})]) or ""
-            if TOOL in text and KEYS[0] in text and f"{{'{KEYS[0]}'" not in text:
+            text = self.turn([(TOOL, {KEYS[0]: 1})])
+            if TOOL in text and shows_arguments(text):
                 return text
         return None
 
-    def prompt(self, *, opened: bool = True, **options: Any) -> str | None:
-        return self._tail([], add_generation_prompt=opened, **options)
+    def generation_prompt(self, eos_token: str) -> str:
+        """What the template adds to open an assistant's turn."""
+        closed = self.chat(ASKED, add_generation_prompt=False)
+        opened = self.chat(ASKED, add_generation_prompt=True)
+        # Some templates end a closed conversation with an end token that an open one lacks.
+        for prefix in (closed, closed.removesuffix(eos_token)):
+            if closed and opened.startswith(prefix):
+                return opened.removeprefix(prefix)
+        return ""
+
+    def prompt(self, *messages: Message, opened: bool = True, **options: Any) -> str:
+        """What follows the user's question, with `messages` behind that."""
+        text = self.chat(ASKED, *messages, add_generation_prompt=opened, **options)
+        return _SWITCH.sub("", text.rpartition(QUESTION)[2])
 
     def turn(
         self,
@@ -89,35 +128,21 @@ class Prober:
         id_stem: str = ID_STEM,
         followed: bool = False,
         **options: Any,
-    ) -> str | None:
+    ) -> str:
         """`followed`: by a result if there are calls and else by the user, and then by a turn's header."""
-        manner = self._manner
-        message: dict[str, Any] = {"role": "assistant", "content": manner.no_content if text == "" else text}
-        if thought or manner.no_reasoning is not None:
-            message |= dict.fromkeys(_REASONING_KEYS, thought)
-        written = []
-        for index, (name, arguments) in enumerate(calls):
-            given = json.dumps(arguments, ensure_ascii=False) if manner.as_json_text else arguments
-            identity = f"functions.{name}:{index}" if manner.name_in_id else f"{id_stem}{index}"
-            written.append(
-                {"id": identity, "type": "function", "function": {"name": name, "arguments": given}}
-            )
-        if written:
-            message["tool_calls"] = written
-            after = {"role": "tool", "tool_call_id": written[0]["id"], "name": TOOL, "content": RESULT}
-        else:
-            after = {"role": "user", "content": RESULT}
-        return self._tail(
-            [message, after] if followed else [message], add_generation_prompt=followed, **options
-        )
+        turn, *results = self._manner._replace(id_stem=id_stem).exchange(calls, text, thought)
+        if not followed:
+            return self.prompt(turn, opened=False, **options)
+        return self.prompt(turn, *(results or [said("user", RESULT)]), **options)
 
-    def _tail(self, messages: list[dict[str, Any]], **options: Any) -> str | None:
-        try:
-            text = self._render([_ASKED, *messages], _TOOLS, **options)
-        except Exception as error:  # a template is a program, and can fail in any way
-            self.error = self.error or error
-            return None
-        return _SWITCH.sub("", text.rpartition(QUESTION)[2])
+
+def said(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
+
+
+def shows_arguments(text: str, key: str = KEYS[0]) -> bool:
+    """Whether `key` was written, and not as Python would print a dict."""
+    return key in text and f"{{'{key}'" not in text
 
 
 class Pieces:
@@ -144,7 +169,7 @@ class Pieces:
     def common_end(self, texts: Iterable[str]) -> str:
         first, *others = (self.of(text)[::-1] for text in texts)
         shared = _shared(first, others)
-        while shared and len(shared) < len(first) and _is_bracket(shared[-1], ">", ("Pe", "Pf")):
+        while 0 < len(shared) < len(first) and _is_bracket(shared[-1], ">", ("Pe", "Pf")):
             shared.pop()
         return "".join(reversed(shared))
 

@@ -41,21 +41,22 @@ class Surroundings:
 
     def __init__(self, prober: Prober, tokens: Collection[str], known_ends: Collection[str]) -> None:
         self._prober = prober
-        call, text = prober.turn(_CALL, **THINKING_OFF), prober.turn(text=TEXT, **THINKING_OFF)
-        prompts = [prober.prompt(**options) or "" for options in ({}, THINKING_ON, THINKING_OFF)]
-        if not call or not text or TEXT not in text:
+        call = prober.turn(_CALL, **THINKING_OFF)
+        text = prober.turn(text=TEXT, **THINKING_OFF)
+        prompts = [prober.prompt(**options) for options in ({}, THINKING_ON, THINKING_OFF)]
+        if not call or TEXT not in text:
             raise Underivable
-        self._followed = [
-            prober.turn(_CALL, followed=True) or "",
-            prober.turn(text=TEXT, followed=True) or "",
-        ]
+        self._call_followed = prober.turn(_CALL, followed=True)
+        self._text_followed = prober.turn(text=TEXT, followed=True)
         thought = self._thought()
-        several = prober.turn([*_CALL, *_CALL]) or ""
-        rendered = "\0".join([call, text, several, thought, *prompts, *self._followed])
+        several = prober.turn([*_CALL, *_CALL])
+        rendered = "\0".join(
+            [call, text, several, thought, *prompts, self._call_followed, self._text_followed]
+        )
         self.tokens = [token for token in tokens if token in rendered]
         self.pieces = pieces = Pieces(self.tokens)
 
-        closed = prober.prompt(opened=False) or ""
+        closed = prober.prompt(opened=False)
         # Some templates open another turn whatever they are asked, and some end every text with instructions.
         is_followed = closed == prompts[0] or len(closed.split()) > _MOST_WORDS_OF_MARKUP
         self._unasked = "".join(pieces.of(closed)[1:]) if is_followed else ""
@@ -68,24 +69,26 @@ class Surroundings:
         self.closes_alone = self._closes_alone([*prompts, call, text])
         self.headers = self._headers(pieces.common_start([closed, self._start]))
         inside = several.rpartition("771")[0] + call.partition("771")[0] + thought.rpartition("zq")[0]
-        self.ends = self._ends(call, text, known_ends, pieces.tokens(inside.replace(self._start, "", 3)))
+        ends = self._ends(call, text, known_ends, pieces.tokens(inside.replace(self._start, "", 3)))
+        self.ends = tuple(dict.fromkeys(ends))
 
         # Some templates take a last message to go on in the prompt's think block.
         is_thought = self.thinking and self.body(text).startswith(self.thinking.open)
-        self.text_turn = self._followed[1] if is_thought else text
+        self.text_turn = self._text_followed if is_thought else text
         before, _, after = self.body(self.text_turn).partition(TEXT)
         self.text = Markers(before, after.rstrip(SPACING)) if before.strip() else None
         self._no_content: str | None = ""
         self.margin, self.preamble = "", self._preamble(self.text, call) if self.text else None
 
-    def whole(self, rendered: str | None) -> str:
+    def whole(self, rendered: str) -> str:
         """A turn without its header and its end token."""
-        if rendered is None or not rendered.startswith(self._start):
+        if not rendered or not rendered.startswith(self._start):
             raise Underivable
         turn = rendered.removeprefix(self._start).removesuffix(self._unasked)
-        return turn[: min((turn.index(end) for end in self.ends if end in turn), default=None)]
+        stops = [turn.index(end) for end in self.ends if end in turn]
+        return turn[: min(stops, default=None)]
 
-    def body(self, rendered: str | None) -> str:
+    def body(self, rendered: str) -> str:
         """The same, without an empty think block."""
         return self._behind_thinking(self.whole(rendered))
 
@@ -97,7 +100,7 @@ class Surroundings:
     def _thought(self) -> str:
         """A turn with thinking in it, if the template writes one."""
         for calls, text in (((), TEXT), (_CALL, "")):
-            rendered = self._prober.turn(calls, text=text, thought=THOUGHT, **THINKING_ON) or ""
+            rendered = self._prober.turn(calls, text=text, thought=THOUGHT, **THINKING_ON)
             if THOUGHT in rendered:
                 return rendered
         return ""
@@ -114,7 +117,8 @@ class Surroundings:
         after = after.partition(word)[0]
         first = leading_tag(after.lstrip(SPACING), self.tokens)
         if not before.strip():
-            opened = prompts[1 % len(prompts)].removeprefix(self._start)
+            with_thinking = prompts[1] if len(prompts) > 1 else prompts[0]
+            opened = with_thinking.removeprefix(self._start)
             if opened.strip() in ("", first):
                 opened = self._opener_in_header(after) + before
                 self._start = self._start.removesuffix(opened.removesuffix(before))
@@ -165,7 +169,7 @@ class Surroundings:
 
     def _headers(self, closed: str) -> tuple[str, ...]:
         own = self._start.removeprefix(closed).lstrip() or self._from_last_token(self._start)
-        behind = self._followed[0].partition(RESULT)[2]
+        behind = self._call_followed.partition(RESULT)[2]
         if self.thinking:
             behind = re.split("|".join(re.escape(text.strip(SPACING)) for text in self.thinking), behind)[0]
         # DeepSeek V3.2 goes on behind its results with no token at all.
@@ -176,7 +180,7 @@ class Surroundings:
         tokens = self.pieces.tokens(text)
         return text[text.rindex(tokens[-1]) :] if tokens else ""
 
-    def _ends(self, call: str, text: str, known: Collection[str], inside: list[str]) -> tuple[str, ...]:
+    def _ends(self, call: str, text: str, known: Collection[str], inside: list[str]) -> list[str]:
         """A token that stands `inside` a turn cannot end one."""
 
         def tokens(text: str) -> list[str]:
@@ -185,39 +189,39 @@ class Surroundings:
         def first_token(text: str) -> list[str]:
             return [token for token in tokens(text)[:1] if text.lstrip().startswith(token)]
 
-        behind_text, behind_call = (
-            rendered.removesuffix(self._unasked).partition(word)[2]
-            for rendered, word in ((text, TEXT), (call, "771"))
-        )
-        is_wrapped = bool(self._behind_thinking(text.removeprefix(self._start)).partition(TEXT)[0].strip())
+        behind_text = text.removesuffix(self._unasked).partition(TEXT)[2]
+        before_text = self._behind_thinking(text.removeprefix(self._start)).partition(TEXT)[0]
         found = tokens(behind_text)
-        ends = ([token for token in found if token in known][:1] or found[-1:]) if is_wrapped else found[:1]
-        ends += first_token(self._followed[1].partition(TEXT)[2]) if not is_wrapped else []
-        if any(token in ends or token in known for token in tokens(behind_call)):
-            return tuple(dict.fromkeys(ends + [token for token in tokens(behind_call) if token in known][:1]))
+        if before_text.strip():  # the text is wrapped, so its own closer comes first
+            ends = [token for token in found if token in known][:1] or found[-1:]
+        else:
+            ends = found[:1] + first_token(self._text_followed.partition(TEXT)[2])
+
+        behind_call = call.removesuffix(self._unasked).partition("771")[2]
+        of_call = tokens(behind_call)
+        if any(token in ends or token in known for token in of_call):
+            return ends + [token for token in of_call if token in known][:1]
         if not found:  # the template ends no turn, so the next message's first token does
-            onward = self._followed[0].partition("771")[2].partition(RESULT)[0]
+            onward = self._call_followed.partition("771")[2].partition(RESULT)[0]
             if any(token in ends for token in tokens(onward)):
-                return tuple(dict.fromkeys(ends))
+                return ends
             if onward.startswith(behind_call) and (opens := first_token(onward.removeprefix(behind_call))):
-                return tuple(dict.fromkeys(ends + opens))
-        last = [token for token in tokens(behind_call)[-1:] if behind_call.rstrip().endswith(token)]
-        return tuple(dict.fromkeys(ends + last))
+                return ends + opens
+        return ends + [token for token in of_call[-1:] if behind_call.rstrip().endswith(token)]
 
     def _preamble(self, text: Markers, call: str) -> Markers | None:
         """This also finds whether the calls always have an empty text before them."""
         both = self._prober.turn(_CALL, text=TEXT, **THINKING_OFF)
-        before, found, after = self.body(both).partition(TOOL)[0].partition(TEXT) if both else ("", "", "")
-        if (
-            not found
-            or not before.strip()
-            or (self.thinking and before.strip() == self.thinking.open.strip())
-        ):
+        if not both:
             return None
-        if self.body(call).startswith(before) and (
-            bare := self._prober.turn(_CALL, text=None, **THINKING_OFF)
-        ):
-            self._no_content, call = None, bare
+        before, found, after = self.body(both).partition(TOOL)[0].partition(TEXT)
+        is_thought = self.thinking and before.strip() == self.thinking.open.strip()
+        if not found or not before.strip() or is_thought:
+            return None
+        if self.body(call).startswith(before):
+            bare = self._prober.turn(_CALL, text=None, **THINKING_OFF)
+            if bare:
+                self._no_content, call = None, bare
         to_name = self.body(call).partition(TOOL)[0]
         if not to_name.startswith(before):
             return Markers(before, after.removesuffix(to_name))

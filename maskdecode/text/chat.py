@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from maskdecode.errors import MaskdecodeError, TokenizerError
+from maskdecode.formats.probes import TOOLS, Render
 from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
 from maskdecode.text.codec import Codec
@@ -17,7 +18,7 @@ from maskdecode.text.fitting import RESULT_CLOSE, fitted
 from maskdecode.text.messages import read_messages
 from maskdecode.text.results import Message
 from maskdecode.text.shield import shielded, unshield, with_arguments_unwrapped, wrapped_arguments
-from maskdecode.text.traits import PROBE_TOOL, Render, Traits, as_needed, probe
+from maskdecode.text.traits import Traits, as_needed, probe
 from maskdecode.tokens.template import ChatTemplate
 
 _FIXED_OPTIONS = ("tools", "tokenize", "return_tensors", "return_dict", "padding", "truncation", "max_length")
@@ -31,10 +32,10 @@ def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, 
 
     `options` go to the template, `add_generation_prompt` among them.
     """
-    definitions = shielded(
-        list(map(_definition, codec.program.tools if tools is None else tools)), codec.vocabulary
-    )
-    traits, options = traits_of(codec, bool(definitions), options), _read_options(codec, options)
+    tools = codec.program.tools if tools is None else tools
+    definitions = shielded([_definition(tool) for tool in tools], codec.vocabulary)
+    traits = traits_of(codec, bool(definitions), options)
+    options = _read_options(codec, options)
     history = [_shielded_message(message, codec, traits) for message in read_messages(messages)]
     history = fitted(history, definitions, traits, codec.wire)
     listed = definitions if traits.lists_tools else []
@@ -56,9 +57,8 @@ def encode_rendered(codec: Codec, text: str, *, first: bool = True) -> list[int]
 
 def traits_of(codec: Codec, has_tools: bool, options: Mapping[str, Any]) -> Traits:
     """Some tokenizers keep a second template for chats with tools, and options may switch to another."""
-    options = {
-        key: value for key, value in _read_options(codec, options).items() if key not in _ENDING_OPTIONS
-    }
+    options = _read_options(codec, options)
+    options = {key: value for key, value in options.items() if key not in _ENDING_OPTIONS}
     key = codec.template.source, repr(options), has_tools
     if (traits := _traits.get(key)) is None:
         traits = probe(_closed_render(codec.template, options), has_tools)
@@ -90,9 +90,8 @@ def _shielded_message(message: Message, codec: Codec, traits: Traits) -> Message
     if "tool_calls" in message:
         message = message | {"tool_calls": list(map(_with_arguments_as_dict, message["tool_calls"]))}
     own_tags = codec.tags if role == "assistant" else ()
-    return shielded(message | {"content": ""}, vocabulary) | {
-        "content": shielded(content, vocabulary, own_tags)
-    }
+    fields = shielded(message | {"content": ""}, vocabulary)
+    return fields | {"content": shielded(content, vocabulary, own_tags)}
 
 
 def _with_arguments_as_dict(call: Message) -> Message:
@@ -129,7 +128,7 @@ def _require_all_written(render: Render, messages: list[Message], has_tools: boo
     marked = [each | {"content": each["content"] and f"~{index}~"} for index, each in enumerate(messages)]
     written = {each["content"].strip("~") for each in marked}
     with suppress(MaskdecodeError):  # a template that reads the texts cannot be checked so
-        written = set(render(marked, [PROBE_TOOL] if has_tools else []).split("~"))
+        written = set(render(marked, TOOLS if has_tools else []).split("~"))
     for index, message in enumerate(messages):
         if message["content"] and str(index) not in written:
             raise MaskdecodeError(

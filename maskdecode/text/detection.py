@@ -93,7 +93,7 @@ def detect(template: ChatTemplate, vocabulary: Vocabulary) -> Finding:
     key = source, template.eos_token, vocabulary.markers, ends, vocabulary.adds_space
     if (finding := _FINDINGS.get(key)) is None:
         prober = Prober(template.render)
-        thinking = named_thinking(prober.prompt() or "")
+        thinking = named_thinking(prober.prompt())
         finding = _detect(prober, source, vocabulary, ends)._replace(thinking=thinking)
         _FINDINGS.put(key, finding, len(source))
     return finding
@@ -127,10 +127,11 @@ def _proofs(wire: Format, prober: Prober, around: Surroundings) -> Iterator[_Pro
     yield _Proof(around.whole(prober.turn(calls)), calls)
     yield _Proof(around.whole(around.text_turn), text=TEXT)
     # DeepSeek's first template forgets to close a list of one call, and then to end the turn.
-    one, last = around.whole(rendered := prober.turn(_SIMPLE)), wire.closing.strip()
-    if last in one or not (rendered or "").endswith(one) or not wire.ends:
+    rendered = prober.turn(_SIMPLE)
+    one = around.whole(rendered)
+    if wire.closing.strip() in one or not rendered.endswith(one) or not wire.ends:
         yield _Proof(one, _SIMPLE)
-    thought = prober.turn(_SIMPLE, thought=THOUGHT, **THINKING_ON) or ""
+    thought = prober.turn(_SIMPLE, thought=THOUGHT, **THINKING_ON)
     if THOUGHT in thought and wire.thinking and wire.thinking.open.strip() in thought:
         yield _Proof(around.whole(thought), _SIMPLE, thinking=THOUGHT)
 
@@ -160,6 +161,7 @@ def _is_proved(program: Program, prober: Prober, around: Surroundings) -> bool:
 
 def _passes(program: Program, turn: str, must_call: bool) -> bool:
     """The step function as plain Python: a few hundred bytes need neither a vocabulary nor a kernel."""
-    tables, allowed = program.tables.tolist(), [0] * Allowed.SIZE + [1]
+    tables = program.tables.tolist()
+    allowed = [0] * Allowed.SIZE + [1]  # the one tool
     state = program.first_state("calls" if must_call else "text or calls", may_think=True).tolist()
     return all(step(tables, state, allowed, byte) for byte in turn.encode()) and may_end(tables, state)

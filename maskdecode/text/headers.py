@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from maskdecode.formats import Format
+from maskdecode.formats.probes import Prober
 from maskdecode.spec.checks import token_ids
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import Vocabulary
@@ -45,18 +46,20 @@ class TurnLayout:
     ) -> None:
         self.vocabulary, self.ends, self.vocab_size = vocabulary, frozenset(ends), vocab_size
         self.padding = vocabulary.pad_id
-        self.boundaries = vocabulary.control - {vocabulary.markup.get(tag) for tag in wire.tags} | self.ends
+        tag_ids = {vocabulary.markup.get(tag) for tag in wire.tags}
+        self.boundaries = (vocabulary.control - tag_ids) | self.ends
         self.header_texts = _header_texts(template, vocabulary, wire)
         self.headers = [self._split(text) for text in self.header_texts]
         self.has_inner_headers = any(header.marker not in (None, *self.boundaries) for header in self.headers)
 
     def _split(self, header: str) -> _Header:
-        tokens = [
-            (self.vocabulary.markup[at[0]], at) for at in self.vocabulary.markup_pattern.finditer(header)
-        ]
-        for marker, found in [pair for pair in tokens if pair[0] in self.boundaries][-1:] or tokens[-1:]:
-            return _Header(header[: found.start()].encode(), marker, header[found.end() :].encode())
-        return _Header(b"", None, header.encode())
+        markup = self.vocabulary.markup
+        markers = list(self.vocabulary.markup_pattern.finditer(header))
+        if not markers:
+            return _Header(b"", None, header.encode())
+        boundaries = [found for found in markers if markup[found[0]] in self.boundaries]
+        last = (boundaries or markers)[-1]
+        return _Header(header[: last.start()].encode(), markup[last[0]], header[last.end() :].encode())
 
     def stretches(self, ids: Any) -> Iterator[tuple[int, int]]:
         """The `(start, stop)` of each run of tokens between boundaries, from the last to the first."""
@@ -103,14 +106,17 @@ class TurnLayout:
 
     def _behind_inner_header(self, header: _Header, ids: Any, start: int, stop: int) -> list[int] | None:
         """A turn of several messages repeats its header. It starts at the first behind another role's."""
-        tokens, first, has_prompt = ids_between(ids, start, stop), None, start > 0
+        tokens = ids_between(ids, start, stop)
+        first = None
+        has_prompt = start > 0
         for at in reversed([at for at, token in enumerate(tokens) if token == header.marker]):
             if (length := self._length_behind(header, ids, start + at + 1, stop)) is not None:
-                first, has_prompt = (at + 1, length), has_prompt or at == 0
+                first = tokens[at + 1 :], length
+                has_prompt |= at == 0
             elif header.after.strip() and (at == 0 or tokens[at - 1] in self.vocabulary.control):
                 has_prompt = True
                 break
-        return self.skip(tokens[first[0] :], first[1]) if first and has_prompt else None
+        return self.skip(*first) if first and has_prompt else None
 
     def skip(self, tokens: list[int], length: int) -> list[int]:
         """`tokens` less their first `length` bytes. A token that straddles the cut is spelled anew."""
@@ -151,24 +157,10 @@ def _header_texts(template: ChatTemplate, vocabulary: Vocabulary, wire: Format) 
     known = [text for text in _KNOWN_HEADERS if vocabulary.markup_pattern.match(text)]
     if wire.headers:
         return list(dict.fromkeys([*wire.headers, *known]))
-    prompt = _generation_prompt(template).lstrip()
+    prompt = Prober(template.render, tools=None).generation_prompt(template.eos_token).lstrip()
     for marker in wire.thinking or ():
         prompt = prompt.partition(marker.strip())[0]
     return [prompt, *known] if prompt and not prompt.startswith(tuple(known)) else known
-
-
-def _generation_prompt(template: ChatTemplate) -> str:
-    """What the chat template adds to open an assistant turn."""
-    from jinja2 import TemplateError
-
-    messages = [{"role": "user", "content": "?"}]
-    try:
-        closed, opened = (template.render(messages, add_generation_prompt=add) for add in (False, True))
-    except (TemplateError, ValueError, TypeError):  # no template, or a broken one: `prompt` reports that
-        return ""
-    # Some templates end a closed conversation with an end token that an open one lacks.
-    prefixes = (closed, closed.removesuffix(template.eos_token))
-    return next((opened.removeprefix(prefix) for prefix in prefixes if opened.startswith(prefix)), "")
 
 
 def ids_between(ids: Any, start: int, stop: int) -> list[int]:

@@ -1,24 +1,32 @@
 """What a chat template can write and what it needs, found by rendering short histories through it."""
 
-import json
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from maskdecode.errors import MaskdecodeError
-from maskdecode.text.results import Message
+from maskdecode.formats.probes import (
+    ASKED,
+    KEYS,
+    RESULT,
+    TEXT,
+    TOOL,
+    TOOLS,
+    Manner,
+    Message,
+    Prober,
+    Render,
+    said,
+    shows_arguments,
+)
 
-Render = Callable[[list[Message], list[Any]], str]
-"""From messages and tools to text. It raises MaskdecodeError where the template does."""
-
-PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "?",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
+_NAME, _KEY = "zqname", KEYS[1]  # the list of tools holds neither
+_CALL = _NAME, {_KEY: "zqvalue"}
+_LONG_ID_STEM = "call_with_a_long_id_"
+_MANNERS = (
+    Manner(id_stem=_LONG_ID_STEM),
+    Manner(id_stem=_LONG_ID_STEM, as_json_text=True),
+    Manner(),
+    Manner(as_json_text=True),
+)
 
 
 class Traits(NamedTuple):
@@ -53,82 +61,50 @@ def as_needed(render: Render, text_as_parts: bool = False, needs_reasoning: bool
 
 
 def probe(render: Render, has_tools: bool) -> Traits:
-    tools = [PROBE_TOOL] if has_tools else []
-    question, other, answer = _said("user", 1), _said("user", 2), _said("assistant", 3)
-    text_as_parts = _is_needed(render, as_needed(render, text_as_parts=True), [question], tools)
+    tools = TOOLS if has_tools else None
+    system, answer, other = said("system", "zqsystem"), said("assistant", "zqanswer"), said("user", "zqother")
+
+    def is_needed(shaped: Render, *messages: Message) -> bool:
+        last = messages[-1]["content"]
+        if last in Prober(render, tools).chat(*messages):
+            return False
+        return last in Prober(shaped, tools).chat(*messages)
+
+    text_as_parts = is_needed(as_needed(render, text_as_parts=True), ASKED)
     render = as_needed(render, text_as_parts)
-    needs_reasoning = _is_needed(render, as_needed(render, needs_reasoning=True), [question, answer], tools)
+    needs_reasoning = is_needed(as_needed(render, needs_reasoning=True), ASKED, answer)
     render = as_needed(render, needs_reasoning=needs_reasoning)
 
-    def text(*messages: Message, tools: list[Any] = tools) -> str:
-        try:
-            return render(list(messages), tools)
-        except MaskdecodeError:
-            return ""
-
-    def writes(*messages: Message) -> bool:
-        written = text(*messages)
-        return all(message["content"] in written for message in messages)
-
-    system, arguments = _said("system", 4), {"key": "probe_value"}
-
-    # The first shape of a call in which the template writes its arguments, and not as Python would print them
-    shapes = [
-        (each, id)
-        for id in ("call_with_a_long_id_", "nineChar")
-        for each in (arguments, json.dumps(arguments))
-    ]
-    written = ((shape, text(question, *_exchange(*shape))) for shape in shapes)
-    shape, turn = next(
-        ((shape, turn) for shape, turn in written if "probe_value" in turn and repr(arguments) not in turn),
-        (shapes[0], ""),
-    )
-    call, result = _exchange(*shape)
-    two_calls = text(question, *_exchange(*shape, count=2))
-    _, result_text, behind = text(question, call if turn else answer, result).partition(result["content"])
+    prober = Prober(render, tools)
+    manner, turn = _first_manner(prober)
+    call, result = manner.exchange([_CALL])
+    with_text = call | {"content": TEXT, "reasoning_content": "?"}
+    two_calls = prober.chat(ASKED, *manner.exchange([_CALL, _CALL]))
+    _, found_result, behind = prober.chat(ASKED, call if turn else answer, result).partition(RESULT)
     closer = re.match(r"\s*(</[\w:]+>)", behind)
-    with_text = call | {"content": "probe_text", "reasoning_content": "?"}
     return Traits(
-        lists_tools="probe_tool" in text(question, tools=[PROBE_TOOL]),
+        lists_tools=TOOL in Prober(render).chat(ASKED),
         writes_calls=bool(turn),
-        writes_results=bool(result_text),
+        writes_results=bool(found_result),
         result_close=closer[1] if closer else "",
-        string_arguments=isinstance(shape[0], str),
-        short_ids=shape[1] == "nineChar",
-        name_in_id=shape[1] in turn and "probe_name" not in turn,
-        parallel_calls=two_calls.count("probe_value") >= 2 and two_calls.count("probe_result") >= 2,
-        text_beside_calls=writes(question, with_text, result, answer, other),
-        first_system=writes(system, question) and writes(system, question, answer),
-        later_system=writes(question, answer, system, other),
-        repeats_roles=writes(question, other, answer, _said("assistant", 5), _said("user", 6)),
-        user_after_result=writes(question, call, result, other),
+        string_arguments=manner.as_json_text,
+        short_ids=manner.id_stem != _LONG_ID_STEM,
+        name_in_id=manner.id_stem in turn and _NAME not in turn,
+        parallel_calls=two_calls.count(_KEY) >= 2 and two_calls.count(RESULT) >= 2,
+        text_beside_calls=prober.writes(ASKED, with_text, result, answer, other),
+        first_system=prober.writes(system, ASKED) and prober.writes(system, ASKED, answer),
+        later_system=prober.writes(ASKED, answer, system, other),
+        repeats_roles=prober.writes(ASKED, other, answer, said("assistant", TEXT), said("user", "zqlast")),
+        user_after_result=prober.writes(ASKED, call, result, other),
         text_as_parts=text_as_parts,
         needs_reasoning=needs_reasoning,
     )
 
 
-def _is_needed(plain: Render, shaped: Render, messages: list[Message], tools: list[Any]) -> bool:
-    """Whether only `shaped` writes the last of these messages."""
-
-    def writes(render: Render) -> bool:
-        try:
-            return messages[-1]["content"] in render(messages, tools)
-        except MaskdecodeError:
-            return False
-
-    return not writes(plain) and writes(shaped)
-
-
-def _said(role: str, number: int) -> Message:
-    return {"role": role, "content": f"probe_{number}"}
-
-
-def _exchange(arguments: Any, id_start: str, count: int = 1) -> list[Message]:
-    """A turn of calls, and their results."""
-    ids, function = [f"{id_start}{n}" for n in range(count)], {"name": "probe_name", "arguments": arguments}
-    calls = [{"id": each, "type": "function", "function": function} for each in ids]
-    result = {"role": "tool", "content": "probe_result", "name": "probe_name"}
-    return [
-        {"role": "assistant", "content": "", "tool_calls": calls},
-        *(result | {"tool_call_id": each} for each in ids),
-    ]
+def _first_manner(prober: Prober) -> tuple[Manner, str]:
+    """The first in which the template writes a call's arguments, and that chat. It is empty if none does."""
+    for manner in _MANNERS:
+        turn = prober.chat(ASKED, *manner.exchange([_CALL]))
+        if shows_arguments(turn, _KEY):
+            return manner, turn
+    return _MANNERS[0], ""
