@@ -2,21 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 
 from maskdecode.formats import KeywordArguments, XmlArguments
 from maskdecode.formats.prose import raw_endings
 from maskdecode.formats.record import JSON_TYPES
 from maskdecode.formats.spelling import SPACING
-from maskdecode.schema.automata import (
-    ANY_TEXT,
-    Dfa,
-    complement,
-    concatenate,
-    from_words,
-    intersect,
-    unite,
-)
+from maskdecode.schema.automata import ANY_TEXT, Dfa, complement, from_words, intersect
+from maskdecode.schema.nfa import concatenate, unite
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text
 from maskdecode.schema.text import text_shape
 from maskdecode_kernels.layout import Style
@@ -172,7 +165,7 @@ class Delimiters:
         """The texts that hold nothing which ends or spoils a string, but at their very end."""
         stops = from_words(self.not_in_strings + self.other_endings)
         one_more = complement(from_words([""]))
-        return complement(reduce(concatenate, [ANY_TEXT, stops, one_more]))
+        return complement(concatenate(ANY_TEXT, stops, one_more))
 
     @cached_property
     def _free_text(self) -> Text | None:
@@ -238,11 +231,7 @@ def _between(before: str, language: Dfa, after: str, within: Dfa) -> Dfa:
 
 @lru_cache(maxsize=32)
 def _without(characters: Iterable[str]) -> Dfa:
-    return (
-        complement(reduce(concatenate, [ANY_TEXT, from_words(characters), ANY_TEXT]))
-        if characters
-        else ANY_TEXT
-    )
+    return complement(concatenate(ANY_TEXT, from_words(characters), ANY_TEXT)) if characters else ANY_TEXT
 
 
 @lru_cache(maxsize=256)

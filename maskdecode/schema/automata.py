@@ -142,10 +142,6 @@ def from_words(words: Iterable[str]) -> Dfa:
     return minimal(Dfa.of(edges, ends))
 
 
-def containing(literal: str) -> Dfa:
-    return concatenate(concatenate(ANY_TEXT, from_words([literal])), ANY_TEXT)
-
-
 def intersect(a: Dfa, b: Dfa) -> Dfa:
     if a is ANY_TEXT or a is b or not b.states:
         return b
@@ -160,22 +156,13 @@ def intersect(a: Dfa, b: Dfa) -> Dfa:
             first, last = max(left[i][0], right[j][0]), min(left[i][1], right[j][1])
             if first <= last:
                 yield first, last, (left[i][2], right[j][2])
-            i, j = i + (left[i][1] == last), j + (right[j][1] == last)
+            if left[i][1] == last:
+                i += 1
+            if right[j][1] == last:
+                j += 1
 
     effort = Effort()
     return explore((0, 0), step, lambda pair: pair[0] in a.accepting and pair[1] in b.accepting)
-
-
-def unite(a: Dfa, b: Dfa) -> Dfa:
-    if a is ANY_TEXT or a is b or not b.states:
-        return a
-    if b is ANY_TEXT or not a.states:
-        return b
-    return _side_by_side(a, b, in_sequence=False)
-
-
-def concatenate(a: Dfa, b: Dfa) -> Dfa:
-    return _side_by_side(a, b, in_sequence=True) if a.states and b.states else NO_TEXT
 
 
 def complement(a: Dfa) -> Dfa:
@@ -199,13 +186,13 @@ def explore(
     numbers = {start: 0}
     arcs: list[int] = []
     for source, key in enumerate(keys):
-        previous = end = -1
+        previous = end = -1  # the last arc's target, and the character behind it
         for first, last, target in step(key):
             if (number := numbers.get(target)) is None:
                 number = numbers[target] = len(keys)
                 keys.append(target)
             if number == previous and first == end:
-                arcs[Arc.LAST - Arc.SIZE] = last
+                arcs[Arc.LAST - Arc.SIZE] = last  # that arc grows
             else:
                 arcs += source, first, last, number
             previous, end = number, last + 1
@@ -244,31 +231,9 @@ def finished(arcs: np.ndarray, flags: np.ndarray) -> Dfa:
 
 def _with_room(dfa: Dfa) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """What the kernels take first: the automaton, and space to work in."""
-    return (
-        dfa.arcs,
-        dfa.accepts,
-        np.empty(len(dfa.arcs), np.int32),
-        np.zeros((WORK_ROWS, dfa.states + 1), np.int32),
-    )
-
-
-def _side_by_side(a: Dfa, b: Dfa, *, in_sequence: bool) -> Dfa:
-    """Run both at once: `b` starts wherever `a` accepts if `in_sequence`, and otherwise together with it."""
-    offset = a.states
-    edges = a.edges + tuple(tuple((lo, hi, to + offset) for lo, hi, to in row) for row in b.edges)
-    accepting = {state + offset for state in b.accepting} | (frozenset() if in_sequence else a.accepting)
-    effort = Effort()
-
-    def entered(states: frozenset[int]) -> frozenset[int]:
-        return states | {offset} if in_sequence and not a.accepting.isdisjoint(states) else states
-
-    def step(states: frozenset[int]) -> Iterable[tuple[int, int, frozenset[int]]]:
-        pieces = overlay([edge for state in states for edge in edges[state]])
-        effort.spend(len(states) * (1 + len(pieces)))
-        return [(first, last, entered(targets)) for first, last, targets in pieces]
-
-    start = entered(frozenset({0})) if in_sequence else frozenset({0, offset})
-    return explore(start, step, lambda states: not accepting.isdisjoint(states))
+    rivals = np.empty(len(dfa.arcs), np.int32)
+    work = np.zeros((WORK_ROWS, dfa.states + 1), np.int32)
+    return dfa.arcs, dfa.accepts, rivals, work
 
 
 def _within(count: int, most: int | None) -> bool:

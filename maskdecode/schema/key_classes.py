@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
-from maskdecode.schema.automata import ANY_TEXT, NO_TEXT, Dfa, TooManyStates, complement, intersect, unite
+from maskdecode.schema.automata import ANY_TEXT, NO_TEXT, Dfa, TooManyStates, complement, intersect
+from maskdecode.schema.nfa import unite
 from maskdecode.schema.pruning import NOTHING
 from maskdecode.schema.scalars import intersect_texts
 from maskdecode.schema.shapes import Object, Text, Value

@@ -8,8 +8,10 @@ from operator import xor
 import numpy as np
 
 from maskdecode.schema.automata import (
+    ANY_TEXT,
     MAX_EDGES,
     MAX_STATES,
+    NO_TEXT,
     SCALAR_RANGES,
     Dfa,
     Effort,
@@ -31,8 +33,6 @@ from maskdecode_kernels.subsets import (
     determinise,
     spell_out,
 )
-
-__all__ = ["ANY_REST", "MATCHED", "NOWHERE", "Nfa", "Side"]
 
 _ANY_SET = WORD_SET + 1
 _ANYWHERE = (1 << Side.COUNT**2) - 1  # every pair of Sides
@@ -65,14 +65,15 @@ class Nfa:
             return then
         first = self._next_node(most)
         self._tests += [self._number(characters)] * most
-        self._thens += *range(first + 1, first + most), then
+        self._thens += [*range(first + 1, first + most), then]
         self._skips += [NOWHERE] * fewest + [then] * (most - fewest)
         return first
 
     def either(self, nodes: Iterable[int]) -> int:
         start = NOWHERE
         for node in nodes:
-            start = self._add(-_ANYWHERE, node, start) if node and start else node or start
+            if node:
+                start = self._add(-_ANYWHERE, node, start) if start else node
         return start
 
     def between(self, sides: Iterable[tuple[int, int]], then: int) -> int:
@@ -86,6 +87,19 @@ class Nfa:
 
     def close_loop(self, loop: int, body: int) -> None:
         self._thens[loop] = body
+
+    def embed(self, dfa: Dfa, then: int) -> int:
+        """A text of `dfa`, which must have one, and `then`."""
+        entries = [self.loop(then if accepts else NOWHERE) for accepts in dfa.accepts.tolist()]
+        for entry, edges in zip(entries, dfa.edges, strict=True):
+            by_target = defaultdict(list)
+            for first, last, target in edges:
+                by_target[target].append((first, last))
+            body = NOWHERE
+            for target, ranges in by_target.items():
+                body = self.read(tuple(ranges), entries[target], body)
+            self.close_loop(entry, body)
+        return entries[0]
 
     def language(self, start: int, *, minimise: bool = True) -> Dfa:
         """The texts that lead from `start` to MATCHED. Without `minimise` it has dead states if this has."""
@@ -137,7 +151,8 @@ class Nfa:
             for first, last in characters:
                 flips[first] ^= 1 << number
                 flips[last + 1] ^= 1 << number
-        cuts, kinds = sorted(flips), dict[int, int]()
+        cuts = sorted(flips)
+        kinds: dict[int, int] = {}
         holders_from = accumulate(map(flips.__getitem__, cuts), xor)
         spans = [
             (first, end - 1, kinds.setdefault(holders, len(kinds)))
@@ -147,3 +162,21 @@ class Nfa:
         width = len(self._sets) // 8 + 1
         sets = bytearray().join([holders.to_bytes(width, "little") for holders in kinds])
         return np.array(spans, np.int32), np.frombuffer(sets, np.uint8).reshape(-1, width)
+
+
+def unite(a: Dfa, b: Dfa) -> Dfa:
+    if a is ANY_TEXT or a is b or not b.states:
+        return a
+    if b is ANY_TEXT or not a.states:
+        return b
+    nfa = Nfa(Effort())
+    return nfa.language(nfa.either([nfa.embed(a, MATCHED), nfa.embed(b, MATCHED)]))
+
+
+def concatenate(*parts: Dfa) -> Dfa:
+    if not all(part.states for part in parts):
+        return NO_TEXT
+    nfa, start = Nfa(Effort()), MATCHED
+    for part in reversed(parts):
+        start = nfa.embed(part, start)
+    return nfa.language(start)

@@ -19,9 +19,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from maskdecode.schema.automata import TooManyStates
-from maskdecode.schema.nfa import MATCHED
 from maskdecode.schema.shapes import Number
 from maskdecode.schema.spellings import LARGEST_DOUBLE, MAX_DIGITS, SCALE, Spellings
+from maskdecode_kernels.subsets import MATCHED
 
 MAX_MULTIPLE = 10**17  # ten times a remainder, plus a digit, fits in 64 bits
 MAX_BOUND_DIGITS = 2_000

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from maskdecode.schema.automata import Dfa, TooManyStates, accepts, from_words, unite, words_of
+from maskdecode.schema.automata import Dfa, TooManyStates, accepts, from_words, words_of
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Gap, Subschema
 from maskdecode.schema.key_classes import partition
+from maskdecode.schema.nfa import unite
 from maskdecode.schema.scalars import admits, count_range, intersect_texts, pattern_language, without_counter
 from maskdecode.schema.shapes import Object, Strings, Text, Value
 from maskdecode.schema.terms import Term

@@ -6,7 +6,7 @@ from itertools import product
 
 from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Effort, TooManyStates
 from maskdecode.schema.character_sets import WORD
-from maskdecode.schema.nfa import ANY_REST, Nfa, Side
+from maskdecode.schema.nfa import Nfa
 from maskdecode.schema.regex_syntax import (
     Alternatives,
     Anchor,
@@ -16,8 +16,7 @@ from maskdecode.schema.regex_syntax import (
     UnsupportedPattern,
     parse_pattern,
 )
-
-__all__ = ["UnsupportedPattern", "compile_pattern", "counted_form"]
+from maskdecode_kernels.subsets import ANY_REST, Side
 
 _SIDES = list(product(range(Side.COUNT), range(Side.COUNT)))
 _PASSES = {

@@ -14,14 +14,13 @@ from maskdecode.schema.automata import (
     TooManyStates,
     accepts,
     complement,
-    concatenate,
     from_words,
     intersect,
-    unite,
 )
 from maskdecode.schema.decimals import multiples_with_a_point, not_whole
 from maskdecode.schema.dialects import NUMBERS, Gap, Types, is_number
 from maskdecode.schema.limits import MAX_COUNT
+from maskdecode.schema.nfa import concatenate, unite
 from maskdecode.schema.numbers import MAX_MULTIPLE, Bound, is_between, number_shape, number_spellings
 from maskdecode.schema.regex import UnsupportedPattern, compile_pattern, counted_form
 from maskdecode.schema.shapes import Literals, Number, Shape, Strings, Text

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from maskdecode.schema.automata import Effort
 from maskdecode.schema.character_sets import DIGIT, Characters
-from maskdecode.schema.nfa import MATCHED, NOWHERE, Nfa
+from maskdecode.schema.nfa import Nfa
+from maskdecode_kernels.subsets import MATCHED, NOWHERE
 
 MAX_DIGITS = 40
 MAX_EXPONENT = 999

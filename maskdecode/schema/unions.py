@@ -3,8 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable
 from functools import reduce
 
-from maskdecode.schema.automata import ANY_TEXT, TooManyStates, unite
+from maskdecode.schema.automata import ANY_TEXT, TooManyStates
 from maskdecode.schema.limits import Budget
+from maskdecode.schema.nfa import unite
 from maskdecode.schema.numbers import number_shape
 from maskdecode.schema.pruning import NOTHING
 from maskdecode.schema.scalars import admits

@@ -14,14 +14,12 @@ from maskdecode.schema.automata import (
     TooManyStates,
     accepts,
     complement,
-    concatenate,
-    containing,
     from_words,
     intersect,
     minimal,
-    unite,
     words_of,
 )
+from maskdecode.schema.nfa import concatenate, unite
 from maskdecode.schema.regex import compile_pattern
 from maskdecode.schema.shapes import Text
 from maskdecode.schema.text import text_shape
@@ -35,6 +33,10 @@ def random_table(rng, density=0.6):
     size = rng.randint(1, 6)
     edges = [[(c, c, rng.randrange(size)) for c in b"abc" if rng.random() < density] for _ in range(size)]
     return Dfa.of(edges, [state for state in range(size) if rng.random() < 0.35])
+
+
+def containing(literal):
+    return concatenate(ANY_TEXT, from_words([literal]), ANY_TEXT)
 
 
 def language(dfa):
