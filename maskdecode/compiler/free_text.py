@@ -6,14 +6,23 @@ from typing import NamedTuple
 
 from maskdecode.compiler.sites import Site
 from maskdecode.formats.spelling import ALPHANUMERIC, SPACING, loose, parts
+from maskdecode.schema.automata import Dfa, Effort
+from maskdecode.schema.character_sets import Characters, from_ranges, one_of
+from maskdecode.schema.nfa import Nfa
 from maskdecode_kernels.layout import Role, Slice
+from maskdecode_kernels.subsets import MATCHED, NOWHERE
 
-_WORD = frozenset([*(ALPHANUMERIC + "_-./").encode(), *range(0x80, 0x100)])
-_GAP = frozenset(SPACING.encode())
+_ANY_BYTE = ((0, 0xFF),)
+_WORD = from_ranges([*one_of(ALPHANUMERIC + "_-./"), (0x80, 0xFF)])
+
+# Characters past the bytes are labels: a state has an edge for each of these that holds there.
+_NEAR_TAG = 0x100  # some pattern has begun
+_COMPLETES = 0x1000  # plus the index of a pattern that is complete
+_BEGUN = 0x2000  # plus the number of the first pattern's steps that are done
 
 
 class _Symbol(NamedTuple):
-    among: frozenset[int]
+    among: Characters
     repeats: bool = False  # any number of times, none included
 
 
@@ -23,29 +32,27 @@ class Pattern(NamedTuple):
     anywhere: bool  # False: only where the text starts
 
 
-_Matches = frozenset[tuple[int, int]]
-"""The patterns that have begun, by index, each with the number of its steps that are done."""
-
-
 def exact_pattern(text: str) -> Pattern:
     return Pattern(_spelled(text), text.encode(), anywhere=True)
 
 
 def loose_pattern(text: str, *, anywhere: bool, indent: str = "") -> Pattern:
     """Whitespace is free, and a slot is any word. Any run of `indent`'s characters may come first."""
-    steps, ending = [_Symbol(frozenset(indent.encode()), repeats=True)] if indent else [], ""
+    steps = [_Symbol(one_of(indent), repeats=True)] if indent else []
+    ending = ""
     for position, part in enumerate(parts(text)):
         if position % 2:
             steps += _Symbol(_WORD), _Symbol(_WORD, repeats=True)
             continue
         for index, ending in enumerate(loose(part)[1::2]):
-            steps += [_Symbol(_GAP, repeats=True)] if index else []
+            if index:
+                steps.append(_Symbol(one_of(SPACING), repeats=True))
             steps += _spelled(ending)
     return Pattern(tuple(steps), ending.encode(), anywhere)
 
 
 def _spelled(text: str) -> tuple[_Symbol, ...]:
-    return tuple(_Symbol(frozenset([byte])) for byte in text.encode())
+    return tuple(_Symbol(((byte, byte),)) for byte in text.encode())
 
 
 def free_text(
@@ -55,41 +62,51 @@ def free_text(
 
     `hurried[n]` is where thinking goes on when its budget is spent behind `n` bytes of the first pattern.
     """
-    states = _matcher(tuple(pattern for pattern, _ in patterns))
-    sites = {matches: Site(role=role, may_end=role == Role.PROSE) for matches in states}
-    at_rest = sites[frozenset()]
-    for matches, moves in states.items():
-        site = sites[matches]
-        site.otherwise = (at_rest,)
-        site.part = Slice.NEAR_TAG if any(done for _, done in matches) else Slice.PROSE
+    matcher = _matcher(tuple(pattern for pattern, _ in patterns))
+    sites, targets = [], []
+    for edges in matcher.edges:
+        labels = [label for first, last, _ in edges if first >= _NEAR_TAG for label in range(first, last + 1)]
+        site = Site(role=role, may_end=role == Role.PROSE)
+        site.part = Slice.NEAR_TAG if _NEAR_TAG in labels else Slice.PROSE
         if hurried:
-            site.hurried = hurried[max((done for index, done in matches if index == 0), default=0)]
-        for byte, (onward, completed) in moves.items():
-            exits = (patterns[index][1] for index in completed)
-            site.edges[byte] = tuple(filter(None, exits)) if completed else (sites[onward],)
-    return next(iter(sites.values()))
+            site.hurried = hurried[max([_BEGUN, *labels]) - _BEGUN]
+        exits = [patterns[label - _COMPLETES][1] for label in labels if _COMPLETES <= label < _BEGUN]
+        sites.append(site)
+        targets.append(tuple(filter(None, exits)) if exits else (site,))
+
+    for site, edges in zip(sites, matcher.edges, strict=True):
+        for first, last, target in edges:
+            if first == 0:  # no pattern holds this byte
+                site.otherwise = targets[target]
+            elif first < _NEAR_TAG and targets[target] != site.otherwise:
+                site.edges |= dict.fromkeys(range(first, last + 1), targets[target])
+    return sites[0]
 
 
 @lru_cache(maxsize=32)
-def _matcher(patterns: tuple[Pattern, ...]) -> dict[_Matches, dict[int, tuple[_Matches, list[int]]]]:
-    """For each state, from the first: the bytes that matter, with what has then begun and is complete."""
-    fresh = [(index, 0) for index, pattern in enumerate(patterns) if pattern.anywhere]
-    start = frozenset((index, 0) for index, pattern in enumerate(patterns) if not pattern.anywhere)
-    states: dict[_Matches, dict[int, tuple[_Matches, list[int]]]] = {}
-    queue = [start, frozenset()]
-    for matches in queue:
-        if matches in states:
-            continue
-        advanced: dict[int, list[tuple[int, int]]] = {}
-        for index, done in (*matches, *fresh):
-            for position, (among, repeats) in enumerate(patterns[index].steps[done:], done):
-                for byte in among:
-                    advanced.setdefault(byte, []).append((index, position + (not repeats)))
-                if not repeats:
-                    break
-        states[matches] = moves = {}
-        for byte, onward in advanced.items():
-            completed = [index for index, done in onward if done == len(patterns[index].steps)]
-            moves[byte] = frozenset(onward), completed
-        queue += {onward for onward, completed in moves.values() if not completed}
-    return states
+def _matcher(patterns: tuple[Pattern, ...]) -> Dfa:
+    """Follows all the patterns at once, through any bytes."""
+    nfa = Nfa(Effort())
+
+    def labelled(label: int, then: int) -> int:
+        return nfa.read(((label, label),), MATCHED, then)
+
+    def begun(index: int, done: int, then: int) -> int:
+        if done and index == 0:
+            then = labelled(_BEGUN + done, then)
+        return labelled(_NEAR_TAG, then) if done else then
+
+    anywhere, at_start = [], []
+    for index, pattern in enumerate(patterns):
+        rest = NOWHERE  # what takes the steps that are still to come
+        entered = labelled(_COMPLETES + index, NOWHERE)  # the same with its labels, for behind a step
+        for done, (among, repeats) in reversed(list(enumerate(pattern.steps))):
+            rest = nfa.loop(rest) if repeats else nfa.read(among, entered)
+            entered = begun(index, done, rest)
+            if repeats:
+                nfa.close_loop(rest, nfa.read(among, entered))
+        (anywhere if pattern.anywhere else at_start).append(rest)
+
+    text = nfa.loop(nfa.either([MATCHED, *anywhere]))
+    nfa.close_loop(text, nfa.read(_ANY_BYTE, text))
+    return nfa.language(nfa.either([text, *at_start]))
