@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from maskdecode.compiler.fragments import Settings
+from maskdecode.compiler.fragments import Settings, report_unenforced
 from maskdecode.compiler.program import compile_program
-from maskdecode.compiler.reports import report_unenforced
 from maskdecode.formats import Format
 from maskdecode.runtime.batch import Batch
 from maskdecode.runtime.devices import new_batch

@@ -49,12 +49,14 @@ def _graph(arcs: Words, accepts: Words, rivals: Words, work: Words) -> Graph:
     graph = Graph(arcs, work[0], work[1], rivals, work[2], work[3])
     queued = 0
     for state in range(len(accepts)):
-        graph.entering[state], graph.shortest[state] = NONE, 0 if accepts[state] else NONE
+        graph.entering[state] = NONE
+        graph.shortest[state] = 0 if accepts[state] else NONE
         graph.queue[queued] = state
         queued += word(accepts[state])
     for arc in range(len(arcs)):
         graph.leaving[arcs[arc, Arc.SOURCE] + 1] += 1
-        rivals[arc], graph.entering[arcs[arc, Arc.TARGET]] = graph.entering[arcs[arc, Arc.TARGET]], arc
+        rivals[arc] = graph.entering[arcs[arc, Arc.TARGET]]
+        graph.entering[arcs[arc, Arc.TARGET]] = arc
     for state in range(len(accepts)):
         graph.leaving[state + 1] += graph.leaving[state]
     done = 0
@@ -64,7 +66,8 @@ def _graph(arcs: Words, accepts: Words, rivals: Words, work: Words) -> Graph:
         while arc != NONE:
             source, arc = arcs[arc, Arc.SOURCE], rivals[arc]
             if graph.shortest[source] == NONE:
-                graph.shortest[source], graph.queue[queued] = graph.shortest[target] + 1, source
+                graph.shortest[source] = graph.shortest[target] + 1
+                graph.queue[queued] = source
                 queued += 1
     return graph
 
@@ -77,7 +80,8 @@ def find_lengths(arcs: Words, accepts: Words, rivals: Words, work: Words, length
     queued = 0
     for state in range(len(accepts)):
         lengths[state, 0], lengths[state, 1] = graph.shortest[state], UNBOUNDED
-        waiting[state], graph.queue[queued] = graph.leaving[state + 1] - graph.leaving[state], state
+        waiting[state] = graph.leaving[state + 1] - graph.leaving[state]
+        graph.queue[queued] = state
         queued += word(waiting[state] == 0)
     # A state is settled once all its targets are. One that leads to a cycle never is.
     done = 0
@@ -198,9 +202,11 @@ def _partition(graph: Graph, accepts: Words, work: Words) -> Partition:
             _move(parts, state, accepting)
             accepting += 1
     parts.end[0] = live
-    splitter, blocks = 0, _cut(parts, word(0), accepting, word(1))
+    blocks = _cut(parts, word(0), accepting, word(1))
+    splitter = word(0)
     while splitter < blocks:
-        splitter, blocks = splitter + 1, _refine(graph, parts, splitter, blocks)
+        blocks = _refine(graph, parts, splitter, blocks)
+        splitter += 1
     return parts
 
 
@@ -226,8 +232,9 @@ def minimise(
             if graph.shortest[target] == NONE:
                 continue
             if not numbers[parts.block[target]]:
-                graph.queue[states], numbers[parts.block[target]] = target, states + 1
+                graph.queue[states] = target
                 states += 1
+                numbers[parts.block[target]] = states
             first, last = word(arcs[arc, Arc.FIRST]), word(arcs[arc, Arc.LAST])
             count = append_arc(new_arcs, count, done, first, last, word(numbers[parts.block[target]] - 1))
         done += 1

@@ -105,7 +105,8 @@ def _side(alphabet: Alphabet, kind: int) -> int:
 @shared
 def _close(nodes: Words, members: Words, subset: Words, after: int, reached: Bag) -> int:
     """Gather the nodes that are reached without reading, and return how many."""
-    size, sides = 0, subset[Subset.BEFORE] * Side.COUNT + after
+    sides = subset[Subset.BEFORE] * Side.COUNT + after
+    size = 0
     for index in range(subset[Subset.START], subset[Subset.END]):
         size = _add(reached, size, word(members[index]))
     done = 0
@@ -122,7 +123,7 @@ def _number(subsets: Words, count: int, members: Words, entered: Bag, size: int,
     """Of the subset in `entered`, which lies behind the others' members. A new one is `count`."""
     total = side  # a hash that the order of the nodes does not change
     for index in range(size):
-        total += word(entered.items[index]) ** 3 % 1_000_003
+        total += (word(entered.items[index]) ** 3) % 1_000_003
     bucket = subsets[total % len(subsets)]
     known = word(bucket[Subset.BUCKET]) - 1
     while known != NONE:
@@ -151,7 +152,8 @@ def _find_targets(
     for kind in range(len(alphabet.sets)):
         if _side(alphabet, kind) != side:
             continue
-        entered, size = Bag(members[subsets[count - 1, Subset.END] :], nodes[NfaRow.PLACE_IN_ENTERED]), 0
+        unused = members[subsets[count - 1, Subset.END] :]
+        entered, size = Bag(unused, nodes[NfaRow.PLACE_IN_ENTERED]), 0
         if count == len(subsets) or len(entered.items) < reach:
             return count, MOST_STEPS
         for index in range(reach):
@@ -159,7 +161,8 @@ def _find_targets(
             if nodes[NfaRow.TEST, node] >= 0 and _is_in(alphabet, kind, word(nodes[NfaRow.TEST, node])):
                 size = _add(entered, size, word(nodes[NfaRow.THEN, node]))
         alphabet.targets[kind] = _number(subsets, count, members, entered, size, side) if size else NONE
-        count += word(alphabet.targets[kind] == count)
+        if alphabet.targets[kind] == count:  # a new one
+            count += 1
     return count, _GATHERING * gathered + (reach + 1) * len(alphabet.sets)
 
 

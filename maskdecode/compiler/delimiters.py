@@ -40,7 +40,7 @@ class Delimiters:
 
     @property
     def is_respelled(self) -> bool:
-        return self.style & ~Style.COMPACT != 0
+        return self.style not in (0, Style.COMPACT)
 
     @property
     def blurs_types(self) -> bool:
@@ -121,9 +121,8 @@ class Delimiters:
         if isinstance(shape, Number) and is_raw and self.after_bare:
             before, after = self._label("number"), self.after_bare
             has_digits = any(character in "0123456789" for character in before + after)
-            return Number(
-                _number_between(before, shape.language, after), 1 if has_digits else shape.multiple_of
-            )
+            language = _number_between(before, shape.language, after)
+            return Number(language, 1 if has_digits else shape.multiple_of)
         return shape
 
     def openers(self, shapes: list[Shape]) -> list[Shape]:
@@ -140,9 +139,8 @@ class Delimiters:
 
     def _fits(self, word: str) -> bool:
         written = word + self.after_string[:-1]
-        return not any(text in written for text in self.not_in_strings + self.other_endings) and (
-            not self.lacks_a_byte_of(word)
-        )
+        ends_early = any(text in written for text in self.not_in_strings + self.other_endings)
+        return not ends_early and not self.lacks_a_byte_of(word)
 
     def _spellable(self, language: Dfa) -> Dfa:
         """A pattern may demand a character that the vocabulary lacks. Any text can do without."""

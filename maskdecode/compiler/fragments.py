@@ -1,7 +1,9 @@
 """One tool's tables, compiled on their own, so that any catalog which holds the tool can reuse them."""
 
 import marshal
+import warnings
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -9,8 +11,10 @@ from typing import Any, NamedTuple
 from maskdecode.compiler.markup import CompiledMarkup, compile_markup
 from maskdecode.compiler.syntax import JSON, Syntax, syntax_of
 from maskdecode.compiler.tables import Tables
+from maskdecode.errors import MaskdecodeWarning, SchemaError
 from maskdecode.formats import Format
-from maskdecode.schema.normal import normalise, shared_values
+from maskdecode.schema.builder import shared_values
+from maskdecode.schema.normal import normalise
 from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.validation import Validator
 from maskdecode.spec.recent import Recent
@@ -105,7 +109,8 @@ def narrowed_fragment(tool: Fragment, narrowings: list[Any], prelude: Prelude) -
 
 
 def _compile(source: Source, prelude: Prelude) -> Fragment:
-    settings, (schema, narrowing, is_answer) = prelude.settings, source.read()
+    settings = prelude.settings
+    schema, narrowing, is_answer = source.read()
     root, unenforced = normalise(
         source.name,
         schema,
@@ -122,3 +127,17 @@ def _compile(source: Source, prelude: Prelude) -> Fragment:
         unenforced += tables.add_value(written, syntax)
     closes = settings.undeclared_keys == "forbid"
     return Fragment(source, closes, root, tables.words, tables.links, tables.widest_frame, tuple(unenforced))
+
+
+def report_unenforced(unenforced: Sequence[Unenforced], strict: bool, advice: str) -> None:
+    """Warns of the first, on behalf of the caller's caller, or raises."""
+    if not unenforced:
+        return
+    first, others = unenforced[0], len(unenforced) - 1
+    more = f", nor {others} more" if others else ""
+    owner = "the answer" if first.tool == ANSWER else f"tool {first.tool!r}"
+    place = f"{'#' + first.path!r} of {owner}"
+    summary = f"The mask cannot enforce {first.keyword!r} at {place} ({first.reason}){more}."
+    if strict:
+        raise SchemaError(f"{summary} Change the schema, or leave out strict=True to have `parse` check it.")
+    warnings.warn(f"{summary} {advice}", MaskdecodeWarning, 3)

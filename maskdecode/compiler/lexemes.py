@@ -8,13 +8,13 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache, lru_cache, reduce
+from hashlib import blake2b
 from itertools import accumulate
 from operator import itemgetter, or_
 from os.path import commonprefix
 
 import numpy as np
 
-from maskdecode.compiler.digests import digest
 from maskdecode.compiler.tracks import Track
 from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
 from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
@@ -49,15 +49,19 @@ def with_optional_space(trie: array) -> array:
     """The same words, after a space or not. None of them may start with one."""
     root, start = trie[Lexeme.START], len(trie)
     edges = [(ord(" "), ord(" "), root - start)]
-    for edge in range(root + Node.SIZE, root + Node.SIZE + trie[root + Node.EDGES] * Edge.SIZE, Edge.SIZE):
-        edges.append(
-            (trie[edge + Edge.FIRST], trie[edge + Edge.LAST], trie[edge + Edge.TARGET] + root - start)
-        )
-    spaced = (
-        trie + trie[root : root + Node.SIZE] + array("q", [field for edge in sorted(edges) for field in edge])
-    )
+    first_edge = root + Node.SIZE
+    for edge in range(first_edge, first_edge + trie[root + Node.EDGES] * Edge.SIZE, Edge.SIZE):
+        target = root + trie[edge + Edge.TARGET]
+        edges.append((trie[edge + Edge.FIRST], trie[edge + Edge.LAST], target - start))
+    spaced = trie + trie[root:first_edge]
+    spaced.extend(field for edge in sorted(edges) for field in edge)
     spaced[Lexeme.START], spaced[start + Node.EDGES] = start, len(edges)
     return spaced
+
+
+def digest(words: memoryview) -> int:
+    """A record's name, by which the kernels share their work between tables. One word, and never 0."""
+    return int.from_bytes(blake2b(words, digest_size=8).digest(), signed=True) | 1
 
 
 def _lexeme(
@@ -156,12 +160,14 @@ class _LexemeWriter:
             self._link(source, edge, len(out))
             if not places and first < end:
                 depth = self._write_chain(first, end, depth)
-            node, is_word = len(out), first < end and len(words[first]) == depth
+            node = len(out)
+            is_word = first < end and len(words[first]) == depth
             if places and self._shapes is None:
                 keyed.append((node, depth))
 
             branches = {}
-            child, letter = first + is_word, itemgetter(slice(depth, depth + 1))
+            child = first + 1 if is_word else first
+            letter = itemgetter(slice(depth, depth + 1))
             while child < end:
                 after = bisect_right(words, words[child][depth], child, end, key=letter)
                 branches[ord(words[child][depth])] = child, after
@@ -204,8 +210,10 @@ class _LexemeWriter:
         for index, state in places:
             track, shapes = self._tracks[index]
             reaches |= shapes
-            accepts |= shapes * (state in track.language.accepting)
-            free |= shapes * (state in track.free)
+            if state in track.language.accepting:
+                accepts |= shapes
+            if state in track.free:
+                free |= shapes
         if self._shapes is None:
             self._out.extend((edges, Node.IS_LEAF if is_word else accepts, reaches, free, first, end))
         else:
@@ -224,16 +232,15 @@ class _LexemeWriter:
 
     def _outlooks(self, places: _Places) -> list[int]:
         states = dict(places) if self._guarded else {}
-        return [
-            field
-            for index in self._guarded
-            for field in (
-                self._tracks[index][0].outlooks[states[index]].tolist() if index in states else (0, 0)
-            )
-        ]
+        fields: list[int] = []
+        for index in self._guarded:
+            track, _ = self._tracks[index]
+            fields += track.outlooks[states[index]].tolist() if index in states else (0, 0)
+        return fields
 
     def _write_tracks(self) -> None:
-        out, nodes, write_alone = self._out, dict[_Places, int](), cache(self._write_alone)
+        out, write_alone = self._out, cache(self._write_alone)
+        nodes: dict[_Places, int] = {}
         while self._off_trie:
             places, source, edge = self._off_trie.pop()
             if len(places) == 1:
@@ -253,7 +260,8 @@ class _LexemeWriter:
     def _write_alone(self, index: int) -> list[int]:
         """All states of a track, for where no other is alive. Returns their nodes."""
         track, shapes = self._tracks[index]
-        language, fixed, start = track.language, Node.SIZE + len(self._no_outlooks), len(self._out)
+        language, start = track.language, len(self._out)
+        fixed = Node.SIZE + len(self._no_outlooks)  # the words of a node beside its edges
         nodes = np.empty(language.states + 1, np.int64)
         words = np.zeros(language.states * fixed + len(language.arcs) * Edge.SIZE, np.int64)
         write_automaton(language.arcs, language.accepts, shapes, fixed, nodes, words)
@@ -274,24 +282,22 @@ class _LexemeWriter:
         bounded = reduce(or_, (shapes for track, shapes in self._tracks if track.is_bounded), 0)
         for node, depth in reversed(keyed):
             accepts = max(out[node + Node.ACCEPTS], 0)
-            reaches = self._within_limits(accepts, depth, [0] * len(self._no_outlooks))
-            for edge in range(node + Node.SIZE, self._edges_end(node), Edge.SIZE):
+            reaches = self._within_limits(accepts, depth, self._no_outlooks)
+            own = self._outlooks_at(node)
+            for edge in range(node + Node.SIZE, own.start, Edge.SIZE):
                 target = node + out[edge + Edge.TARGET]
-                onward, outlooks = out[target + Node.REACHES], self._edges_end(target)
+                onward = out[target + Node.REACHES]
                 if onward and target not in on_trie:
-                    onward = self._within_limits(
-                        onward, depth + 1, out[outlooks : outlooks + len(self._no_outlooks)]
-                    )
+                    onward = self._within_limits(onward, depth + 1, out[self._outlooks_at(target)])
                 reaches |= onward
             out[node + Node.REACHES] = reaches
             out[node + Node.FREE] &= ~bounded
-            outlooks = self._edges_end(node)
-            out[outlooks : outlooks + len(self._no_outlooks)] = array(
-                "q", (0, UNBOUNDED) * len(self._guarded)
-            )
+            out[own] = array("q", (0, UNBOUNDED) * len(self._guarded))
 
-    def _edges_end(self, node: int) -> int:
-        return node + Node.SIZE + self._out[node + Node.EDGES] * Edge.SIZE
+    def _outlooks_at(self, node: int) -> slice:
+        """They follow its edges."""
+        start = node + Node.SIZE + self._out[node + Node.EDGES] * Edge.SIZE
+        return slice(start, start + len(self._no_outlooks))
 
     def _within_limits(self, shapes: int, length: int, outlooks: Sequence[int]) -> int:
         for index, shortest, longest in zip(self._guarded, outlooks[::2], outlooks[1::2], strict=True):

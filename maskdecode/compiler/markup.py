@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from maskdecode.compiler.digests import digest
 from maskdecode.compiler.free_text import Pattern, exact_pattern, free_text, loose_pattern
+from maskdecode.compiler.lexemes import digest
 from maskdecode.compiler.sites import MarkupWriter, Site, either, exact, gap, run
 from maskdecode.formats import Format, Markers
 from maskdecode.formats.prose import (

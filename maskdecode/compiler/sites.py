@@ -54,7 +54,9 @@ def either(*sites: Site) -> Site:
 
 def _usual(sites: Iterable[Site]) -> int | None:
     usual = {site.usual for site in sites} - {None}
-    return usual.pop() if len(usual) == 1 else NO_USUAL if usual else None
+    if len(usual) > 1:
+        return NO_USUAL
+    return usual.pop() if usual else None
 
 
 class MarkupWriter:

@@ -11,8 +11,8 @@ from functools import cached_property, lru_cache
 from maskdecode.compiler.delimiters import Delimiters, keyword_delimiters, xml_delimiters
 from maskdecode.formats import Format, KeywordArguments, XmlArguments
 from maskdecode.schema.automata import ANY_TEXT, TooManyStates
+from maskdecode.schema.builder import any_value
 from maskdecode.schema.key_classes import KeyClass, one_class
-from maskdecode.schema.normal import any_value
 from maskdecode.schema.objects import few_words
 from maskdecode.schema.pruning import NOTHING, prune
 from maskdecode.schema.shapes import Array, Number, Object, Shape, Strings, Text, Unenforced, Value
@@ -64,10 +64,9 @@ def _syntax(arguments: XmlArguments | KeywordArguments | None, spacing: int, mis
         return Syntax(xml_delimiters(arguments, spacing, missing_bytes), nested)
     if arguments:
         top = keyword_delimiters(arguments, spacing, missing_bytes)
-        nested = (
-            replace(top, comma=",", bracket="}") if arguments.nested else Delimiters(spacing | Style.PYTHON)
-        )
-        return Syntax(top, nested)
+        if arguments.nested:
+            return Syntax(top, replace(top, comma=",", bracket="}"))
+        return Syntax(top, Delimiters(spacing | Style.PYTHON))
     return Syntax(Delimiters(spacing), Delimiters(spacing)) if spacing else JSON
 
 
@@ -91,7 +90,8 @@ class _Rewriting:
         rewritten = Value([self._object(shape, "", is_top=True) for shape in objects])
         self._finish(rewritten)
         for (_, is_top), value in self._copies.items():
-            value.shapes += self._top.openers(value.shapes) if is_top else []
+            if is_top:
+                value.shapes += self._top.openers(value.shapes)
 
         if root.shapes and not rewritten.shapes:
             self._reporter("")("schema", _NEVER_OFFERED)
@@ -118,7 +118,8 @@ class _Rewriting:
 
     def _value(self, value: Value, *, is_top: bool) -> Value:
         if (value, is_top) not in self._copies:
-            delimiters, shapes = self._top if is_top else self._nested, value.shapes
+            delimiters = self._top if is_top else self._nested
+            shapes = value.shapes
             # Any JSON is a raw string too, so beside a free string nothing else can be told apart.
             if delimiters.blurs_types and (Text() in shapes or value in self._blurred):
                 shapes = [Text()]
@@ -149,10 +150,10 @@ class _Rewriting:
 
     def _container(self, shape: Shape, path: str) -> Shape:
         if shape not in self._containers:
-            copy = self._array(shape) if isinstance(shape, Array) else shape
-            self._containers[shape] = (
-                self._object(shape, path, is_top=False) if isinstance(shape, Object) else copy
-            )
+            if isinstance(shape, Array):
+                self._containers[shape] = self._array(shape)
+            elif isinstance(shape, Object):
+                self._containers[shape] = self._object(shape, path, is_top=False)
         return self._containers[shape]
 
     def _array(self, shape: Array) -> Array:
@@ -164,7 +165,8 @@ class _Rewriting:
         return replace(shape, prefix=prefix, rest=rest, max_items=most)
 
     def _object(self, shape: Object, path: str, *, is_top: bool) -> Object:
-        delimiters, report = self._top if is_top else self._nested, self._reporter(path)
+        delimiters = self._top if is_top else self._nested
+        report = self._reporter(path)
         spelled, properties = {}, {}
         for number, (key, value) in enumerate(shape.properties.items()):
             written = delimiters.key(key)
@@ -175,11 +177,13 @@ class _Rewriting:
             properties[spelled[key]] = NOTHING if written is None else self._value(value, is_top=is_top)
         extras = {}
         for keys, value in self._key_classes(delimiters, shape, report):
-            copy = self._value(value, is_top=is_top) if keys else NOTHING
-            if keys and (words := few_words(keys, len(shape.properties))) is not None:
-                properties |= {word: copy for word in words if word not in properties}
-            elif keys:
+            if not keys:
+                continue
+            copy = self._value(value, is_top=is_top)
+            if (words := few_words(keys, len(shape.properties))) is None:
                 extras[keys] = copy
+            else:
+                properties |= {word: copy for word in words if word not in properties}
         if self._open_object is None and any(map(delimiters.loses_keys, shape.extras)):
             self._open_object = path
         if delimiters.closer:
@@ -220,7 +224,7 @@ def _beside_free_text(objects: list[Object]) -> set[Value]:
     columns.append({value for shape in objects for value in shape.extras.values()})
     values = set().union(*columns)
     free = {value for value in values if Text() in value.shapes}
-    nested = {value for value in values - free if any(isinstance(s, Array | Object) for s in value.shapes)}
+    nested = {value for value in values - free if any(map(_is_container, value.shapes))}
     while found := {value for column in columns if column & free for value in column & nested} - free:
         free |= found
     return free & nested

@@ -75,10 +75,12 @@ class Tables:
 
     def add_value(self, root: Value, syntax: Syntax = JSON) -> list[Unenforced]:
         """Write `root`, which `syntax` has rewritten, and then a Member for it. Returns what was relaxed."""
-        self._syntax, self._root, self._relaxed = syntax, root, list[Unenforced]()
+        self._syntax, self._root = syntax, root
+        self._relaxed: list[Unenforced] = []
         address, ((shapes, depth),) = self._union((root,), False, "")
         while self._unwritten:
-            self._unwritten.pop()()
+            write = self._unwritten.pop()
+            write()
         self._append_linked([address, shapes, depth, -1], Member.SIZE + Need.SIZE)
         return list(dict.fromkeys(self._relaxed))
 
@@ -118,7 +120,8 @@ class Tables:
             kind = _KINDS[type(shape)]
             by_kind[Kind.STRING if is_raw and kind == Kind.BARE else kind].append(shape)
 
-        record, bits = [0] * (Kind.COUNT * Branch.SIZE), dict[Shape, int]()
+        record = [0] * (Kind.COUNT * Branch.SIZE)
+        bits: dict[Shape, int] = {}
         for kind, shapes in by_kind.items():
             try:
                 address, followed = self._branch(shapes, stand_ins, is_raw, path, self._effort)
@@ -171,9 +174,10 @@ class Tables:
         is_scalar = not isinstance(followed[0], Array | Object)
         key = (is_raw and is_scalar, *followed)
         if key not in self._branches:
-            self._branches[key] = (
-                self._scalars(followed, is_raw, path, effort) if is_scalar else self._group(followed, path)
-            )
+            if is_scalar:
+                self._branches[key] = self._scalars(followed, is_raw, path, effort)
+            else:
+                self._branches[key] = self._group(followed, path)
         return self._branches[key], followed
 
     def _scalars(self, shapes: list[Any], is_raw: bool, path: str, effort: Effort | None) -> int:
@@ -187,7 +191,7 @@ class Tables:
                 if shape in self._listed:  # an enum is written again beside each of its rivals
                     self._budget.spend(2 * len(listed), path)
                 self._listed.add(shape)
-                shared = {word: words[word] | 1 << index for word in words.keys() & listed} if words else {}
+                shared = {word: words[word] | (1 << index) for word in words.keys() & listed} if words else {}
                 words |= dict.fromkeys(listed, 1 << index)
                 words |= shared
         return self.append(value_lexeme(words, tuple(tracks), effort))

@@ -38,9 +38,10 @@ class Track:
     @cached_property
     def counts_down(self) -> bool:
         """Whether it has a maximum, and apart from its limits may end or go on after any character."""
-        return self.is_bounded and bool(
-            (self.outlooks[self.language.arcs[:, Arc.TARGET]] == (0, UNBOUNDED)).all()
-        )
+        if not self.is_bounded:
+            return False
+        targets = self.language.arcs[:, Arc.TARGET]
+        return bool((self.outlooks[targets] == (0, UNBOUNDED)).all())
 
 
 @lru_cache(maxsize=1024)

@@ -53,7 +53,8 @@ def derive(around: Surroundings) -> Format:
     try:
         first, joint, last = calls(2)
     except Underivable:
-        (first, last), joint = calls(1), None
+        first, last = calls(1)
+        joint = None
     if joint and re.search(r"\d", joint):
         first, joint, last = _with_indexes(calls(3))
 
@@ -117,7 +118,7 @@ def _with_indexes(stretches: list[str]) -> tuple[str, str, str]:
     for at, value in slots.items():
         from_end = at - len(joint)
         is_in_first = -from_end < len(first) and first[from_end] == str(value - 1)
-        if is_in_first and first[from_end + 1 :][:1] == joint[at + 1 :][:1]:
+        if is_in_first and first[from_end + 1] == joint[at + 1]:
             joint[at] = first[from_end] = INDEX if value == 1 else NUMBER
         elif at < len(last):
             joint[at] = last[at] = INDEX if value == 0 else NUMBER
@@ -195,7 +196,7 @@ def _is_like(derived: Format, known: Format) -> bool:
 def _named(derived: Format, known: Format) -> Format:
     """The template's own spacing, with the known format's name and its other spellings."""
     if derived.opening + derived.lead + derived.head == known.opening + known.lead + known.head:
-        onward = derived.separator is not None and derived.separator + derived.head
+        onward = "" if derived.separator is None else derived.separator + derived.head
         separator = onward.removesuffix(known.head) if onward else None
         derived = replace(
             derived, opening=known.opening, lead=known.lead, head=known.head, separator=separator

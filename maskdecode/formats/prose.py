@@ -37,7 +37,9 @@ def openings(wire: Format) -> tuple[Opening, ...]:
         found.append(Opening(trigger.replace(HASH, "#"), text.removeprefix(trigger), anywhere))
     # A model that drops the outer tag goes on with the call's own, which can open the call as well.
     head = wire.head.lstrip(SPACING)
-    trigger = leading_tag(head, wire.tags) or (SLOT.split(head)[0].rstrip(SPACING) if head[:1] == "<" else "")
+    trigger = leading_tag(head, wire.tags)
+    if not trigger and head.startswith("<"):
+        trigger = SLOT.split(head)[0].rstrip(SPACING)
     is_apart = wire.opening not in trigger and trigger not in wire.opening and HASH not in trigger
     if found[0].anywhere and len(trigger) >= _DISTINCTIVE and is_apart:
         found.append(Opening(trigger, head.removeprefix(trigger), anywhere=True))
@@ -94,8 +96,8 @@ def signature(wire: Format) -> Signature | None:
     if len(squeezed(wire.head)) < _DISTINCTIVE and NAME not in wire.middle:
         before = wire.opening.replace("#", HASH) + wire.lead + wire.head
     markers = re.compile("|".join([*map(re.escape, wire.tags), MARKER.pattern]))
-    before, after = markers.split(before)[-1].strip(SPACING), markers.split(after)[0]
-    after = SLOT.split(after)[0].strip(SPACING)
+    before = markers.split(before)[-1].strip(SPACING)
+    after = SLOT.split(markers.split(after)[0])[0].strip(SPACING)
     if after and len(squeezed(before)) >= _DISTINCTIVE:
         # Were a key's colon needed, a model would get round the ban with a space before it.
         return Signature(before + NAME + re.sub('(?<=\\w"):$', "", after), anywhere=True)

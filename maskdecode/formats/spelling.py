@@ -42,10 +42,11 @@ def parts(text: str) -> list[str]:
 
 def filled(text: str, *, name: str = "", identity: str = "", index: int = 0) -> str:
     """`text` as it is written for one call."""
+    known = {NAME: name, INDEX: str(index), NUMBER: str(index + 1)}
 
     def fill(slot: str) -> str:
-        if slot in (NAME, INDEX, NUMBER):
-            return name if slot == NAME else str(index + (slot == NUMBER))
+        if slot in known:
+            return known[slot]
         characters, fewest, most = slot_text(slot)
         return "".join(filter(characters.__contains__, identity)).rjust(fewest, "0")[-most:]
 

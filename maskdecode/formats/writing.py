@@ -19,11 +19,13 @@ def write_calls(wire: Format, calls: Sequence[WrittenCall]) -> str:
         if index and wire.separator is not None:
             texts.append(filled(wire.separator, **slots))
         else:
-            texts += filled(wire.closing) + "\n" if index else "", wire.opening, filled(wire.lead, **slots)
+            if index:
+                texts.append(filled(wire.closing) + "\n")
+            texts += wire.opening, filled(wire.lead, **slots)
         texts += filled(wire.head, **slots), written_name(name, wire.middle), filled(wire.middle, **slots)
         written = arguments if isinstance(arguments, str) else write_arguments(wire, arguments)
         texts += written, filled(wire.tail, **slots)
-    return "".join(texts) + filled(wire.closing) if calls else ""
+    return "".join([*texts, filled(wire.closing)]) if calls else ""
 
 
 def write_arguments(wire: Format, arguments: Mapping[str, Any]) -> str:
@@ -70,7 +72,6 @@ def _value(wire: Format, keywords: KeywordArguments, value: Any) -> str:
     if kind == "object" and keywords.nested:
         return "{" + _keywords(wire, keywords, value, ",") + "}"
     if kind == "array" and keywords.nested:
-        return (
-            "[" + ("," if wire.compact else ", ").join(_value(wire, keywords, item) for item in value) + "]"
-        )
+        comma = "," if wire.compact else ", "
+        return "[" + comma.join(_value(wire, keywords, item) for item in value) + "]"
     return repr(value) if keywords.python and kind in ("boolean", "null") else _json(wire, value)

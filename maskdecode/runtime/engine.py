@@ -4,10 +4,10 @@ from array import array
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
+from maskdecode.compiler.fragments import report_unenforced
 from maskdecode.compiler.markup import Body
 from maskdecode.compiler.per_turn import program_under
 from maskdecode.compiler.program import Program
-from maskdecode.compiler.reports import report_unenforced
 from maskdecode.compiler.tables import bit_set
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.recent import Recent

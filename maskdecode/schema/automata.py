@@ -109,14 +109,14 @@ def words_of(dfa: Dfa, limit: int, min_length: int = 0, max_length: int | None =
     try:
         while pending:
             word, state = pending.pop()
-            if state in dfa.accepting and min_length <= len(word) and _within(len(word), max_length):
+            if state in dfa.accepting and is_within(len(word), min_length, max_length):
                 words.append(word)
                 if len(words) > limit:
                     return None
             written = len(word) + 1
             for first, last, target in reversed(dfa.edges[state]):
                 shortest, longest = lengths[target]
-                if _within(written + shortest, max_length) and min_length - written <= longest:
+                if is_within(written + shortest, 0, max_length) and min_length - written <= longest:
                     effort.spend((last - first + 1) * (1 + written // 64))
                     pending += [(word + chr(code), target) for code in range(last, first - 1, -1)]
     except TooManyStates:
@@ -236,8 +236,8 @@ def _with_room(dfa: Dfa) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray
     return dfa.arcs, dfa.accepts, rivals, work
 
 
-def _within(count: int, most: int | None) -> bool:
-    return most is None or count <= most
+def is_within(count: int, least: int, most: int | None) -> bool:
+    return least <= count and (most is None or count <= most)
 
 
 def check_size(states: int, edges: int = 0) -> None:

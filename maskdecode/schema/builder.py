@@ -107,7 +107,8 @@ class Builder:
     def run(self) -> Form:
         document = self._document
         terms = self.expander.conjoin(self.expander.expand(document.at(document.raw, "")), document.beside)
-        if is_arguments := document.is_arguments:
+        is_arguments = document.is_arguments
+        if is_arguments:
             terms = [Term(OBJECT, parts, picks) for types, parts, picks in terms if "object" in types]
         root = self._value(self._split(terms, root=is_arguments), "", root=is_arguments)
         self._fill_pending()
@@ -171,7 +172,8 @@ class Builder:
             if not union.document.passive and self._conditions.rivals(union, branch):
                 self._contested.setdefault((union, branch), [])
         cases = self._conditions.split(terms, root)
-        self._has_empty_terms |= cases != terms
+        if cases != terms:
+            self._has_empty_terms = True
         return cases
 
     def _value_of(self, subschemas: Sequence[Subschema]) -> Value:
@@ -271,24 +273,25 @@ class Builder:
         return found
 
     def _objects(self, term: Term, gaps: list[Gap], root: bool) -> list[Object]:
-        if len(term.parts) == 1 and _PLAIN_OBJECT.issuperset(keywords := term.parts[0].keywords):
-            plain = self._plain_object(term.parts[0], keywords.get("required", ()))
-            if plain is not None:
-                return [plain]
+        if len(term.parts) == 1 and (plain := self._plain_object(term.parts[0])):
+            return [plain]
         names = self._names(term.values("propertyNames"), gaps)
         shape = Keys(term, names, gaps, closing=self._closing, root=root).build(self._value_of)
         if not shape.dependents:
             return [shape]
         self._document.budget.spend(len(shape.dependents) ** 2 // 50, term.parts[0].path)
-        alternatives = resolve_dependents(shape, NOTHING, ordered=self._ordered)
+        alternatives = resolve_dependents(shape, ordered=self._ordered)
         if alternatives is None:
             reason = 'too many keys have dependents, beside a property count or under key_order="declared"'
             gaps += term.gaps("dependentRequired", reason)
         return alternatives or [shape]
 
-    def _plain_object(self, part: Subschema, required: Sequence[str]) -> Object | None:
+    def _plain_object(self, part: Subschema) -> Object | None:
         """What `Keys` would build, sooner, for the object that nearly every tool takes."""
+        if not _PLAIN_OBJECT.issuperset(part.keywords):
+            return None
         declared = part.keywords.get("properties")
+        required = part.keywords.get("required", ())
         if not (declared and self._closing and "".join(declared).isascii()):
             return None
         if part.faults or part.document.passive or not declared.keys() >= set(required):
@@ -352,7 +355,8 @@ class Builder:
                 shared[overlap] += self.expander.conjoin([term], [rivals[overlap.rival]])
             gap = union.gap("oneOf", "a value can meet two of its branches, so it is masked as anyOf")
             for overlap, both in shared.items():
-                probes += [_Probe(self._value(both, union.path, root=root), gap, overlap)] if both else []
+                if both:
+                    probes.append(_Probe(self._value(both, union.path, root=root), gap, overlap))
         return probes
 
     def _widen(self, root: Value) -> list[Gap]:

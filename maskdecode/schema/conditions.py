@@ -91,7 +91,8 @@ class Conditions:
             keywords = part.keywords
             if "not" in keywords:
                 yield _Condition(part, "not")
-            if "if" in keywords and {keywords.get("then"), keywords.get("else")} - {None, ANYTHING}:
+            outcomes = keywords.get("then", ANYTHING), keywords.get("else", ANYTHING)
+            if "if" in keywords and outcomes != (ANYTHING, ANYTHING):
                 yield _Condition(part, "if")
             if "object" in term.types:
                 for key, dependent in keywords.get("dependentSchemas", {}).items():
@@ -107,7 +108,8 @@ class Conditions:
         negator, reason = self._negator(condition), _TOO_MUCH
         if not self._relaxing and self._passive.budget.left > _RESERVE:
             try:
-                if len(cases := self._cases(term, condition, negator, root)) <= max(room, 1):
+                cases = self._cases(term, condition, negator, root)
+                if len(cases) <= max(room, 1):
                     return cases
                 reason = _TOO_MANY
             except LimitError:
@@ -186,7 +188,7 @@ class Conditions:
         cases = []
         for term in self._expander.conjoin(terms, [subschema]):
             types = self._possible_types(term, _LOOK_DOWN)
-            if "object" in types and any(map(self._keys_of(term, root).refuses, _required(term))):
+            if "object" in types and any(map(self._keys_of(term, root).refuses, term.required())):
                 types -= OBJECT
             if types:
                 cases.append(term._replace(types=types))
@@ -194,7 +196,8 @@ class Conditions:
 
     def _possible_types(self, term: Term, depth: int) -> Types:
         types = term.types
-        if (scalars := types - ARRAY - OBJECT) and not scalar_shapes(term._replace(types=scalars), []):
+        scalars = types - ARRAY - OBJECT
+        if scalars and not scalar_shapes(term._replace(types=scalars), []):
             types -= scalars
         if "array" in types and not _has_room(term, "Items", 0):
             types -= ARRAY
@@ -203,7 +206,7 @@ class Conditions:
         return types
 
     def _may_be_object(self, term: Term, depth: int) -> bool:
-        required = _required(term)
+        required = term.required()
         self._passive.budget.spend(len(required) * len(term.parts) // 64, "")
         if not _has_room(term, "Properties", len(required)):
             return False
@@ -233,10 +236,6 @@ def _only_required(subschema: Subschema) -> list[str]:
     keywords = subschema.keywords
     is_plain = isinstance(subschema, Derived) or (len(keywords) == 1 and not subschema.faults)
     return keywords.get("required", []) if is_plain else []
-
-
-def _required(term: Term) -> dict[str, None]:
-    return dict.fromkeys(key for keys in term.values("required") for key in keys)
 
 
 def _has_room(term: Term, counted: str, needed: int) -> bool:

@@ -32,12 +32,12 @@ def multiples_with_a_point(spellings: Dfa, step: Fraction) -> Dfa:
     def after(place: _Progress, character: str, state: int) -> _Progress | None:
         _, significant, decimals, remainder = place
         if not character.isdigit():
-            starts = {"-": None, ".": 0}
-            return (
-                _Progress(state, significant, starts[character], remainder) if character in starts else None
-            )
+            if character not in "-.":
+                return None
+            return _Progress(state, significant, 0 if character == "." else None, remainder)
         digit = int(character)
-        significant += bool(significant or digit)
+        if significant or digit:
+            significant += 1
         if decimals is None:
             remainder = (10 * remainder + digit * 10**places) % modulus
             return _Progress(state, significant, None, remainder) if significant <= KEPT_DIGITS else None

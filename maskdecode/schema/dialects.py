@@ -236,7 +236,8 @@ def _read_schemas(owner: Subschema, keyword: str, value: Any) -> list[Subschema]
 
 
 def _read_items(owner: Subschema, keyword: str, value: Any) -> Subschema | list[Subschema]:
-    return (_read_schemas if isinstance(value, list) else _read_schema)(owner, keyword, value)
+    read = _read_schemas if isinstance(value, list) else _read_schema
+    return read(owner, keyword, value)
 
 
 def _read_schema_map(owner: Subschema, keyword: str, value: Any) -> dict[str, Subschema]:
@@ -352,8 +353,10 @@ def _rewrite(owner: Subschema, found: dict[str, Any]) -> None:
         if additional_items:
             found["items"] = additional_items
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(found.get(exclusive), bool) and found.pop(exclusive) and inclusive in found:
-            found[exclusive] = found.pop(inclusive)
+        if isinstance(found.get(exclusive), bool):  # draft 4's flag on the inclusive bound
+            is_exclusive = found.pop(exclusive)
+            if is_exclusive and inclusive in found:
+                found[exclusive] = found.pop(inclusive)
     for name, needs in found.pop("dependencies", {}).items():
         keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
         found.setdefault(keyword, {}).setdefault(name, needs)
@@ -371,8 +374,10 @@ def _rewrite(owner: Subschema, found: dict[str, Any]) -> None:
         conjuncts.append(owner.document.at({"const": found.pop("const")}, owner.path))
     elif "const" in found:
         found["enum"] = [found.pop("const")]
-    if found.get("not") in (ANYTHING, IMPOSSIBLE) and found.pop("not") is ANYTHING:
+    if found.get("not") is ANYTHING:
         found["type"] = frozenset()
+    if found.get("not") in (ANYTHING, IMPOSSIBLE):
+        del found["not"]
     if conjuncts:
         found["allOf"] = [*conjuncts, *found.get("allOf", ())]
 

@@ -60,7 +60,8 @@ def _in_place(pending: list[_Placed], parent: Raw, references: References) -> tu
 
 
 def _tag_schema(schema: Raw, key: str) -> Raw:
-    declared = properties.get(key) if isinstance(properties := schema.get("properties"), dict) else None
+    properties = schema.get("properties")
+    declared = properties.get(key) if isinstance(properties, dict) else None
     return declared if isinstance(declared, dict) else {}
 
 
@@ -79,9 +80,7 @@ def _tag_values(rules: list[Raw], names: list[str], taken: set[str]) -> list[Any
     listed = [rule["const"] for rule in rules if "const" in rule]
     listed += [value for rule in rules if isinstance(rule.get("enum"), list) for value in rule["enum"]]
     if not listed:
-        is_any_string = all(
-            rule.get("type", "string") == "string" and "pattern" not in rule for rule in rules
-        )
-        return names if is_any_string else []
+        is_limited = any(rule.get("type", "string") != "string" or "pattern" in rule for rule in rules)
+        return [] if is_limited else names
     own = [value for value in listed if not isinstance(value, str) or value in names or value not in taken]
     return own if own != listed else []  # branches often share one list of all their tags

@@ -1,9 +1,10 @@
 """Whether the normal form holds a given JSON value. It takes a microsecond where a validator takes fifty."""
 
 import json
+from itertools import chain, repeat
 from typing import Any
 
-from maskdecode.schema.automata import accepts
+from maskdecode.schema.automata import accepts, is_within
 from maskdecode.schema.dialects import is_number
 from maskdecode.schema.numbers import number_spellings
 from maskdecode.schema.scalars import admits
@@ -22,9 +23,9 @@ def _has_shape(instance: Any, shape: Shape) -> bool:
         case Literals():
             return not shape.spellings.isdisjoint(_spellings(instance))
         case Number():
-            is_multiple = is_number(instance) and (
-                shape.multiple_of == 1 or instance % shape.multiple_of == 0
-            )
+            if not is_number(instance):
+                return False
+            is_multiple = shape.multiple_of == 1 or instance % shape.multiple_of == 0
             return is_multiple and any(accepts(shape.language, text) for text in _spellings(instance))
         case Array():
             return isinstance(instance, list) and _is_array(instance, shape)
@@ -39,20 +40,15 @@ def _spellings(instance: Any) -> list[str]:
 
 
 def _is_array(items: list[Any], shape: Array) -> bool:
-    return _is_within(len(items), shape.min_items, shape.max_items) and all(
-        admits_instance(shape.prefix[index] if index < len(shape.prefix) else shape.rest, item)
-        for index, item in enumerate(items)
-    )
+    if not is_within(len(items), shape.min_items, shape.max_items):
+        return False
+    return all(map(admits_instance, chain(shape.prefix, repeat(shape.rest)), items))
 
 
 def _is_object(members: dict[str, Any], shape: Object) -> bool:
     needed = shape.required.union(*(shape.dependents.get(key, ()) for key in members))
     return (
         members.keys() >= needed
-        and _is_within(len(members), shape.min_properties, shape.max_properties)
+        and is_within(len(members), shape.min_properties, shape.max_properties)
         and all(admits_instance(value_at(shape, key), item) for key, item in members.items())
     )
-
-
-def _is_within(count: int, least: int, most: int | None) -> bool:
-    return least <= count and (most is None or count <= most)

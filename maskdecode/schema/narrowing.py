@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from maskdecode.errors import ChoiceError
+from maskdecode.schema.builder import any_value
 from maskdecode.schema.idle import LIMITED_KIND, kinds_of, nearest, refuse_unknown_keywords
 from maskdecode.schema.instances import admits_instance
-from maskdecode.schema.normal import any_value
 from maskdecode.schema.references import pointer
 from maskdecode.schema.shapes import Array, Object, Value
 from maskdecode.schema.unions import value_at

@@ -14,15 +14,13 @@ from functools import partial
 from typing import Any
 
 from maskdecode.errors import LimitError, SchemaError
-from maskdecode.schema.builder import Builder, Form, any_value, shared_values
+from maskdecode.schema.builder import Builder, Form
 from maskdecode.schema.dialects import Document, Gap
 from maskdecode.schema.limits import MAX_STEPS, Budget
 from maskdecode.schema.overlaps import Overlap
 from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.vanished import unsatisfiable
 from maskdecode_kernels.layout import MAX_DEPTH
-
-__all__ = ["NARROWING_PATH", "any_value", "normalise", "read_document", "shared_values"]
 
 NARROWING_PATH = "/(values)"
 

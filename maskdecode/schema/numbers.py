@@ -33,18 +33,6 @@ class Bound(NamedTuple):
     exclusive: bool = False
 
 
-def number_shape(
-    *,
-    integer: bool,
-    lower: Bound | None = None,
-    upper: Bound | None = None,
-    multiple_of: int = 1,
-    excluded: frozenset[int | float] = frozenset(),
-) -> Number | None:
-    """The numbers within the bounds, less those `excluded`, or None if there are none."""
-    return _number_shape(bool(integer), lower, upper, int(multiple_of), excluded)
-
-
 def is_between(value: int | float, lower: Bound | None, upper: Bound | None) -> bool:
     is_above = lower is None or value > lower.value or (value == lower.value and not lower.exclusive)
     is_below = upper is None or value < upper.value or (value == upper.value and not upper.exclusive)
@@ -87,8 +75,8 @@ def multiple_hints(shape: Number) -> list[tuple[bool, int]]:
         # In XML a number ends with a closing tag.
         has_tag = any(chr(first) not in "-.0123456789" for first, _, _ in language.edges[state])
         may_end = state in language.accepting or has_tag
-        some[state] = any_digit << 1 | may_end
-        every[state] = (each_digit if digits == 10 else 0) << 1 | may_end
+        some[state] = (any_digit << 1) | may_end
+        every[state] = ((each_digit << 1) | may_end) if digits == 10 else int(may_end)
     hints = [(a != b, b.bit_length() - 1) for a, b in zip(some, every, strict=True)]
     hints[0] = (True, hints[0][1])
     for edges in language.edges:
@@ -99,9 +87,15 @@ def multiple_hints(shape: Number) -> list[tuple[bool, int]]:
 
 
 @lru_cache(maxsize=1024)  # 1 and 1.0 may share an entry: bounds are only ever compared by value
-def _number_shape(
-    integer: bool, lower: Bound | None, upper: Bound | None, multiple: int, excluded: frozenset[int | float]
+def number_shape(
+    *,
+    integer: bool,
+    lower: Bound | None = None,
+    upper: Bound | None = None,
+    multiple_of: int = 1,
+    excluded: frozenset[int | float] = frozenset(),
 ) -> Number | None:
+    """The numbers within the bounds, less those `excluded`, or None if there are none."""
     if (lower and lower.value == math.inf) or (upper and upper.value == -math.inf):
         return None
     # What is left of infinite bounds, and NaN, excludes nothing.
@@ -117,15 +111,16 @@ def _number_shape(
     spell = Spellings()
 
     def magnitudes(lower: Bound | None, upper: Bound | None) -> list[int]:
-        low = max(0, _least_multiple(lower, multiple)) if lower else 0
-        high = -_least_multiple(_negated(upper), multiple) if upper else ceiling
+        low = max(0, _least_multiple(lower, multiple_of)) if lower else 0
+        high = -_least_multiple(_negated(upper), multiple_of) if upper else ceiling
         starts = [spell.integers(low, high, MATCHED)]
         if integer:
             return starts
-        if multiple > 1:
+        if multiple_of > 1:
             return [*starts, spell.integers(low, min(high, 2**53 - 1), spell.point_zero)]
         least = max(0.0, _least_double(lower)) if lower else 0.0
-        return starts + spell.doubles(least, -_least_double(_negated(upper)) if upper else LARGEST_DOUBLE)
+        greatest = -_least_double(_negated(upper)) if upper else LARGEST_DOUBLE
+        return starts + spell.doubles(least, greatest)
 
     positive, negative = [], []
     for low, high in pairwise([lower, *holes, upper]):
@@ -134,7 +129,7 @@ def _number_shape(
     if not (start := spell.either([*positive, spell.text("-", spell.either(negative))])):
         return None
     # `multiple_hints` tells ".0" from a last digit 0 by state, and minimising would merge the two.
-    return Number(spell.language(start, minimise=multiple == 1), multiple)
+    return Number(spell.language(start, minimise=multiple_of == 1), multiple_of)
 
 
 def _negated(bound: Bound) -> Bound:
@@ -143,7 +138,7 @@ def _negated(bound: Bound) -> Bound:
 
 def _least_multiple(lower: Bound, multiple: int) -> int:
     least = math.floor(lower.value) + 1 if lower.exclusive else math.ceil(lower.value)
-    return least + -least % multiple
+    return least + (-least) % multiple
 
 
 def _least_double(lower: Bound) -> float:

@@ -8,6 +8,7 @@ from maskdecode.schema.automata import Dfa, TooManyStates, accepts, from_words, 
 from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Gap, Subschema
 from maskdecode.schema.key_classes import partition
 from maskdecode.schema.nfa import unite
+from maskdecode.schema.pruning import NOTHING
 from maskdecode.schema.scalars import admits, count_range, intersect_texts, pattern_language, without_counter
 from maskdecode.schema.shapes import Object, Strings, Text, Value
 from maskdecode.schema.terms import Term
@@ -80,9 +81,10 @@ class Keys:
         # A key that only a condition names gets no place in a closed object, so `parse` calls it undeclared.
         needed = required.union(*map(_dependent_keys, term.parts))
         keys = {key: None for key in keys if key in needed or not self.refuses(key)}
-        for part in term.parts[:1]:
+        if term.parts:
+            first = term.parts[0]
             readers = len(term.parts) + len(self._conditional) // 4
-            part.document.budget.spend(len(keys) * (16 + readers) // 16, part.path)
+            first.document.budget.spend(len(keys) * (16 + readers) // 16, first.path)
 
         shape = Object({key: value_of(self._schemas_of(key)) for key in keys}, extras, required)
         shape.min_properties, shape.max_properties = count_range(term, "minProperties", "maxProperties")
@@ -185,9 +187,7 @@ def few_words(keys: Text, declared: int) -> list[str] | None:
 
 def unite_names(names: Names) -> Text:
     """One Text for a union of strings."""
-    texts = [
-        Text(from_words(sorted(shape.values))) if isinstance(shape, Strings) else shape for shape in names
-    ]
+    texts = [Text(from_words(sorted(each.values))) if isinstance(each, Strings) else each for each in names]
     if _ANY_KEY in texts:
         return _ANY_KEY
     if len(texts) == 1:
@@ -209,9 +209,8 @@ def _named_keys(parts: Iterable[Subschema]) -> dict[str, None]:
 
 
 def _dependent_keys(part: Subschema) -> list[str]:
-    return [
-        name for key, needs in part.keywords.get("dependentRequired", {}).items() for name in (key, *needs)
-    ]
+    dependencies = part.keywords.get("dependentRequired", {})
+    return [name for key, needs in dependencies.items() for name in (key, *needs)]
 
 
 def conditional_parts(term: Term) -> list[Subschema]:
@@ -238,7 +237,8 @@ def _with_conditionals(parts: list[Subschema]) -> list[Subschema]:
             keywords = part.keywords
             pending += _conditionals(part)
             pending += [branch for union in ("allOf", "anyOf", "oneOf") for branch in keywords.get(union, ())]
-            pending += [keywords["$ref"]] if "$ref" in keywords else []
+            if "$ref" in keywords:
+                pending.append(keywords["$ref"])
     return list(found)
 
 
@@ -268,7 +268,7 @@ def _is_closed(parts: list[Subschema], declared: int, root: bool) -> bool:
     return True
 
 
-def resolve_dependents(shape: Object, nothing: Value, *, ordered: bool) -> list[Object] | None:
+def resolve_dependents(shape: Object, *, ordered: bool) -> list[Object] | None:
     """Closes `dependents`; where the kernels cannot track them, decides each in alternative objects.
 
     None if that takes too many, in which case `shape` is left without them.
@@ -282,12 +282,14 @@ def resolve_dependents(shape: Object, nothing: Value, *, ordered: bool) -> list[
     shape.dependents = {}
     cases: list[tuple[frozenset[str], frozenset[str]]] = [(shape.required, frozenset())]  # present, absent
     for key, needs in dependents.items():
-        with_key = [(present | needs | {key}, absent) for present, absent in cases if not absent & needs]
+        with_key = [
+            (present | needs | {key}, absent) for present, absent in cases if absent.isdisjoint(needs)
+        ]
         cases = with_key + [(present, absent | {key}) for present, absent in cases if key not in present]
         if len(cases) > _MAX_DEPENDENCY_CASES:
             return None
     return [
-        replace(shape, required=present, properties=shape.properties | dict.fromkeys(absent, nothing))
+        replace(shape, required=present, properties=shape.properties | dict.fromkeys(absent, NOTHING))
         for present, absent in cases
     ]
 

@@ -37,7 +37,7 @@ def suspects(
             by_tag[tag].append(index)
         for name in term.types:
             by_type[name].append(index)
-            if key not in tags or not _tag_decides(key, name):
+            if key not in tags or (key is not None and name != "object"):  # a key tells only objects apart
                 untagged_by_type[name].append(index)
 
     for term, own in picked:
@@ -49,15 +49,11 @@ def suspects(
             yield term, own, index
 
 
-def _tag_decides(key: str | None, type_name: str) -> bool:
-    return key is None or type_name == "object"
-
-
 def _tags(term: Term, expander: Expander) -> _Tags:
     if (own := _scalars(term)) is not None:
         return {None: own}
     tags: _Tags = {}
-    for key in dict.fromkeys(key for keys in term.values("required") for key in keys):
+    for key in term.required():
         schemas = [properties[key] for properties in term.values("properties") if key in properties]
         options = [_scalars(option) for option in expander.conjoin([Term(ALL_TYPES)], schemas)]
         if None not in options:

@@ -64,7 +64,8 @@ def _shallowest(values: list[Value]) -> dict[Value, int]:
                 least = min(least, shape.depth)
             if least < depths[value]:
                 depths[value] = least
-                changed |= value is not values[0]
+                if value is not values[0]:  # nothing leads back to the root
+                    changed = True
     return depths
 
 
@@ -75,10 +76,8 @@ def _deepest_item(shape: Array, depths: dict[Value, int]) -> int:
 
 
 def _deepest_key(shape: Object, depths: dict[Value, int]) -> int:
-    if (
-        shape.max_properties is not None
-        and max(shape.min_properties, len(shape.required)) > shape.max_properties
-    ):
+    fewest = max(shape.min_properties, len(shape.required))
+    if shape.max_properties is not None and fewest > shape.max_properties:
         return _NEVER
     deepest = max([depths.get(shape.properties[key], 0) for key in shape.required], default=0)
     missing = shape.min_properties - len(shape.required)
@@ -98,7 +97,9 @@ def _fits_inside(value: Value, depths: dict[Value, int]) -> bool:
 def _trim_array(shape: Array, depths: dict[Value, int]) -> None:
     for position, item in enumerate(children(shape)):
         if position == shape.max_items or not _fits_inside(item, depths):
-            shape.prefix, shape.rest, shape.max_items = shape.prefix[:position], NOTHING, position
+            shape.prefix = shape.prefix[:position]
+            shape.rest = NOTHING
+            shape.max_items = position
             return
 
 

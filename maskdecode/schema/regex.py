@@ -52,12 +52,14 @@ def counted_form(pattern: str) -> tuple[Dfa, int, int | None] | None:
     if not repeats or nodes[0] is not Anchor.START or nodes[-1] is not Anchor.END:
         return None
     repeat = max(repeats, key=_count)
-    each, rest = _length(repeat.body), _length(Alternatives([[node for node in nodes if node is not repeat]]))
+    each = _length(repeat.body)
+    rest = _length(Alternatives([[node for node in nodes if node is not repeat]]))
     if not each or rest is None:
         return None
     uncounted = [Repeat(repeat.body, 0, None) if node is repeat else node for node in nodes]
     language = _Search(pattern, effort).language(Alternatives([uncounted]))
-    return language, rest + each * repeat.fewest, repeat.most and rest + each * repeat.most
+    longest = None if repeat.most is None else rest + each * repeat.most
+    return language, rest + each * repeat.fewest, longest
 
 
 def _count(repeat: Repeat) -> int:
@@ -126,7 +128,8 @@ class _Search:
         nfa, start, copies = self._nfa, then, repeat.fewest
         if repeat.most is None:
             loop = nfa.loop(then)
-            nfa.close_loop(loop, body := self._build(repeat.body, loop))
+            body = self._build(repeat.body, loop)
+            nfa.close_loop(loop, body)
             start, copies = (body, copies - 1) if copies else (loop, 0)
         elif isinstance(repeat.body, OneOf):
             return nfa.repeat(repeat.body.characters, repeat.fewest, repeat.most, then)

@@ -16,6 +16,7 @@ from maskdecode.schema.automata import (
     complement,
     from_words,
     intersect,
+    is_within,
 )
 from maskdecode.schema.decimals import multiples_with_a_point, not_whole
 from maskdecode.schema.dialects import NUMBERS, Gap, Types, is_number
@@ -114,8 +115,10 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
         part.document.budget.spend_once(rules, 20 * len(rules) + states, part.path)
     if text is None:
         return []
-    if words is not None and not (words := _admitted(text, words)):
-        return []
+    if words is not None:
+        words = _admitted(text, words)
+        if not words:
+            return []
     for keyword, value, reason in relaxed:
         owners = [part for part in term.parts if part.keywords.get(keyword) == value]
         gaps += [part.gap(keyword, reason) for part in owners] or term.gaps(keyword, reason)
@@ -131,7 +134,7 @@ def _admitted(text: Text, words: list[str]) -> list[str]:
 def admits(shape: Strings | Text, word: str) -> bool:
     if isinstance(shape, Strings):
         return word in shape.values
-    if len(word) < shape.min_length or (shape.max_length is not None and len(word) > shape.max_length):
+    if not is_within(len(word), shape.min_length, shape.max_length):
         return False
     return (shape.language is ANY_TEXT and word.isascii()) or accepts(shape.language, word)
 
@@ -198,9 +201,8 @@ def without_counter(text: Text) -> Dfa:
     """The same strings with the length bounds folded into states."""
     if (text.min_length, text.max_length) == (0, None):
         return text.language
-    lengths = pattern_language(
-        f"^[^]{{{text.min_length},{'' if text.max_length is None else text.max_length}}}$"
-    )
+    most = "" if text.max_length is None else text.max_length
+    lengths = pattern_language(f"^[^]{{{text.min_length},{most}}}$")
     if isinstance(lengths, str):
         raise TooManyStates("its alternatives have long length bounds of their own")
     return intersect(text.language, lengths)
@@ -208,7 +210,7 @@ def without_counter(text: Text) -> Dfa:
 
 def intersect_texts(first: Text, second: Text) -> Text | None:
     highs = [text.max_length for text in (first, second) if text.max_length is not None]
-    language = second.language if first.language is ANY_TEXT else intersect(first.language, second.language)
+    language = intersect(first.language, second.language)
     return text_shape(language, max(first.min_length, second.min_length), min(highs, default=None))
 
 
@@ -238,13 +240,12 @@ def _number_shapes(
     step, relaxed = _common_step(term)
     shapes = _number_range(lower, upper, excluded, types, step)
     if isinstance(shapes, str) and step and step.denominator > 1:
-        reason, shapes = shapes, _number_range(lower, upper, excluded, types, None)
-        relaxed += term.gaps("multipleOf", reason)
+        relaxed += term.gaps("multipleOf", shapes)
+        shapes = _number_range(lower, upper, excluded, types, None)
     if isinstance(shapes, str):
         relaxed += [gap for keyword in _BOUNDS for gap in term.gaps(keyword, shapes)]
-        shapes = _number_range(
-            None, None, frozenset(), types, step if step and step.denominator == 1 else None
-        )
+        whole_step = step if step and step.denominator == 1 else None
+        shapes = _number_range(None, None, frozenset(), types, whole_step)
     assert not isinstance(shapes, str)
     if shapes:
         gaps += relaxed
@@ -285,7 +286,8 @@ def _numbers(
 
 def _common_step(term: Term) -> tuple[Fraction | None, list[Gap]]:
     """What every admitted value is a multiple of, if `multipleOf` says."""
-    common, relaxed = None if "number" in term.types else Fraction(1), []
+    common = None if "number" in term.types else Fraction(1)
+    relaxed = []
     for part in term.parts:
         if "multipleOf" in part.keywords:
             step = exact(part.keywords["multipleOf"])

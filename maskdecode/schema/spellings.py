@@ -74,8 +74,12 @@ class Spellings(Nfa):
         if not greatest:
             return starts
         one, under_ten = SCALE, 10 * SCALE - 1
-        first, last = low.adjusted() if least else -MAX_EXPONENT, high.adjusted()
-        bottom, top = _scaled(low, -first) if least else one, _scaled(high, -last)
+        first, bottom = -MAX_EXPONENT, one
+        if least:
+            first = low.adjusted()
+            bottom = _scaled(low, -first)
+        last = high.adjusted()
+        top = _scaled(high, -last)
         if first == last:
             return [*starts, self._powers(bottom, top, first, last)]
         if bottom > one:
@@ -88,18 +92,17 @@ class Spellings(Nfa):
         positive, negative = self._padded(first, last), self._padded(-last, -first)
         signed = self.either([positive, self.text("+", positive), self.text("-", negative)])
         then = self.read(_EXPONENT_MARK, signed)
-        return self.either(
-            [self.integers(-(-low // SCALE), high // SCALE, then), self._decimals(low, high, then)]
-        )
+        whole = self.integers((low + SCALE - 1) // SCALE, high // SCALE, then)
+        return self.either([whole, self._decimals(low, high, then)])
 
     def _padded(self, low: int, high: int) -> int:
         """An exponent's digits, which may start with zeros."""
         low, start = max(low, 0), NOWHERE
         for width in range(1, len(str(MAX_EXPONENT)) + 1):
-            if low <= (last := min(high, 10**width - 1)):
-                start = self.either(
-                    [start, self._digits(f"{low:0{width}}", f"{last:0{width}}", width, width, MATCHED)]
-                )
+            last = min(high, 10**width - 1)
+            if low <= last:
+                padded = self._digits(f"{low:0{width}}", f"{last:0{width}}", width, width, MATCHED)
+                start = self.either([start, padded])
         return start
 
     def _decimals(self, low: int, high: int, then: int) -> int:
@@ -147,15 +150,13 @@ class Spellings(Nfa):
             if at > parting:
                 on_high = self._digit(_ZERO, last - 1, unbound, on_high)
                 if at < len(low):
-                    on_low = self._digit(
-                        first + 1, _NINE, unbound, self._digit(first, first, on_low, NOWHERE)
-                    )
+                    keeping = self._digit(first, first, on_low, NOWHERE)
+                    on_low = self._digit(first + 1, _NINE, unbound, keeping)
                 else:
                     on_low = chain + at
             elif at == parting:
-                on_high = self._digit(
-                    first + 1, last - 1, unbound, self._digit(first, first, on_low, on_high)
-                )
+                keeping = self._digit(first, first, on_low, on_high)
+                on_high = self._digit(first + 1, last - 1, unbound, keeping)
             unbound = chain + at
         return on_high
 
@@ -171,5 +172,6 @@ class Spellings(Nfa):
 
 def _scaled(value: Decimal, exponent: int = 0) -> int:
     """`value * 10**exponent` in units of the last fraction digit, rounded down in any decimal context."""
-    (numerator, denominator), places = value.as_integer_ratio(), MAX_DIGITS + exponent
+    numerator, denominator = value.as_integer_ratio()
+    places = MAX_DIGITS + exponent
     return int(numerator * 10 ** max(places, 0) // (denominator * 10 ** max(-places, 0)))

@@ -4,7 +4,7 @@ Three kinds of valid string are left out. Python's own parsers refuse leap secon
 small automaton can check a host name's `xn--` label, which is Punycode.
 """
 
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from maskdecode.schema.automata import TooManyStates, complement, intersect
 from maskdecode.schema.regex import UnsupportedPattern, compile_pattern
@@ -74,7 +74,7 @@ _SCHEME = r"[A-Za-z][A-Za-z0-9+.\-]*"
 
 # RFC 3987
 _INTERNATIONAL = "\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U000e1000-\U000efffd" + "".join(
-    f"{chr(plane << 16)}-{chr(plane << 16 | 0xFFFD)}" for plane in range(1, 14)
+    f"{chr(plane << 16)}-{chr((plane << 16) + 0xFFFD)}" for plane in range(1, 14)
 )
 _PRIVATE = "\ue000-\uf8ff\U000f0000-\U000ffffd\U00100000-\U0010fffd"
 
@@ -156,13 +156,11 @@ def spells_out_a_time(pattern: str) -> bool:
         return False
 
 
+@lru_cache(maxsize=256)
 def format_shape(name: str) -> Text | None:
     """The strings of that format, or None if it is not one that the mask knows."""
-    return _built(name) if name in _PATTERNS else None
-
-
-@cache
-def _built(name: str) -> Text:
+    if name not in _PATTERNS:
+        return None
     language = compile_pattern(f"^{_PATTERNS[name]}$")
     if name != "hostname":
         return Text(language)

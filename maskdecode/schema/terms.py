@@ -26,6 +26,9 @@ class Term(NamedTuple):
     def sorted_picks(self) -> list[tuple[Subschema, int]]:
         return sorted(self.picks, key=lambda pick: (pick[0].path, pick[1]))
 
+    def required(self) -> dict[str, None]:
+        return dict.fromkeys(key for keys in self.values("required") for key in keys)
+
     def values(self, keyword: str) -> list[Any]:
         return [part.keywords[keyword] for part in self.parts if keyword in part.keywords]
 

@@ -30,10 +30,8 @@ def text_shape(language: Dfa, min_length: int = 0, max_length: int | None = None
         min_length = 0
     if max_length is not None and longest <= max_length:
         max_length = None
-    if not min_length or max_length is None:
-        return Text(language, min_length, max_length)
     # From one possible length to the next is never further than the number of states.
-    if max_length - min_length + 1 >= language.states:
+    if not min_length or max_length is None or max_length - min_length + 1 >= language.states:
         return Text(language, min_length, max_length)
     first_dead_end = _first_dead_end(language, min_length, max_length)
     if first_dead_end is None:
@@ -83,7 +81,8 @@ def _first_dead_end(language: Dfa, min_length: int, max_length: int) -> int | No
 
     # Far from both ends of the string everything repeats, so whole periods can be cut from its middle.
     period = math.lcm(reached.period, ending.period)
-    excess = max(0, min_length - len(reached.listed) - len(ending.listed) - period) // period * period
+    middle = max(0, min_length - len(reached.listed) - len(ending.listed) - period)
+    excess = middle - middle % period
     min_length, max_length = min_length - excess, max_length - excess
 
     shortest, longest = language.lengths.T

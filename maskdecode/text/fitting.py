@@ -108,11 +108,9 @@ def _with_tools_as_text(messages: list[Message], tools: list[Any], wire: Format)
         example=write_calls(wire, [("tool_name", {"argument_name": "value"}, "")]),
     )
     system = {"role": "system", "content": text}
-    return (
-        [joined(messages[0], system), *messages[1:]]
-        if messages[0]["role"] == "system"
-        else [system, *messages]
-    )
+    if messages[0]["role"] == "system":
+        return [joined(messages[0], system), *messages[1:]]
+    return [system, *messages]
 
 
 def _with_system_fitted(messages: list[Message], traits: Traits) -> list[Message]:
@@ -120,12 +118,12 @@ def _with_system_fitted(messages: list[Message], traits: Traits) -> list[Message
     if not traits.later_system:
         while len(messages) > 1 and messages[0]["role"] == messages[1]["role"] == "system":
             messages = [joined(*messages[:2]), *messages[2:]]
-    return [
-        message | {"role": "user"}
-        if message["role"] == "system" and not (traits.later_system if index else traits.first_system)
-        else message
-        for index, message in enumerate(messages)
-    ]
+    written = []
+    for index, message in enumerate(messages):
+        has_place = traits.later_system if index else traits.first_system
+        is_misplaced = message["role"] == "system" and not has_place
+        written.append((message | {"role": "user"}) if is_misplaced else message)
+    return written
 
 
 def _with_roles_alternating(messages: list[Message], traits: Traits) -> list[Message]:
@@ -138,9 +136,8 @@ def _with_roles_alternating(messages: list[Message], traits: Traits) -> list[Mes
         if after_text and "tool_calls" in message and not traits.repeats_roles:
             written.append(_BETWEEN_TEXT_AND_CALL)
         has_calls = "tool_calls" in message or "tool_calls" in written[-1]
-        if roles in (("user", "user"), ("assistant", "assistant")) and not (
-            traits.repeats_roles or has_calls
-        ):
+        is_repeated = roles in (("user", "user"), ("assistant", "assistant"))
+        if is_repeated and not traits.repeats_roles and not has_calls:
             message = joined(written.pop(), message)
         written.append(message)
     return written

@@ -26,7 +26,8 @@ def read_messages(messages: Any) -> list[Message]:
         )
     read: list[tuple[str, Message]] = []
     for index, given in enumerate(map(_unwrapped, messages)):
-        where, is_item = f"messages[{index}]", isinstance(given, Mapping) and "role" not in given
+        where = f"messages[{index}]"
+        is_item = isinstance(given, Mapping) and "role" not in given
         for message in _read_message(_item_as_message(given, where) if is_item else given, where):
             if read and _continues(read[-1][1], message, is_item):
                 read[-1] = read[-1][0], joined(read[-1][1], message)
@@ -47,7 +48,7 @@ def joined(first: Message, second: Message) -> Message:
 
 def _continues(last: Message, message: Message, is_item: bool) -> bool:
     """The Responses API sends one turn as several items: its reasoning, its text and each call."""
-    if not last["role"] == message["role"] == "assistant":
+    if last["role"] != "assistant" or message["role"] != "assistant":
         return False
     only_thinks = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
     return only_thinks or (is_item and "tool_calls" in message)

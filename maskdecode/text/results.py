@@ -24,16 +24,17 @@ def with_results_in_place(messages: Sequence[tuple[str, Message]]) -> list[Messa
     turns: list[tuple[Message, list[_Pair]]] = []
     latest_by_id: dict[str, list[_Pair]] = {}  # the calls of the last turn that used each id
     for where, message in messages:
-        identity, pairs = message.get("tool_call_id"), turns[-1][1] if turns else []
-        if message["role"] == "tool" and (pairs := latest_by_id.get(str(identity), pairs)):
+        latest = turns[-1][1] if turns else []
+        pairs = latest_by_id.get(str(message.get("tool_call_id")), latest)
+        if message["role"] == "tool" and pairs:
             pair = _answered(pairs, message, where)
             pair.result = message | {"tool_call_id": pair.call["id"], "name": pair.call["function"]["name"]}
         else:  # a result too, if its call was written as text or cut off with the start of the history
             pairs = _pairs(message.get("tool_calls", ()), len(turns))
             latest_by_id |= {pair.given_id: pairs for pair in pairs if pair.given_id}
-            turns.append(
-                (message | {"tool_calls": [pair.call for pair in pairs]} if pairs else message, pairs)
-            )
+            if pairs:
+                message = message | {"tool_calls": [pair.call for pair in pairs]}
+            turns.append((message, pairs))
     return [each for message, pairs in turns for each in (message, *_results(pairs))]
 
 
@@ -61,7 +62,8 @@ def _answered(pairs: list[_Pair], result: Message, where: str) -> _Pair:
     ]
     waiting = [pair for pair in fitting if pair.result is None]
     if not waiting:
-        call = f"the call {identity!r}" if identity else f"a call to {name!r}" if name else "a call"
+        by_name = f"a call to {name!r}" if name else "a call"
+        call = f"the call {identity!r}" if identity else by_name
         fault = "has a result already" if fitting else "is not among those before it"
         raise MaskdecodeError(
             f"{where} holds a result for {call}, which {fault}. Give each call one result, with its id."

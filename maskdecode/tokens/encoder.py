@@ -67,9 +67,10 @@ class Encoder:
 
     def _exactly(self, text: str) -> list[int] | None:
         """None where the tokenizer would drop, change or refuse something, or write a markup token."""
+        encode = self._contents.encode or self._longest_matches
         try:
             wanted = text.encode()
-            ids = list((self._contents.encode or self._longest_matches)(text)) if text else []
+            ids = list(encode(text)) if text else []
         except ValueError:
             return None
         is_exact = b"".join([self._spellings[token] for token in ids]) == wanted
@@ -85,7 +86,8 @@ class Encoder:
 
     def _longest_matches(self, text: str) -> Sequence[int]:
         """Stops where no token fits."""
-        wanted, (by_spelling, longest) = text.encode(), self._text_ids
+        wanted = text.encode()
+        by_spelling, longest = self._text_ids
         ids, start = [], 0
         while start < len(wanted):
             ends = range(min(start + longest[wanted[start]], len(wanted)), start, -1)

@@ -25,7 +25,8 @@ def render(
     if not (key := variables.pop("continue_final_message", False)):
         return _compile(source).render(variables)
 
-    last, key = variables["messages"][-1], "content" if key is True else key
+    last = variables["messages"][-1]
+    key = "content" if key is True else key
     if variables["add_generation_prompt"] or not isinstance(last.get(key), str):
         raise ValueError(f"continue_final_message needs a text under {key!r}, and no add_generation_prompt")
     for alias in last.keys() & (_REASONING_KEYS if key in _REASONING_KEYS else {key}):

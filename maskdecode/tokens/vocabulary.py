@@ -67,9 +67,8 @@ class Vocabulary:
         # By text: the control tokens, and tags such as <tool_call> and <think>
         self.markup = {text: token for text, token in added.items() if TAG.fullmatch(text)} | control
         # The same, and any other added token that a format may use as a marker
-        self.marker_ids = {
-            text: token for text, token in added.items() if MARKER.fullmatch(text)
-        } | self.markup
+        self.marker_ids = {text: token for text, token in added.items() if MARKER.fullmatch(text)}
+        self.marker_ids |= self.markup
         self.markers = frozenset(self.marker_ids)
         self.own_size = len(self.spellings) - len(added)  # a model may lack some of the added tokens
         self._encoder = Encoder(contents, added | control, self.markup)

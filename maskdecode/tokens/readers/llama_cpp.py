@@ -43,9 +43,9 @@ def read(llama: Any) -> Contents:
     encode = _FileEncoder(os.path.abspath(llama.model_path))
     adds_space = spellings[encode("a")[0]].startswith(b" ")
     bos_id = _if_any(llama_cpp.llama_vocab_bos(vocab))
-    first = (
-        spellings[bos_id].decode() if bos_id is not None and llama_cpp.llama_vocab_get_add_bos(vocab) else ""
-    )
+    first = ""
+    if bos_id is not None and llama_cpp.llama_vocab_get_add_bos(vocab):
+        first = spellings[bos_id].decode()
     return Contents(
         spellings,
         control,

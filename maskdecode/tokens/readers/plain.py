@@ -12,9 +12,8 @@ from maskdecode.tokens.readers.contents import Contents, Encode, WithoutDummySpa
 def read(given: Any, control: Any, encode: Encode | None) -> Contents:
     is_listed = isinstance(given, Iterable) and not isinstance(given, Mapping | set | frozenset)
     spellings = list(given) if is_listed else []
-    if strays := [item for item in spellings if not isinstance(item, bytes)] or (
-        [] if spellings else [given]
-    ):
+    strays = [item for item in spellings if not isinstance(item, bytes)] if spellings else [given]
+    if strays:
         raise TokenizerError(
             f'spellings is a list of bytes in the order of the ids, with b"" for an id that has no token. It '
             f"cannot be or hold {strays[0]!r:.60}."
@@ -47,9 +46,8 @@ def _ids(name: str, given: Any, spellings: list[bytes]) -> list[int]:
 def _adds_space(encode: Encode, contents: Contents) -> bool:
     """Tries `encode` on one word. One that adds anything but SentencePiece's space is refused."""
     spellings = contents.spellings
-    word = next(
-        (s for token, s in enumerate(spellings) if s.isalnum() and token not in contents.control), b""
-    )
+    words = (text for token, text in enumerate(spellings) if text.isalnum() and token not in contents.control)
+    word = next(words, b"")
     try:
         ids = encode(word.decode())
         spelled = b"".join(spellings[token] for token in token_ids("encode", ids, len(spellings)))

@@ -32,9 +32,8 @@ def read(backend: Any, owner: str = "Tokenizer", special: Collection[str] = ()) 
     flagged = backend.get_added_tokens_decoder()
     ids = {text: backend.token_to_id(text) for text in special}
     added = {index: text for text, index in ids.items() if index is not None}
-    control = set(added) | {
-        i for i, token in flagged.items() if token.special or CONTROL.fullmatch(token.content)
-    }
+    control = set(added)
+    control |= {i for i, token in flagged.items() if token.special or CONTROL.fullmatch(token.content)}
     added |= {index: token.content for index, token in flagged.items()}
 
     pieces = _pieces(backend, list(added))
@@ -77,9 +76,8 @@ def _is_byte_level(backend: Any, owner: str) -> bool:
     if kinds == {"ByteLevel"} and not marks_words:
         return True
     replacements = [(step["pattern"], step["content"]) for step in steps if step["type"] == "Replace"]
-    restores_spaces = replacements == [({"String": SPACE_MARK}, " ")] or (
-        "Metaspace" in kinds and not replacements
-    )
+    replaces_mark = replacements == [({"String": SPACE_MARK}, " ")]
+    restores_spaces = replaces_mark if replacements else "Metaspace" in kinds
     known = kinds <= {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
     if known and restores_spaces and "ByteFallback" in kinds and not marks_words:
         return False

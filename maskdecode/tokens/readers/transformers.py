@@ -17,11 +17,11 @@ def edition(tokenizer: Any) -> object:
 def read(tokenizer: Any) -> Contents:
     backend, owner = tokenizer.backend_tokenizer, tokenizer_name(tokenizer)
     template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("tool_use", template.get("default"))
     return tokenizers.read(backend, owner, tokenizer.all_special_tokens)._replace(
         bos_id=tokenizer.bos_token_id,
         eos_id=tokenizer.eos_token_id,
         pad_id=tokenizer.pad_token_id,
-        chat_template=template.get("tool_use", template.get("default"))
-        if isinstance(template, dict)
-        else template,
+        chat_template=template,
     )
