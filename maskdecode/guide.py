@@ -25,6 +25,7 @@ from maskdecode.text.detection import choose_format
 from maskdecode.text.parsing import parse
 from maskdecode.text.prompting import Prefill, prefill
 from maskdecode.text.streaming import Stream
+from maskdecode.text.traits import generation_prompt
 from maskdecode.text.turns import open_turn
 from maskdecode.tokens.logits import end_ids_of, width_of
 from maskdecode.tokens.template import ChatTemplate
@@ -65,7 +66,7 @@ def compile(
     settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order)
     program = compile_program(catalog, settings)
     report_unenforced(program.unenforced, strict, _SEE_UNENFORCED)
-    return Guide(Codec(program, vocabulary, template, width, ends), tokenizer, strict)
+    return Guide(Codec(program, vocabulary, template, width, ends, generation_prompt), tokenizer, strict)
 
 
 class Guide:
@@ -206,4 +207,5 @@ def _compile_again(
 ) -> Guide:
     """Unpickles a guide. Its warnings were given when it was first compiled."""
     program, vocabulary = compile_program(tools, settings), read_vocabulary(tokenizer)
-    return Guide(Codec(program, vocabulary, ChatTemplate(tokenizer), width, ends), tokenizer, strict)
+    codec = Codec(program, vocabulary, ChatTemplate(tokenizer), width, ends, generation_prompt)
+    return Guide(codec, tokenizer, strict)

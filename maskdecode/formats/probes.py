@@ -104,16 +104,6 @@ class Prober:
                 return text
         return None
 
-    def generation_prompt(self, eos_token: str) -> str:
-        """What the template adds to open an assistant's turn."""
-        closed = self.chat(ASKED, add_generation_prompt=False)
-        opened = self.chat(ASKED, add_generation_prompt=True)
-        # Some templates end a closed conversation with an end token that an open one lacks.
-        for prefix in (closed, closed.removesuffix(eos_token)):
-            if closed and opened.startswith(prefix):
-                return opened.removeprefix(prefix)
-        return ""
-
     def prompt(self, *messages: Message, opened: bool = True, **options: Any) -> str:
         """What follows the user's question, with `messages` behind that."""
         text = self.chat(ASKED, *messages, add_generation_prompt=opened, **options)

@@ -28,6 +28,11 @@ def write_calls(wire: Format, calls: Sequence[WrittenCall]) -> str:
     return "".join([*texts, filled(wire.closing)]) if calls else ""
 
 
+def up_to_name(wire: Format, name: str) -> str:
+    """A turn's first call, from its opening."""
+    return wire.opening + filled(wire.lead + wire.head) + written_name(name, wire.middle)
+
+
 def write_arguments(wire: Format, arguments: Mapping[str, Any]) -> str:
     if xml := wire.xml:
         return "".join(_element(wire, xml, key, value) for key, value in arguments.items()) + xml.end

@@ -1,7 +1,8 @@
 """All that reading and writing a model's text depends on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from maskdecode.compiler.program import Program
 from maskdecode.formats import Format
@@ -19,6 +20,7 @@ class Codec:
     template: ChatTemplate
     vocab_size: int  # the width of the logits
     end_ids: tuple[int, ...]
+    generation_prompt: Callable[[ChatTemplate], str]  # asked only if the format names no headers
 
     def under(self, program: Program) -> "Codec":
         """The same for another program in the same format."""
@@ -39,4 +41,5 @@ class Codec:
 
     @cached_property
     def layout(self) -> TurnLayout:
-        return TurnLayout(self.vocabulary, self.template, self.wire, self.end_ids, self.vocab_size)
+        generation_prompt = partial(self.generation_prompt, self.template)
+        return TurnLayout(self.vocabulary, generation_prompt, self.wire, self.end_ids, self.vocab_size)

@@ -1,12 +1,10 @@
 """How a sequence divides into turns: role headers, and the tokens that no turn can hold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from maskdecode.formats import Format
-from maskdecode.formats.probes import Prober
 from maskdecode.spec.checks import token_ids
-from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import Vocabulary
 
 # Beside the one that the chat template writes: some tokenizers have no template, and Mistral's add nothing.
@@ -39,7 +37,7 @@ class TurnLayout:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        template: ChatTemplate,
+        generation_prompt: Callable[[], str],
         wire: Format,
         ends: Sequence[int],
         vocab_size: int,
@@ -48,7 +46,7 @@ class TurnLayout:
         self.padding = vocabulary.pad_id
         tag_ids = {vocabulary.markup.get(tag) for tag in wire.tags}
         self.boundaries = (vocabulary.control - tag_ids) | self.ends
-        self.header_texts = _header_texts(template, vocabulary, wire)
+        self.header_texts = _header_texts(generation_prompt, vocabulary, wire)
         self.headers = [self._split(text) for text in self.header_texts]
         self.has_inner_headers = any(header.marker not in (None, *self.boundaries) for header in self.headers)
 
@@ -153,11 +151,11 @@ class TurnLayout:
         return self.up_to_end(last) if last else WrittenTurn(b"", ended=len(runs) > 1)
 
 
-def _header_texts(template: ChatTemplate, vocabulary: Vocabulary, wire: Format) -> list[str]:
+def _header_texts(generation_prompt: Callable[[], str], vocabulary: Vocabulary, wire: Format) -> list[str]:
     known = [text for text in _KNOWN_HEADERS if vocabulary.markup_pattern.match(text)]
     if wire.headers:
         return list(dict.fromkeys([*wire.headers, *known]))
-    prompt = Prober(template.render, tools=None).generation_prompt(template.eos_token).lstrip()
+    prompt = generation_prompt().lstrip()
     for marker in wire.thinking or ():
         prompt = prompt.partition(marker.strip())[0]
     return [prompt, *known] if prompt and not prompt.startswith(tuple(known)) else known

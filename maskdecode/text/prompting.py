@@ -4,8 +4,8 @@ import os.path
 from typing import NamedTuple
 
 from maskdecode.compiler.program import Program
-from maskdecode.formats import Format, written_name
 from maskdecode.formats.spelling import filled
+from maskdecode.formats.writing import up_to_name
 from maskdecode.spec.choice import Choice
 
 
@@ -24,8 +24,3 @@ def prefill(program: Program, choice: Choice) -> Prefill:
         prefix = os.path.commonprefix(allowed)  # noqa: RUF071 - these are names, not paths
         text = wire.margin + up_to_name(wire, prefix)
     return Prefill(text, pins=sum(tool.name.startswith(prefix) for tool in program.tools) == len(allowed))
-
-
-def up_to_name(wire: Format, name: str) -> str:
-    """A turn's first call, from its opening."""
-    return wire.opening + filled(wire.lead + wire.head) + written_name(name, wire.middle)

@@ -17,6 +17,7 @@ from maskdecode.formats.probes import (
     said,
     shows_arguments,
 )
+from maskdecode.tokens.template import ChatTemplate
 
 _NAME, _KEY = "zqname", KEYS[1]  # the list of tools holds neither
 _CALL = _NAME, {_KEY: "zqvalue"}
@@ -99,6 +100,18 @@ def probe(render: Render, has_tools: bool) -> Traits:
         text_as_parts=text_as_parts,
         needs_reasoning=needs_reasoning,
     )
+
+
+def generation_prompt(template: ChatTemplate) -> str:
+    """What the template adds to open an assistant's turn. Empty if it fails, which `prompt` reports."""
+    prober = Prober(template.render, tools=None)
+    closed = prober.chat(ASKED, add_generation_prompt=False)
+    opened = prober.chat(ASKED, add_generation_prompt=True)
+    # Some templates end a closed conversation with an end token that an open one lacks.
+    for prefix in (closed, closed.removesuffix(template.eos_token)):
+        if closed and opened.startswith(prefix):
+            return opened.removeprefix(prefix)
+    return ""
 
 
 def _first_manner(prober: Prober) -> tuple[Manner, str]:
