@@ -96,7 +96,8 @@ def _matcher(patterns: tuple[Pattern, ...]) -> Dfa:
             then = labelled(_BEGUN + done, then)
         return labelled(_NEAR_TAG, then) if done else then
 
-    anywhere, at_start = [], []
+    anywhere: list[int] = []
+    at_start: list[int] = []
     for index, pattern in enumerate(patterns):
         rest = NOWHERE  # what takes the steps that are still to come
         entered = labelled(_COMPLETES + index, NOWHERE)  # the same with its labels, for behind a step
