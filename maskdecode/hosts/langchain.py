@@ -68,7 +68,8 @@ class MaskedModel(BaseChatModel):
         profile: dict[str, Any] = {"tool_calling": True, "tool_choice": True, "structured_output": True}
         if local.decoder.window:
             profile["max_input_tokens"] = local.decoder.window
-        super().__init__(**{"model_name": local.decoder.facts.name, "profile": profile} | fields)
+        defaults: dict[str, Any] = {"model_name": local.decoder.facts.name, "profile": profile}
+        super().__init__(**defaults | fields)
         self._local = local
         self._settings = {
             "policy": policy,
@@ -173,7 +174,8 @@ class MaskedModel(BaseChatModel):
         if parallel_tool_calls is False:
             choice = replace(choice, max_calls=1)
         history = read_history(messages, answer_schema(choice))
-        return Ask(history, tools, choice, stop=stop or self.stop or (), options=decoding_options(options))
+        stops, options = stop or self.stop or (), decoding_options(options)
+        return Ask(history, tools, choice, stop=stops, options=options, takes_invalid=True)
 
 
 def _choice(given: Any) -> md.Choice:

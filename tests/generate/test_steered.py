@@ -5,13 +5,16 @@ import json
 import warnings
 from typing import Literal
 
+import numpy as np
 import pytest
 import torch
 from agent_models import call_text, random_model, scripted_model
 from syntaxes import SYNTAXES, turn_in
+from transformers import pipeline
 
 import maskdecode as md
 from maskdecode.agent import Decoder
+from maskdecode.runtime.watch import mask_and_watch, read, watch_on_device
 
 LINE = {
     "type": "object",
@@ -107,9 +110,11 @@ def syntax(request, tiny_tokenizer):
 def test_a_changed_value_is_named(syntax, name, wanted, written, path, text):
     wire, guide = syntax
     reply = watched(guide, turn_in(wire, (name, wanted)), turn_in(wire, (name, written)))
-    (call,) = reply.calls
+    is_repair = name == "order"  # a required key was added, or one was dropped that the tool lacks
+    (call,) = reply.calls if is_repair else reply.refused
     (entry,) = call.steered
-    assert (entry.path, call.errors, reply.steered, reply.steering) == (path, [], [], None)
+    assert (entry.path, reply.steered, reply.steering) == (path, [], None)
+    assert (len(reply.calls), len(call.errors)) == ((1, 0) if is_repair else (0, 1))
     assert entry.wanted and entry.wanted.startswith(text)
     assert entry.share > 0.99 > 0.01 > call.steering
 
@@ -140,12 +145,12 @@ def test_a_key_that_is_lost_by_the_declared_order_is_named(tiny_tokenizer):
     guide = md.compile(TOOLS, tiny_tokenizer, key_order="declared")
     wanted, written = {"urgent": True, "file": "notes.txt"}, {"urgent": True, "a/b": 1}
     lost = watched(guide, call_text("refund", **wanted), call_text("refund", **written))
-    assert places(lost.calls[0].steered) == [("/a~1b", "f")]
+    assert places(lost.refused[0].steered) == [("/a~1b", "f")]
 
 
 def test_the_share_is_the_probability_that_was_removed(guide):
     wanted, written = call_text("refund", amount=250), call_text("refund", amount=25)
-    (entry,) = watched(guide, wanted, written, gap=1).calls[0].steered
+    (entry,) = watched(guide, wanted, written, gap=1).refused[0].steered
     assert entry.share == pytest.approx(torch.tensor(1.0).sigmoid().item())
     assert str(entry) == "the model wanted '250' at /amount, and the mask removed 73%"
     assert watched(guide, wanted, written, gap=-1).calls[0].steered == []
@@ -155,14 +160,15 @@ def test_each_call_has_its_own_places(syntax):
     wire, guide = syntax
     before = [("order", A1), ("refund", {})] * (wire.separator is not None)
     turns = (turn_in(wire, *before, ("refund", {"code": "a", "amount": amount})) for amount in (250, 25))
-    found = [places(call.steered) for call in watched(guide, *turns).calls]
-    assert found == [*[[]] * len(before), [("/amount", "250")]]
+    reply = watched(guide, *turns)
+    assert [places(call.steered) for call in reply.calls] == [[]] * len(before)
+    assert [places(call.steered) for call in reply.refused] == [[("/amount", "250")]]
 
 
 def test_the_values_of_a_turn_steer_like_a_schema(syntax):
     wire, guide = syntax
     turns = (turn_in(wire, ("refund", {"code": code})) for code in ("draft", "done"))
-    (call,) = watched(guide, *turns, md.auto(values={"refund": {"code": ["done"]}})).calls
+    (call,) = watched(guide, *turns, md.auto(values={"refund": {"code": ["done"]}}, steer=True)).calls
     assert (places(call.steered), call.errors) == ([("/code", "dr")], [])
 
 
@@ -215,8 +221,9 @@ def generate(model, guide, prompts, processors, **options):
 
 def assert_same_steering(reply, expected):
     def summary(turn):
-        entries = [*turn.steered, *(entry for call in turn.calls for entry in call.steered)]
-        return places(entries), [*(entry.share for entry in entries), *(call.steering for call in turn.calls)]
+        calls = turn.calls + turn.refused
+        entries = [*turn.steered, *(entry for call in calls for entry in call.steered)]
+        return places(entries), [*(entry.share for entry in entries), *(call.steering for call in calls)]
 
     found, shares = summary(expected)
     assert found
@@ -250,21 +257,76 @@ def test_rows_of_a_batch_have_their_own_choices_prompts_and_budgets(tiny_tokeniz
     options = {"return_dict_in_generate": True}
     output = generate(random_model(tiny_tokenizer), guide, prompts, [wishing, processor], **options)
     calling, answering, _ = processor.replies(output)
-    assert places(calling.calls[0].steered)[0] == ("/amount", "250")
-    assert calling.calls[0].cut_short
+    assert places(calling.refused[0].steered)[0] == ("/amount", "250")
+    assert calling.refused[0].cut_short
     assert (answering.text, answering.truncated, answering.steering > 0.99) == ("No.", False, True)
 
 
 def test_watching_changes_no_token_and_without_it_nothing_is_measured(tiny_tokenizer, guide):
     model, choice = random_model(tiny_tokenizer), md.specified("order", max_calls=1, max_thinking=0)
-    plain, watching = guide.processor(choice), guide.processor(choice, watch=True)
+    plain, watching = guide.processor(choice, watch=False), guide.processor(choice)
     prompts = [guide.prompt(MESSAGES, choice)]
     sequences = generate(model, guide, prompts, [plain])
     assert torch.equal(sequences, generate(model, guide, prompts, [watching]))
     (reply,) = plain.replies(sequences)
     assert reply == guide.parse(sequences[0])
     assert (reply.calls[0].steering, reply.calls[0].steered) == (None, [])
-    assert watching.replies(sequences)[0].calls[0].steered
+    assert watching.replies(sequences)[0].refused[0].steered
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"return_full_text": False}, {"return_tensors": True}, {"batch_size": 2}]
+)
+def test_a_pipelines_output_has_replies(tiny_tokenizer, guide, options):
+    turns = {"a": call_text("refund", amount=250), "b": call_text("refund", amount=25)}
+
+    def wishing(ids, scores):
+        start = ids[0].tolist().index(ord("\n"), ids[0].tolist().index(guide.eos_token_ids[0]) + 2) + 1
+        wants = [turns[chr(row[3])] for row in ids.tolist()]
+        rows = zip(ids[:, None], scores[:, None], wants, strict=True)
+        return torch.cat([wishes(guide, start, turn, turns["b"])(*row) for *row, turn in rows])
+
+    generator, processor = (
+        pipeline("text-generation", random_model(tiny_tokenizer), tokenizer=tiny_tokenizer),
+        guide.processor(),
+    )
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    output = generator(
+        chats, logits_processor=[wishing, processor], max_new_tokens=60, do_sample=False, **options
+    )
+    bent, meant = processor.replies(output)
+    assert (bent.calls, bent.refused[0].arguments) == ([], {"amount": 25})
+    assert (meant.refused, meant.calls[0].arguments) == ([], {"amount": 25})
+    with pytest.raises(md.MaskError, match="not seen that output"):
+        processor.replies([{"generated_text": "Hello."}])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_watch_on_a_device_is_that_of_the_cpu(dtype):
+    random = np.random.default_rng(0)
+    scores = torch.tensor(random.normal(0, 4, (4, 320)), dtype=dtype)
+    scores[3] -= 50
+    bitmasks = random.integers(-(2**31), 2**31, (4, 10), np.int32)
+    bitmasks[0], bitmasks[1, 1:] = -1, 0
+    masked, on_cpu = mask_and_watch(scores, bitmasks)
+    assert [bool(step.rivals) for step in on_cpu] == [False, True, True, True]
+    for ours, theirs in zip(on_cpu[1:], read(watch_on_device(scores, masked))[1:], strict=True):
+        assert ours[:2] == pytest.approx(theirs[:2], abs=1e-5)
+        assert sorted(dict(ours.rivals).values()) == pytest.approx(
+            sorted(dict(theirs.rivals).values()), abs=1e-5
+        )
+
+
+def test_in_generate_another_spelling_is_written_and_prose_counts_for_the_answer(guide):
+    wanted, written = (call_text("order", sku=sku, count=1) for sku in ("b2", "B2"))
+    reply = watched(guide, wanted, written)
+    assert (reply.calls[0].arguments["sku"], reply.calls[0].steered) == ("B2", [])
+    ids, processor = (
+        torch.tensor([guide.prompt(MESSAGES)]),
+        guide.processor(md.auto(answer=REPORT, max_thinking=0)),
+    )
+    scores = wishes(guide, ids.shape[1], "Sure.", written)(ids, torch.zeros(1, guide.vocab_size))
+    assert processor(ids, scores)[0, guide.tokenizer.encode("<tool_call>")].isneginf().all()
 
 
 @pytest.mark.parametrize("watch", [False, True])
@@ -281,7 +343,7 @@ def test_the_decoder_sees_what_forced_tokens_overruled(tiny_tokenizer, guide, ju
     model = scripted_model(tiny_tokenizer, call_text("refund", file="report_draft.txt"))
     decoder = Decoder(model, guide, jump_forward=jump_forward)
     turn = decoder.generate(guide.prompt(MESSAGES), md.auto(max_calls=1), max_new_tokens=90, finish=True)
-    (call,) = turn.reply.calls
+    (call,) = turn.reply.refused
     assert call.arguments["file"] == "report_final.txt"
     assert places(call.steered)[0] == ("/file", "report_d")
 
@@ -296,7 +358,7 @@ def test_the_decoder_and_generate_agree(tiny_tokenizer, guide):
 
 def test_a_number_that_spacing_ends_is_named_like_any_other(guide):
     wanted, written = (raw_call("refund", f'{{"amount": {n}\n, "code": "a"}}') for n in (250, 25))
-    assert places(watched(guide, wanted, written).calls[0].steered) == [("/amount", "250")]
+    assert places(watched(guide, wanted, written).refused[0].steered) == [("/amount", "250")]
 
 
 REPORT = {"type": "object", "properties": PROPERTIES, "required": ["amount"]}
@@ -367,7 +429,7 @@ def test_a_call_beside_an_answer_that_begins_alike_has_its_own_places(syntax):
     turns = (turn_in(wire, ("refund", {"code": "a", "amount": amount})) for amount in (250, 25))
     reply = watched(guide, *turns, md.auto(answer={}))
     assert (reply.steered, reply.steering) == ([], None)
-    assert places(reply.calls[0].steered) == [("/amount", "250")] and reply.calls[0].steering < 0.01
+    assert places(reply.refused[0].steered) == [("/amount", "250")] and reply.refused[0].steering < 0.01
 
 
 def test_the_decoder_gives_a_typed_answer_with_its_steering(tiny_tokenizer, guide):

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from budgets import Finisher
 from cuda_support import Twins, device  # noqa: F401
 from pydantic import BaseModel
 from samples import INTEGER, STRING, array, record, tools_of
@@ -12,7 +13,6 @@ from walks import accepts, encode, legal_tokens, random_walk, spell
 import maskdecode as md
 from maskdecode.formats import Format, KeywordArguments, Markers
 from maskdecode.formats.known import FORMATS
-from maskdecode.runtime.finishing import Finisher
 
 # ruff: noqa: F811
 
@@ -69,7 +69,7 @@ def guide():
 )
 @pytest.mark.parametrize("tools", [TOOLS, []], ids=["tools", "empty"])
 def test_any_value_may_be_at_the_root(schema, passing, masked, tools):
-    guide, choice = compiled("hermes", tools), md.answer(schema)
+    guide, choice = compiled("hermes", tools), md.answer(schema, max_thinking=20)
     assert [
         text for text in passing + masked if accepts(guide, choice, [*text] if "<" in text else text)
     ] == passing
