@@ -107,9 +107,11 @@ def generation_prompt(template: ChatTemplate) -> str:
     prober = Prober(template.render, tools=None)
     closed = prober.chat(ASKED, add_generation_prompt=False)
     opened = prober.chat(ASKED, add_generation_prompt=True)
+    if prober.error:
+        return ""
     # Some templates end a closed conversation with an end token that an open one lacks.
     for prefix in (closed, closed.removesuffix(template.eos_token)):
-        if closed and opened.startswith(prefix):
+        if opened.startswith(prefix):
             return opened.removeprefix(prefix)
     return ""
 
