@@ -3,7 +3,7 @@
 import re
 
 from maskdecode.formats import Format
-from maskdecode.runtime.course import Word
+from maskdecode.text.trace import Word
 
 _BEHIND_BARE_WORD = re.compile(rb"(?s)[\s,\]})<].*")
 _BEHIND_NAME = re.compile(rb'(?s)["(){}<>\[\s].*')
