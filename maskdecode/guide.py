@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from maskdecode.compiler.fragments import Settings
+from maskdecode.compiler.fragments import Settings, report_unenforced
 from maskdecode.compiler.program import compile_program
-from maskdecode.compiler.reports import report_unenforced
 from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import Format
 from maskdecode.runtime.batch import Batch
@@ -27,6 +26,7 @@ from maskdecode.text.detection import choose_format, knows_thinking
 from maskdecode.text.parsing import parse
 from maskdecode.text.prompting import Prefill, prefill
 from maskdecode.text.streaming import Stream
+from maskdecode.text.traits import generation_prompt
 from maskdecode.text.turns import open_turn
 from maskdecode.tokens.logits import end_ids_of, width_of
 from maskdecode.tokens.template import ChatTemplate
@@ -68,7 +68,7 @@ def compile(
     settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order, thinks)
     program = compile_program(catalog, settings)
     report_unenforced(program.unenforced, strict, _SEE_UNENFORCED)
-    return Guide(Codec(program, vocabulary, template, width, ends), tokenizer, strict)
+    return Guide(Codec(program, vocabulary, template, width, ends, generation_prompt), tokenizer, strict)
 
 
 class Guide:
@@ -217,4 +217,5 @@ def _compile_again(
 ) -> Guide:
     """Unpickles a guide. Its warnings were given when it was first compiled."""
     program, vocabulary = compile_program(tools, settings), read_vocabulary(tokenizer)
-    return Guide(Codec(program, vocabulary, ChatTemplate(tokenizer), width, ends), tokenizer, strict)
+    codec = Codec(program, vocabulary, ChatTemplate(tokenizer), width, ends, generation_prompt)
+    return Guide(codec, tokenizer, strict)

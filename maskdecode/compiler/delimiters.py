@@ -2,21 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 
 from maskdecode.formats import KeywordArguments, XmlArguments
 from maskdecode.formats.prose import raw_endings
 from maskdecode.formats.record import JSON_TYPES
 from maskdecode.formats.spelling import SPACING
-from maskdecode.schema.automata import (
-    ANY_TEXT,
-    Dfa,
-    complement,
-    concatenate,
-    from_words,
-    intersect,
-    unite,
-)
+from maskdecode.schema.automata import ANY_TEXT, Dfa, complement, from_words, intersect
+from maskdecode.schema.nfa import concatenate, unite
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text
 from maskdecode.schema.text import text_shape
 from maskdecode_kernels.layout import Style
@@ -47,7 +40,7 @@ class Delimiters:
 
     @property
     def is_respelled(self) -> bool:
-        return self.style & ~Style.COMPACT != 0
+        return self.style not in (0, Style.COMPACT)
 
     @property
     def blurs_types(self) -> bool:
@@ -128,9 +121,8 @@ class Delimiters:
         if isinstance(shape, Number) and is_raw and self.after_bare:
             before, after = self._label("number"), self.after_bare
             has_digits = any(character in "0123456789" for character in before + after)
-            return Number(
-                _number_between(before, shape.language, after), 1 if has_digits else shape.multiple_of
-            )
+            language = _number_between(before, shape.language, after)
+            return Number(language, 1 if has_digits else shape.multiple_of)
         return shape
 
     def openers(self, shapes: list[Shape]) -> list[Shape]:
@@ -147,9 +139,8 @@ class Delimiters:
 
     def _fits(self, word: str) -> bool:
         written = word + self.after_string[:-1]
-        return not any(text in written for text in self.not_in_strings + self.other_endings) and (
-            not self.lacks_a_byte_of(word)
-        )
+        ends_early = any(text in written for text in self.not_in_strings + self.other_endings)
+        return not ends_early and not self.lacks_a_byte_of(word)
 
     def _spellable(self, language: Dfa) -> Dfa:
         """A pattern may demand a character that the vocabulary lacks. Any text can do without."""
@@ -172,7 +163,7 @@ class Delimiters:
         """The texts that hold nothing which ends or spoils a string, but at their very end."""
         stops = from_words(self.not_in_strings + self.other_endings)
         one_more = complement(from_words([""]))
-        return complement(reduce(concatenate, [ANY_TEXT, stops, one_more]))
+        return complement(concatenate(ANY_TEXT, stops, one_more))
 
     @cached_property
     def _free_text(self) -> Text | None:
@@ -238,11 +229,7 @@ def _between(before: str, language: Dfa, after: str, within: Dfa) -> Dfa:
 
 @lru_cache(maxsize=32)
 def _without(characters: Iterable[str]) -> Dfa:
-    return (
-        complement(reduce(concatenate, [ANY_TEXT, from_words(characters), ANY_TEXT]))
-        if characters
-        else ANY_TEXT
-    )
+    return complement(concatenate(ANY_TEXT, from_words(characters), ANY_TEXT)) if characters else ANY_TEXT
 
 
 @lru_cache(maxsize=256)
