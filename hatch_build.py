@@ -13,7 +13,7 @@ class KernelsHook(BuildHookInterface):
         sys.path.insert(0, str(Path(self.root, "kernels")))
         self._scratch = tempfile.TemporaryDirectory()
         try:
-            from maskdecode_kernels import binaries
+            from maskdecode_kernels.build import binaries
 
             if version == "editable":
                 binaries.build_in_place()

@@ -18,7 +18,7 @@ from maskdecode.errors import (
 )
 from maskdecode.guide import Guide, compile
 from maskdecode.runtime.apply import apply_mask
-from maskdecode.runtime.batch import Batch
+from maskdecode.runtime.batches.batch import Batch
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
 from maskdecode.spec.reply import Call, Reply

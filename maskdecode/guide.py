@@ -10,30 +10,30 @@ from maskdecode.compiler.fragments import Settings, report_unenforced
 from maskdecode.compiler.program import compile_program
 from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import Format
-from maskdecode.runtime.batch import Batch
-from maskdecode.runtime.devices import new_batch
+from maskdecode.parser.codec import Codec
+from maskdecode.parser.parsing import parse
+from maskdecode.parser.streaming import Stream
+from maskdecode.parser.turns import open_turn
+from maskdecode.prompts.chat import encode_rendered, render
+from maskdecode.prompts.prefills import Prefill, prefill
+from maskdecode.runtime.batches.batch import Batch
+from maskdecode.runtime.batches.devices import new_batch
 from maskdecode.runtime.engine import Engine
-from maskdecode.runtime.explanation import Explanation, explain
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.prefills import prefill_ids
+from maskdecode.runtime.reports.explanation import Explanation, explain
 from maskdecode.spec.checks import require_option
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
 from maskdecode.spec.tools import Tool, read_tools
-from maskdecode.text.chat import encode_rendered, render
-from maskdecode.text.codec import Codec
-from maskdecode.text.detection import choose_format, knows_thinking
-from maskdecode.text.parsing import parse
-from maskdecode.text.prompting import Prefill, prefill
-from maskdecode.text.streaming import Stream
-from maskdecode.text.traits import generation_prompt
-from maskdecode.text.turns import open_turn
+from maskdecode.templates.detection import choose_format, knows_thinking
+from maskdecode.templates.traits import generation_prompt
 from maskdecode.tokens.logits import end_ids_of, width_of
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import read_vocabulary
 
 if TYPE_CHECKING:
-    from maskdecode.generate.processor import Processor
+    from maskdecode.models.backends.transformers.processor import Processor
 
 _SEE_UNENFORCED = "See `guide.unenforced`; `parse` checks calls in full."
 
@@ -60,12 +60,12 @@ def compile(
     require_option("undeclared_keys", undeclared_keys, ("forbid", "allow"))
     require_option("key_order", key_order, ("any", "declared"))
     catalog, vocabulary, template = read_tools(tools), read_vocabulary(tokenizer), ChatTemplate(tokenizer)
-    wire = choose_format(format, template, vocabulary)
-    thinks = knows_thinking(format, template, wire)
+    call_format = choose_format(format, template, vocabulary)
+    thinks = knows_thinking(format, template, call_format)
     width = width_of(vocabulary, vocab_size)
-    ends = end_ids_of(vocabulary, wire, eos_token_ids, width, template.owner)
-    missing_bytes = vocabulary.missing_bytes if wire.xml or wire.keywords else b""
-    settings = Settings(wire, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order, thinks)
+    ends = end_ids_of(vocabulary, call_format, eos_token_ids, width, template.owner)
+    missing_bytes = vocabulary.missing_bytes if call_format.xml or call_format.keywords else b""
+    settings = Settings(call_format, vocabulary.adds_space, missing_bytes, undeclared_keys, key_order, thinks)
     program = compile_program(catalog, settings)
     report_unenforced(program.unenforced, strict, _SEE_UNENFORCED)
     return Guide(Codec(program, vocabulary, template, width, ends, generation_prompt), tokenizer, strict)
@@ -81,7 +81,7 @@ class Guide:
     def __init__(self, codec: Codec, tokenizer: Any, strict: bool) -> None:
         self.engine, self.tokenizer = Engine(codec, strict), tokenizer
         self.tools, self.unenforced = codec.program.tools, codec.program.unenforced
-        self.format, self.vocab_size, self.eos_token_ids = codec.wire.name, codec.vocab_size, codec.end_ids
+        self.format, self.vocab_size, self.eos_token_ids = codec.format.name, codec.vocab_size, codec.end_ids
         self._codec = codec
 
     def __repr__(self) -> str:
@@ -150,7 +150,7 @@ class Guide:
 
         >>> options = {"logits_processor": [guide.processor(md.required())], "max_new_tokens": 64}
         """
-        from maskdecode.generate.processor import Processor
+        from maskdecode.models.backends.transformers.processor import Processor
 
         return Processor(self, choice, finish_within, watch)
 

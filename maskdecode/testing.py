@@ -1,5 +1,5 @@
 """For tests of your own policies, approval and tools: a model that needs no weights."""
 
-from maskdecode.agent.backends.scripted import ScriptedModel
+from maskdecode.models.backends.scripted import ScriptedModel
 
 __all__ = ["ScriptedModel"]

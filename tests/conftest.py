@@ -31,7 +31,7 @@ def data():
 
 @pytest.fixture(scope="session")
 def tiny_tokenizer():
-    from tiny import build_tiny_tokenizer
+    from support.tiny import build_tiny_tokenizer
 
     return build_tiny_tokenizer()
 

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from samples import OPEN_SCHEMAS, SCHEMAS, STRING, array, record, tools_of
-from walks import encode, legal_tokens, mask_row, random_walk
+from support.samples import OPEN_SCHEMAS, SCHEMAS, STRING, array, record, tools_of
+from support.walks import encode, legal_tokens, mask_row, random_walk
 
 import maskdecode as md
 from maskdecode.runtime.engine import KEPT_CHOICES
-from maskdecode_kernels.context import CACHE_WORDS, Section, Size
+from maskdecode_kernels.cpu.context import CACHE_WORDS, Section, Size
 
 TOOLS = tools_of(SCHEMAS | OPEN_SCHEMAS)
 

@@ -13,7 +13,7 @@ import numpy as np
 import pydantic
 import pytest
 import torch
-from agent_models import call_text, random_model, scripted_model
+from support.agent_models import call_text, random_model, scripted_model
 from transformers import LogitsProcessor
 
 import maskdecode as md
@@ -255,11 +255,11 @@ def test_a_format_of_ones_own(tiny_tokenizer, monkeypatch):
     elements = XmlArguments(key_open="<k=", key_close=">\n", value_close="\n</k>\n", end="</f>")
     tagged = Format("own", "<c>", "\n", "<f=", ">\n", "</c>", None, xml=elements)
     one = '{"to": "get_weather", "with": {"city": "Rome"}, "id": "a1B"}'
-    for wire, text, count in [
+    for format, text, count in [
         (own, f"<calls>\n{one};{one}</calls>", 2),
         (tagged, "<c>\n<f=get_weather>\n<k=city>\nRome\n</k>\n</f></c>", 1),
     ]:
-        monkeypatch.setitem(FORMATS, "own", wire)
+        monkeypatch.setitem(FORMATS, "own", format)
         guide = md.compile(TOOLS, tiny_tokenizer, format="own")
         assert passes(guide, text)
         assert guide.parse(text).calls == [md.Call("get_weather", {"city": "Rome"}, "")] * count

@@ -23,13 +23,13 @@ NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make"}
 
 # Other libraries' private names. Each is read in one module, whose tests fail clearly when it changes.
 FOREIGN = {
-    "maskdecode/agent/backends/transformers/sampling.py": {
+    "maskdecode/models/backends/transformers/sampling.py": {
         "_get_logits_processor",
         "_prepare_generation_config",
         "_prepare_special_tokens",
     },
-    "maskdecode/runtime/cuda_batch.py": {"_C", "_cuda_getCurrentRawStream"},
-    "kernels/maskdecode_kernels/wrappers.py": {"_getvalue"},  # every CPU kernel is built through it
+    "maskdecode/runtime/batches/cuda_batch.py": {"_C", "_cuda_getCurrentRawStream"},
+    "kernels/maskdecode_kernels/build/wrappers.py": {"_getvalue"},  # every CPU kernel is built through it
 }
 
 

@@ -14,7 +14,7 @@ import maskdecode as md
 from bench.agent import common
 from bench.agent.bfcl import Question, read_questions
 from bench.agent.jumpers import Engines, Jumper
-from maskdecode.agent.backends.transformers.cache import CachedModel
+from maskdecode.models.backends.transformers.cache import CachedModel
 from maskdecode.runtime.apply import apply_mask
 
 MAX_NEW_TOKENS = 80

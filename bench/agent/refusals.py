@@ -19,7 +19,7 @@ from bench.agent.resuming import Row, add_options, outcomes_of
 from maskdecode.agent.attempts import ATTEMPTS
 from maskdecode.agent.notices import not_run
 from maskdecode.agent.transcript import Template, Transcript
-from maskdecode.text.turns import open_turn
+from maskdecode.parser.turns import open_turn
 
 MAX_NEW_TOKENS = 256
 MAX_PROSE_TOKENS = 16

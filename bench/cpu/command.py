@@ -15,7 +15,7 @@ from bench.cpu import jobs, report, summary, workloads
 from bench.cpu.engines import ENGINES
 from bench.cpu.report import HEADLINE, OURS, WORKLOADS, Results
 from bench.cpu.workloads import HARD_STATES, USED_ONCE, Tokenizer
-from maskdecode_kernels import binaries
+from maskdecode_kernels.build import binaries
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "bench" / "results" / "cpu.json", ROOT / "docs" / "benchmarks.md"

@@ -75,7 +75,7 @@ class Engine(ABC):
 
 
 class Maskdecode(Engine):
-    modules = ("maskdecode", "maskdecode.generate.processor")
+    modules = ("maskdecode", "maskdecode.models.backends.transformers.processor")
 
     def adapt(self, tools: list[Json]) -> list[Json]:
         return tools

@@ -81,7 +81,7 @@ def load_seconds() -> float:
 
 
 def compile_seconds() -> float:
-    from maskdecode_kernels import binaries
+    from maskdecode_kernels.build import binaries
 
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
@@ -91,7 +91,7 @@ def compile_seconds() -> float:
 
 def apply_lanes() -> int:
     """The most 32-bit lanes that the optimised apply kernel selects or stores at once; 1 is scalar code."""
-    from maskdecode_kernels import binaries, codegen, jit
+    from maskdecode_kernels.build import binaries, codegen, jit
 
     module = codegen.translate([kernel for kernel in jit.prepare_numba() if "apply" in kernel.name])
     code = str(codegen.optimise(module, binaries.usable_cpus()[0]))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import maskdecode as md
 from bench.cpu import workloads
-from maskdecode_kernels.layout import Phase, State
+from maskdecode_kernels.machine.layout import Phase, State
 
 KINDS = ("name", "structure", "string", "free text", "all of a call")
 CHOICE = md.auto(max_thinking=0)

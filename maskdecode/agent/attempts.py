@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from maskdecode.agent.decoder import MAX_NEW_TOKENS, Decoder, Stats
 from maskdecode.agent.wanted import Attempt, as_wanted
 from maskdecode.guide import Guide
+from maskdecode.models.decoder import MAX_NEW_TOKENS, Decoder, Stats
+from maskdecode.parser.parsing import Delta
 from maskdecode.runtime.cursor import Cursor
-from maskdecode.runtime.refusals import steerable_names, with_refused
+from maskdecode.runtime.reports.refusals import steerable_names, with_refused
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.reply import Call, Reply
-from maskdecode.text.parsing import Delta
 
 ATTEMPTS = 3
 

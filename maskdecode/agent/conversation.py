@@ -14,29 +14,29 @@ from typing import Any, Self
 
 from maskdecode.agent import notices, saved
 from maskdecode.agent.attempts import Outcome, take_turn
-from maskdecode.agent.decoder import MAX_NEW_TOKENS, Decoder, Stats
-from maskdecode.agent.ledger import Ledger
 from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.runner import Handlers, Runner, awaited, not_async, perform
-from maskdecode.agent.scribe import Scribe
+from maskdecode.agent.state import ConversationState
 from maskdecode.agent.wanted import Attempt
-from maskdecode.agent.worker import off_loop
 from maskdecode.agent.workspace import Plan, Workspace, provided_handlers
+from maskdecode.agent.writer import MessageWriter
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
 from maskdecode.guide import Guide, require_guide
+from maskdecode.models.decoder import MAX_NEW_TOKENS, Decoder, Stats
+from maskdecode.models.worker import off_loop
+from maskdecode.prompts.messages import read_messages
+from maskdecode.prompts.results import Message
 from maskdecode.spec.checks import require_callback, whole_number
 from maskdecode.spec.choice import Choice, as_choice
 from maskdecode.spec.choice import answer as answer_choice
 from maskdecode.spec.reply import Call, Reply
-from maskdecode.text.messages import read_messages
-from maskdecode.text.results import Message
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Each step has a seed of its own, this far from the last. So the random state is the seed and the step."""
 _NOT_SAMPLING = inspect.signature(Decoder.stream).parameters.keys()
 
-Change = Callable[[Ledger], Ledger]
+Change = Callable[[ConversationState], ConversationState]
 
 
 class Conversation:
@@ -79,8 +79,8 @@ class Conversation:
         self._decoder.require_settings(self._sampling)
         self._seed = None if seed is None else whole_number("seed", seed, least=0)
         system, history = _split_system(system, read_messages(messages) if messages else [])
-        self._scribe = Scribe(self._decoder, system, template_options or {}, workspace, variation)
-        self._ledger = self._scribe.begin(guide, history)
+        self._writer = MessageWriter(self._decoder, system, template_options or {}, workspace, variation)
+        self._state = self._writer.begin(guide, history)
         self._lock = threading.Lock()
         given: dict[str, Any] = {"system": system, "seed": self._seed, "template_options": template_options}
         given |= {"policy": policy, "workspace": workspace, "plan": plan}
@@ -97,7 +97,7 @@ class Conversation:
         document = saved.read(path)
         guide = saved.matching_guide(path, document, require_guide(guide))
         conversation = cls(model, guide, **saved.read_options(document, options))
-        conversation._ledger = saved.read_ledger(document, conversation._ledger)
+        conversation._state = saved.read_state(document, conversation._state)
         return conversation
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -105,33 +105,33 @@ class Conversation:
 
         conversation.run(task, on_call=lambda call, result: conversation.save("chat.json"))
         """
-        saved.write(path, self._ledger, self._saved_options, self._scribe.variation)
+        saved.write(path, self._state, self._saved_options, self._writer.variation)
 
     @property
     def guide(self) -> Guide:
         """The guide that it was made with, and the tools added since."""
-        return self._ledger.guide
+        return self._state.guide
 
     @property
     def ids(self) -> list[int]:
         """The context so far. What it held at any earlier time is a prefix of it."""
-        return list(self._ledger.transcript.ids)
+        return list(self._state.transcript.ids)
 
     @property
     def messages(self) -> list[Message]:
         """The history in OpenAI's shape, as the model read it."""
-        system = [] if self._scribe.system is None else [{"role": "system", "content": self._scribe.system}]
-        return deepcopy([*system, *self._ledger.messages])
+        system = [] if self._writer.system is None else [{"role": "system", "content": self._writer.system}]
+        return deepcopy([*system, *self._state.messages])
 
     @property
     def events(self) -> tuple[Event, ...]:
         """What the policy is given."""
-        return self._ledger.events
+        return self._state.events
 
     @property
     def open_calls(self) -> list[Call]:
         """The calls of the latest reply that wait for `observe`."""
-        return deepcopy(list(self._ledger.open_calls))
+        return deepcopy(list(self._state.open_calls))
 
     @property
     def stats(self) -> Stats:
@@ -142,14 +142,14 @@ class Conversation:
 
         conversation.user("How is the weather in Rome?")
         """
-        self._change(partial(self._scribe.user, text))
+        self._change(partial(self._writer.user, text))
 
     def add_tools(self, tools: Any) -> None:
         """Extend the guide, and announce the tools at the end of the context, behind any open calls' results.
 
         conversation.add_tools([get_date])
         """
-        self._change(partial(self._scribe.tools, tools))
+        self._change(partial(self._writer.tools, tools))
 
     def step(
         self,
@@ -167,7 +167,7 @@ class Conversation:
         (call,) = conversation.step(md.required(max_calls=1)).calls
         """
         require_callback("on_text", on_text := on_text or self._on_text)
-        before, choice = self._ledger, self._choice(choice)
+        before, choice = self._state, self._choice(choice)
         with closing(
             self._turn(before, choice, max_new_tokens=max_new_tokens, finish=finish, **sampling)
         ) as turn:
@@ -183,7 +183,7 @@ class Conversation:
         """
         if not isinstance(call, Call):
             raise MaskdecodeError(f"observe takes one of reply.calls first, not a {type(call).__name__}.")
-        self._change(partial(self._scribe.result, call, result, failed=failed))
+        self._change(partial(self._writer.result, call, result, failed=failed))
 
     def run(
         self,
@@ -209,17 +209,17 @@ class Conversation:
         typed = _run_options(answer, max_steps, on_call)
         given = step_options.pop("choice", None)
         room = self._reply_room(given, **step_options)
-        self._change(partial(self._scribe.task, task, notices.answer_schema(typed)))
+        self._change(partial(self._writer.task, task, notices.answer_schema(typed)))
         refused: list[Call] = []
         for _ in range(max_steps):
             reply = self.step(self._run_choice(given, typed), **step_options)
             refused += reply.refused
             reply = replace(reply, refused=list(refused))
-            if not reply.calls and not self._ledger.notices:
+            if not reply.calls and not self._state.notices:
                 return reply
             for call in reply.calls:
                 result = runner.result(call, self.guide)
-                self._change(partial(self._scribe.result, call, result, reply_room=room))
+                self._change(partial(self._writer.result, call, result, reply_room=room))
                 if on_call:
                     not_async("on_call", on_call(call, result))
         _warn_of_limit(max_steps)
@@ -248,13 +248,13 @@ class Conversation:
         given = step_options.pop("choice", None)
         room = self._reply_room(given, **step_options)
         step_options["max_new_tokens"] = room
-        await self._change_off_loop(partial(self._scribe.task, task, notices.answer_schema(typed)))
+        await self._change_off_loop(partial(self._writer.task, task, notices.answer_schema(typed)))
         refused: list[Call] = []
         for _ in range(max_steps):
             reply = await self._step_off_loop(self._run_choice(given, typed), **step_options)
             refused += reply.refused
             reply = replace(reply, refused=list(refused))
-            if not reply.calls and not self._ledger.notices:
+            if not reply.calls and not self._state.notices:
                 return reply
             await self._run_together(reply.calls, runner, room, on_call)
         _warn_of_limit(max_steps)
@@ -282,52 +282,52 @@ class Conversation:
         return replace(choice, answer=typed.answer) if typed and choice.mode in ("auto", "none") else choice
 
     def _turn(
-        self, ledger: Ledger, choice: Choice, **options: Any
-    ) -> Generator[str | tuple[Ledger, Reply], None, None]:
-        """At each token the new text, if any; and last the ledger behind the turn, with the reply."""
-        allowed = tuple(sorted(ledger.guide.allowed(choice)))
-        ledger = ledger.with_notices(*self._reminders(ledger, allowed)).with_notices_written()
-        seed = None if self._seed is None else self._seed + ledger.steps * _SEED_STRIDE
+        self, state: ConversationState, choice: Choice, **options: Any
+    ) -> Generator[str | tuple[ConversationState, Reply], None, None]:
+        """At each token the new text, if any; and last the state behind the turn, with the reply."""
+        allowed = tuple(sorted(state.guide.allowed(choice)))
+        state = state.with_notices(*self._reminders(state, allowed)).with_notices_written()
+        seed = None if self._seed is None else self._seed + state.steps * _SEED_STRIDE
         options = {**self._sampling, "seed": seed, **options}
-        transcript = ledger.transcript.open_turn()
+        transcript = state.transcript.open_turn()
 
         def prompt_behind(refused: Attempt) -> list[int]:
-            nonlocal ledger, transcript
-            ledger = ledger.with_attempt(refused, transcript.close_turn(refused.ids))
-            transcript = ledger.transcript.open_turn()
+            nonlocal state, transcript
+            state = state.with_attempt(refused, transcript.close_turn(refused.ids))
+            transcript = state.transcript.open_turn()
             return list(transcript.ids)
 
-        turn = take_turn(self._decoder, ledger.guide, list(transcript.ids), choice, prompt_behind, **options)
+        turn = take_turn(self._decoder, state.guide, list(transcript.ids), choice, prompt_behind, **options)
         with closing(turn):
             while not isinstance(outcome := next(turn), Outcome):
                 yield "".join(delta.get("content", "") for delta in outcome)
         last = outcome.last
         complaint = notices.complaint(last.written, choice, stopped_in_call=last.stopped_in_call)
         said_nothing = last.written.truncated and not last.written.text  # as when it runs out in thinking
-        ledger = ledger.with_attempt(
+        state = state.with_attempt(
             last, transcript.close_turn(last.ids), unfinished=bool(complaint or said_nothing)
         )
         yield (
-            replace(ledger.with_notices(complaint), noted_tools=allowed, steps=ledger.steps + 1),
+            replace(state.with_notices(complaint), noted_tools=allowed, steps=state.steps + 1),
             outcome.reply,
         )
 
-    def _reminders(self, ledger: Ledger, allowed: tuple[str, ...]) -> Generator[str, None, None]:
+    def _reminders(self, state: ConversationState, allowed: tuple[str, ...]) -> Generator[str, None, None]:
         """What goes at the very end of the context, where the model attends most."""
-        if self._plan and ledger.steps and ledger.steps % self._plan.every == 0:
+        if self._plan and state.steps and state.steps % self._plan.every == 0:
             yield self._plan.recite()
-        everything = tuple(sorted(tool.name for tool in ledger.guide.tools))
-        if self._note_tools and allowed != (everything if ledger.noted_tools is None else ledger.noted_tools):
+        everything = tuple(sorted(tool.name for tool in state.guide.tools))
+        if self._note_tools and allowed != (everything if state.noted_tools is None else state.noted_tools):
             yield notices.tool_note(allowed, len(everything))
 
-    def _end_turn(self, before: Ledger, after: Ledger, reply: Reply) -> Reply:
+    def _end_turn(self, before: ConversationState, after: ConversationState, reply: Reply) -> Reply:
         if not self._adopt(before, after):
             raise MaskdecodeError("The conversation changed during this turn. Run one thing on it at a time.")
         return reply
 
     async def _step_off_loop(self, choice: Choice, on_text: Any = None, **options: Any) -> Reply:
         require_callback("on_text", on_text := on_text or self._on_text)
-        before = self._ledger
+        before = self._state
         async with aclosing(off_loop(self._turn(before, choice, **options))) as turn:
             while isinstance(piece := await anext(turn), str):
                 if piece and on_text:
@@ -342,30 +342,30 @@ class Conversation:
             while running:
                 call, task = running[0]
                 result = await task
-                await self._change_off_loop(partial(self._scribe.result, call, result, reply_room=room))
+                await self._change_off_loop(partial(self._writer.result, call, result, reply_room=room))
                 del running[0]
                 if on_call:
                     await awaited(on_call(call, result))
         finally:
             finished = [(call, task) for call, task in running if not (task.cancel() or task.cancelled())]
             for call, task in finished:
-                self._change(partial(self._scribe.result, call, task.result(), reply_room=room))
+                self._change(partial(self._writer.result, call, task.result(), reply_room=room))
             await asyncio.gather(*(task for _, task in running), return_exceptions=True)
 
     # Adopting a change. If another thread's came first, this one is made again on top of it.
 
-    def _adopt(self, before: Ledger, after: Ledger) -> bool:
+    def _adopt(self, before: ConversationState, after: ConversationState) -> bool:
         with self._lock:
-            if self._ledger is before:
-                self._ledger = after
-            return self._ledger is after
+            if self._state is before:
+                self._state = after
+            return self._state is after
 
     def _change(self, change: Change) -> None:
-        while not self._adopt(before := self._ledger, change(before)):
+        while not self._adopt(before := self._state, change(before)):
             pass
 
     async def _change_off_loop(self, change: Change) -> None:
-        while not self._adopt(before := self._ledger, await asyncio.to_thread(change, before)):
+        while not self._adopt(before := self._state, await asyncio.to_thread(change, before)):
             pass
 
 

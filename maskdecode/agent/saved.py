@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from maskdecode.agent.ledger import Ledger
 from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Event
+from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Transcript
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError, ToolError
 from maskdecode.guide import Guide
@@ -27,26 +27,29 @@ Document = dict[str, Any]
 
 
 def write(
-    path: str | os.PathLike[str], ledger: Ledger, options: Mapping[str, Any], variation: Variation | None
+    path: str | os.PathLike[str],
+    state: ConversationState,
+    options: Mapping[str, Any],
+    variation: Variation | None,
 ) -> None:
     """The file is replaced in one step: whatever happens, it is the old one or the new one."""
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "vocabulary": _vocabulary_digest(ledger.guide),
-        "tools": _definitions(ledger.guide),
-        "added_tools": ledger.added_tools,
+        "vocabulary": _vocabulary_digest(state.guide),
+        "tools": _definitions(state.guide),
+        "added_tools": state.added_tools,
         "options": {name: value for name, value in options.items() if _is_json(value)},
         "unsaved_options": [name for name, value in options.items() if not _is_json(value)],
         "variation": variation and {"seed": variation.seed, "draws": variation.draws},
-        "messages": ledger.messages,
-        "events": list(map(_event_fields, ledger.events)),
-        "open_calls": list(map(_call_fields, ledger.open_calls)),
-        "notices": ledger.notices,
-        "noted_tools": ledger.noted_tools,
-        "steps": ledger.steps,
-        "ids": ledger.transcript.ids,
-        "ids_end_in": ledger.transcript.last,
+        "messages": state.messages,
+        "events": list(map(_event_fields, state.events)),
+        "open_calls": list(map(_call_fields, state.open_calls)),
+        "notices": state.notices,
+        "noted_tools": state.noted_tools,
+        "steps": state.steps,
+        "ids": state.transcript.ids,
+        "ids_end_in": state.transcript.last,
     }
     document = json.loads(json.dumps(document))  # as a reader will see it
     content = json.dumps(document | {"checksum": _checksum(document)}).encode() + b"\n"
@@ -122,19 +125,19 @@ def read_options(document: Document, given: Mapping[str, Any]) -> dict[str, Any]
             MaskdecodeWarning,
             stacklevel=3,
         )
-    if (state := document["variation"]) is not None:
-        variation = options.setdefault("variation", Variation(state["seed"]))
-        if isinstance(variation, Variation) and variation.seed == state["seed"]:
-            while variation.draws < state["draws"]:
+    if (drawn := document["variation"]) is not None:
+        variation = options.setdefault("variation", Variation(drawn["seed"]))
+        if isinstance(variation, Variation) and variation.seed == drawn["seed"]:
+            while variation.draws < drawn["draws"]:
                 variation.lay_out("", "")
     return options
 
 
-def read_ledger(document: Document, empty: Ledger) -> Ledger:
+def read_state(document: Document, empty: ConversationState) -> ConversationState:
     guide = empty.guide
     ids = tuple(token_ids("ids", document["ids"], guide.vocab_size))
     noted = document["noted_tools"]
-    ledger = Ledger(
+    state = ConversationState(
         guide,
         Transcript(empty.transcript.template, ids, document["ids_end_in"]),
         messages=tuple(document["messages"]),
@@ -145,7 +148,7 @@ def read_ledger(document: Document, empty: Ledger) -> Ledger:
         notices=tuple(document["notices"]),
         added_tools=tuple(document["added_tools"]),
     )
-    return ledger.with_results_held()
+    return state.with_results_held()
 
 
 def _damaged(path: str | os.PathLike[str], cause: str) -> MaskdecodeError:

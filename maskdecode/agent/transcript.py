@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from maskdecode.errors import MaskdecodeError, TokenizerError
+from maskdecode.parser.turns import first_index
+from maskdecode.prompts.chat import encode_rendered, render, traits_of
+from maskdecode.prompts.messages import read_messages
+from maskdecode.prompts.results import Message, missing_result
 from maskdecode.spec.tools import Tool
-from maskdecode.text.chat import encode_rendered, render, traits_of
-from maskdecode.text.messages import read_messages
-from maskdecode.text.results import Message, missing_result
-from maskdecode.text.turns import first_index
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -97,7 +97,7 @@ class Template:
         turn = [*earlier, *_calls(messages[:count])] if count else [_QUESTION, _ANSWER]
         own = self._within_turn(self._behind(turn) if count else self._last_answer)  # a call's id is in it
         text = self._behind([*turn, *messages])
-        shared, closing = self._shared(own, text), self._codec.wire.closing.strip()
+        shared, closing = self._shared(own, text), self._codec.format.closing.strip()
         if closing and closing in own.removeprefix(shared) and closing in text:
             return text.partition(closing)[2]  # Apriel gives calls ids once anything follows them
         return text.removeprefix(shared)

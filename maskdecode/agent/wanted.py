@@ -9,19 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from maskdecode.agent.decoder import Decoder, Turn
 from maskdecode.compiler.program import compile_program
 from maskdecode.errors import ToolError
 from maskdecode.guide import Guide
+from maskdecode.models.decoder import Decoder, Turn
+from maskdecode.parser.trace import path_in, steps_in
 from maskdecode.runtime.cursor import Cursor
 from maskdecode.runtime.engine import Engine
-from maskdecode.runtime.refusals import listed_at, value_at
+from maskdecode.runtime.reports.refusals import listed_at, value_at
+from maskdecode.runtime.reports.steering import Bend
 from maskdecode.runtime.respelling import is_respelling
-from maskdecode.runtime.steering import Bend
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.reply import Call, Reply, Steered
 from maskdecode.spec.tools import Tool
-from maskdecode.text.trace import path_in, steps_in
 
 LONGEST_NAME = 48  # in tokens
 

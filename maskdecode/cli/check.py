@@ -14,7 +14,7 @@ from maskdecode.compiler.program import compile_program
 from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import FORMATS, HERMES, write_calls
 from maskdecode.schema.shapes import Object, Value
-from maskdecode.text.detection import detect
+from maskdecode.templates.detection import detect
 
 _SAMPLE = "get_weather", {"city": "Paris", "days": 2}, "a1B2c3D4e"
 _WORD_BREAK = re.compile(r"(?<=[_.:/-])(?=[^_.:/-])|(?<=[a-z0-9])(?=[A-Z])")
@@ -54,20 +54,20 @@ def check(options: argparse.Namespace) -> int:
 
 def _show_model(name: str, format: str) -> Settings:
     codec = maskdecode.compile([], load_tokenizer(name), format=format).engine.codec
-    wire, settings = codec.wire, codec.program.settings
+    call_format, settings = codec.format, codec.program.settings
     if format != "auto":
         origin = "as --format says"
-    elif detect(codec.template, codec.vocabulary).wire:
+    elif detect(codec.template, codec.vocabulary).format:
         origin = "read from the chat template"
     else:
         origin = "as the chat template writes no calls"
-    markers = [text.strip() for text in wire.thinking or ["none"]]
-    if wire.thinking and not settings.thinks:
+    markers = [text.strip() for text in call_format.thinking or ["none"]]
+    if call_format.thinking and not settings.thinks:
         markers.append("masked unless max_thinking is given, as the chat template knows no thinking")
     ends = (f"{token} {codec.vocabulary.spell([token]).decode(errors='replace')}" for token in codec.end_ids)
 
-    _section("format", [f"{wire.name}, {origin}"])
-    _section("a call", write_calls(wire, [_SAMPLE]).split("\n"))
+    _section("format", [f"{call_format.name}, {origin}"])
+    _section("a call", write_calls(call_format, [_SAMPLE]).split("\n"))
     _section("think markers", markers)
     _section("end tokens", ends)
     return settings

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import redirect_stderr
 from typing import Any, NamedTuple
 
-from maskdecode.agent.backends import library_of
 from maskdecode.cli.terminal import progress
 from maskdecode.errors import MaskdecodeError
+from maskdecode.models.libraries import library_of
 from maskdecode.spec.dependencies import require_installed
-from maskdecode.text.detection import usual_end_ids
+from maskdecode.templates.detection import usual_end_ids
 
 
 class Loaded(NamedTuple):

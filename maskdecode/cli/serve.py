@@ -11,8 +11,8 @@ from maskdecode.spec.dependencies import require_installed
 _PROCESSOR = "maskdecode.hosts.vllm:ToolCallProcessor"
 _OURS = {
     "--tool-call-parser": "maskdecode",
-    "--tool-parser-plugin": "maskdecode.hosts._serve.parser",
-    "--worker-extension-cls": "maskdecode.hosts._serve.worker.Extension",
+    "--tool-parser-plugin": "maskdecode.hosts._vllm_server.parser",
+    "--worker-extension-cls": "maskdecode.hosts._vllm_server.worker.Extension",
 }
 _REFUSED = {
     **dict.fromkeys(_OURS, "it sets that itself"),
@@ -43,6 +43,6 @@ def vllm_arguments(model: str, flags: Sequence[str]) -> list[str]:
     return [
         *("serve", model, *others, "--host", known.host),
         *("--logits-processors", *dict.fromkeys([*known.logits_processors, _PROCESSOR])),
-        *("--middleware", "maskdecode.hosts._serve.middleware.Middleware", "--enable-auto-tool-choice"),
+        *("--middleware", "maskdecode.hosts._vllm_server.middleware.Middleware", "--enable-auto-tool-choice"),
         *(word for pair in _OURS.items() for word in pair),
     ]

@@ -6,9 +6,9 @@ import numpy as np
 
 from maskdecode.cli.terminal import one_line, paint
 from maskdecode.guide import Guide
+from maskdecode.parser.turns import open_turn
 from maskdecode.runtime.cursor import Cursor
 from maskdecode.runtime.watch import read
-from maskdecode.text.turns import open_turn
 
 _TOKEN_WIDTH = 24
 

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from maskdecode.automata.dfa import ANY_TEXT, Dfa, complement, from_words, intersect
+from maskdecode.automata.nfa import concatenate, unite
 from maskdecode.formats import KeywordArguments, XmlArguments
 from maskdecode.formats.prose import raw_endings
 from maskdecode.formats.record import JSON_TYPES
 from maskdecode.formats.spelling import SPACING
-from maskdecode.schema.automata import ANY_TEXT, Dfa, complement, from_words, intersect
-from maskdecode.schema.nfa import concatenate, unite
+from maskdecode.schema.scalars.lengths import text_shape
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text
-from maskdecode.schema.text import text_shape
-from maskdecode_kernels.layout import Style
+from maskdecode_kernels.machine.layout import Style
 
 _PYTHON_SPELLINGS = {"true": "True", "false": "False", "null": "None"}
 _LITERAL_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}

@@ -13,8 +13,8 @@ from maskdecode.compiler.syntax import JSON, Syntax, syntax_of
 from maskdecode.compiler.tables import Tables
 from maskdecode.errors import MaskdecodeWarning, SchemaError
 from maskdecode.formats import Format
-from maskdecode.schema.builder import shared_values
-from maskdecode.schema.normal import normalise
+from maskdecode.schema.normalise.builder import shared_values
+from maskdecode.schema.normalise.normal import normalise
 from maskdecode.schema.shapes import Unenforced, Value
 from maskdecode.schema.validation import Validator
 from maskdecode.spec.recent import Recent
@@ -28,7 +28,7 @@ _SHAPE_BYTES = 16  # about what the normal form takes for each byte of its schem
 class Settings(NamedTuple):
     """All that tables depend on, beside the tools."""
 
-    wire: Format  # fitted to the vocabulary
+    format: Format  # fitted to the vocabulary
     adds_space: bool = False  # the vocabulary may put a space after a control token
     missing_bytes: bytes = b""  # those that it has no token for, if the format writes raw text
     undeclared_keys: str = "forbid"
@@ -86,8 +86,8 @@ FRAGMENTS: Recent[tuple[Prelude, str, bytes], Fragment] = Recent(KEPT_BYTES)
 
 @lru_cache(maxsize=32)
 def prelude_of(settings: Settings) -> Prelude:
-    markup = compile_markup(settings.wire, settings.adds_space)
-    syntax = syntax_of(settings.wire, settings.missing_bytes)
+    markup = compile_markup(settings.format, settings.adds_space)
+    syntax = syntax_of(settings.format, settings.missing_bytes)
     tables = Tables("", ordered=settings.key_order == "declared")
     tables.append(markup.words)
     for value in shared_values().values():

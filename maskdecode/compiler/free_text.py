@@ -1,16 +1,16 @@
-"""Prose and thinking as sites: any text, until it completes a pattern that leads on or is banned."""
+"""Prose and thinking as NFA states: any text, until it completes a pattern that leads on or is banned."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from maskdecode.compiler.sites import Site
+from maskdecode.automata.character_sets import Characters, from_ranges, one_of
+from maskdecode.automata.dfa import Dfa, Effort
+from maskdecode.automata.nfa import Nfa
+from maskdecode.compiler.markup_nfa import NfaState
 from maskdecode.formats.spelling import ALPHANUMERIC, SPACING, loose, parts
-from maskdecode.schema.automata import Dfa, Effort
-from maskdecode.schema.character_sets import Characters, from_ranges, one_of
-from maskdecode.schema.nfa import Nfa
-from maskdecode_kernels.layout import Role, Slice
-from maskdecode_kernels.subsets import MATCHED, NOWHERE
+from maskdecode_kernels.automata.subsets import MATCHED, NOWHERE
+from maskdecode_kernels.machine.layout import Role, Slice
 
 _ANY_BYTE = ((0, 0xFF),)
 _WORD = from_ranges([*one_of(ALPHANUMERIC + "_-./"), (0x80, 0xFF)])
@@ -56,31 +56,31 @@ def _spelled(text: str) -> tuple[_Symbol, ...]:
 
 
 def free_text(
-    role: int, patterns: Sequence[tuple[Pattern, Site | None]], hurried: Sequence[Site] = ()
-) -> Site:
+    role: int, patterns: Sequence[tuple[Pattern, NfaState | None]], hurried: Sequence[NfaState] = ()
+) -> NfaState:
     """Each pattern has where it leads, or None if it is banned.
 
     `hurried[n]` is where thinking goes on when its budget is spent behind `n` bytes of the first pattern.
     """
     matcher = _matcher(tuple(pattern for pattern, _ in patterns))
-    sites, targets = [], []
+    states, targets = [], []
     for edges in matcher.edges:
         labels = [label for first, last, _ in edges if first >= _NEAR_TAG for label in range(first, last + 1)]
-        site = Site(role=role, may_end=role == Role.PROSE)
-        site.part = Slice.NEAR_TAG if _NEAR_TAG in labels else Slice.PROSE
+        state = NfaState(role=role, may_end=role == Role.PROSE)
+        state.part = Slice.NEAR_TAG if _NEAR_TAG in labels else Slice.PROSE
         if hurried:
-            site.hurried = hurried[max([_BEGUN, *labels]) - _BEGUN]
+            state.hurried = hurried[max([_BEGUN, *labels]) - _BEGUN]
         exits = [patterns[label - _COMPLETES][1] for label in labels if _COMPLETES <= label < _BEGUN]
-        sites.append(site)
-        targets.append(tuple(filter(None, exits)) if exits else (site,))
+        states.append(state)
+        targets.append(tuple(filter(None, exits)) if exits else (state,))
 
-    for site, edges in zip(sites, matcher.edges, strict=True):
+    for state, edges in zip(states, matcher.edges, strict=True):
         for first, last, target in edges:
             if first == 0:  # no pattern holds this byte
-                site.otherwise = targets[target]
-            elif first < _NEAR_TAG and targets[target] != site.otherwise:
-                site.edges |= dict.fromkeys(range(first, last + 1), targets[target])
-    return sites[0]
+                state.otherwise = targets[target]
+            elif first < _NEAR_TAG and targets[target] != state.otherwise:
+                state.edges |= dict.fromkeys(range(first, last + 1), targets[target])
+    return states[0]
 
 
 @lru_cache(maxsize=32)

@@ -15,10 +15,10 @@ from os.path import commonprefix
 
 import numpy as np
 
+from maskdecode.automata.dfa import MAX_EDGES, Effort, TooManyStates, overlay
 from maskdecode.compiler.tracks import Track
-from maskdecode.schema.automata import MAX_EDGES, Effort, TooManyStates, overlay
-from maskdecode_kernels.layout import UNBOUNDED, Edge, Guard, Lexeme, Node, Outlook
-from maskdecode_kernels.nodes import Unwritten, write_automaton, write_trie
+from maskdecode_kernels.automata.nodes import Unwritten, write_automaton, write_trie
+from maskdecode_kernels.machine.layout import UNBOUNDED, Edge, Guard, GuardHint, Lexeme, Node
 
 _PLAIN_NODE = 16  # the edges of a trie's node that cost no effort
 
@@ -94,7 +94,7 @@ def _header(tracks: Tracks) -> list[int]:
     settled = max((guard[Guard.MIN_LENGTH] for guard in guards), default=0)
     maxima = [guard[Guard.MAX_LENGTH] for guard in guards if guard[Guard.MAX_LENGTH] != UNBOUNDED]
     room = [
-        track.limits.max_length - int(track.outlooks[:, 0].max())
+        track.limits.max_length - int(track.hints[:, 0].max())
         for track, _ in tracks
         if track.limits and track.is_bounded
     ]
@@ -121,7 +121,7 @@ class _LexemeWriter:
         self._words, self._shapes, self._tracks = words, shapes, tracks
         self._effort, self._edges_left = effort, MAX_EDGES
         self._guarded = [index for index, (track, _) in enumerate(tracks) if track.limits]
-        self._no_outlooks = (0,) * (len(self._guarded) * Outlook.SIZE)
+        self._no_hints = (0,) * (len(self._guarded) * GuardHint.SIZE)
         self._out = array("q", _header(tracks))
         self._off_trie: list[tuple[_Places, int, int]] = []  # each with the node and edge that lead to it
 
@@ -184,7 +184,7 @@ class _LexemeWriter:
                 else:
                     self._off_trie.append((onward, node, len(out)))
                 out.extend((low, high, 0))
-            out.extend(self._outlooks(places))
+            out.extend(self._hints(places))
         if keyed:
             self._write_tracks()
             self._exclude_leaves(keyed)
@@ -194,7 +194,7 @@ class _LexemeWriter:
         word, last = self._words[first], self._words[end - 1]
         shared = word if end - first == 1 else commonprefix([word, last])  # noqa: RUF071 - not paths
         head = (1, 0, 0, 0, first, end) if self._shapes is None else (1, 0, self._below(first, end), 0, 0, 0)
-        rest = (Node.SIZE + Edge.SIZE + len(self._no_outlooks), *self._no_outlooks)
+        rest = (Node.SIZE + Edge.SIZE + len(self._no_hints), *self._no_hints)
         out = self._out
         for code in map(ord, shared[depth:]):
             out.extend(head)
@@ -230,12 +230,12 @@ class _LexemeWriter:
         pieces = overlay(edges + [(code, code, on_trie) for code in branches])
         return [(low, high, tuple(sorted(onward - {on_trie}))) for low, high, onward in pieces]
 
-    def _outlooks(self, places: _Places) -> list[int]:
+    def _hints(self, places: _Places) -> list[int]:
         states = dict(places) if self._guarded else {}
         fields: list[int] = []
         for index in self._guarded:
             track, _ = self._tracks[index]
-            fields += track.outlooks[states[index]].tolist() if index in states else (0, 0)
+            fields += track.hints[states[index]].tolist() if index in states else (0, 0)
         return fields
 
     def _write_tracks(self) -> None:
@@ -254,53 +254,53 @@ class _LexemeWriter:
                 for low, high, onward in edges:
                     self._off_trie.append((onward, node, len(out)))
                     out.extend((low, high, 0))
-                out.extend(self._outlooks(places))
+                out.extend(self._hints(places))
             self._link(source, edge, nodes[places])
 
     def _write_alone(self, index: int) -> list[int]:
         """All states of a track, for where no other is alive. Returns their nodes."""
         track, shapes = self._tracks[index]
         language, start = track.language, len(self._out)
-        fixed = Node.SIZE + len(self._no_outlooks)  # the words of a node beside its edges
+        fixed = Node.SIZE + len(self._no_hints)  # the words of a node beside its edges
         nodes = np.empty(language.states + 1, np.int64)
         words = np.zeros(language.states * fixed + len(language.arcs) * Edge.SIZE, np.int64)
         write_automaton(language.arcs, language.accepts, shapes, fixed, nodes, words)
         if track.free:
             words[nodes[list(track.free)] + Node.FREE] = shapes
         if track.limits:
-            from_end = Outlook.SIZE * (self._guarded.index(index) - len(self._guarded))  # of a node
-            words[nodes[1:, None] + (from_end + np.arange(Outlook.SIZE))] = track.outlooks
+            from_end = GuardHint.SIZE * (self._guarded.index(index) - len(self._guarded))  # of a node
+            words[nodes[1:, None] + (from_end + np.arange(GuardHint.SIZE))] = track.hints
         self._out.frombytes(words.tobytes())
         return (nodes + start).tolist()
 
     def _exclude_leaves(self, keyed: list[tuple[int, int]]) -> None:
         """A track does not reach on from a node where all that it could still spell is a leaf.
 
-        On the trie a key's length is known, so the guards are settled here and their outlooks left open.
+        On the trie a key's length is known, so the guards are settled here and their hints left open.
         """
         out, on_trie = self._out, dict(keyed)
         bounded = reduce(or_, (shapes for track, shapes in self._tracks if track.is_bounded), 0)
         for node, depth in reversed(keyed):
             accepts = max(out[node + Node.ACCEPTS], 0)
-            reaches = self._within_limits(accepts, depth, self._no_outlooks)
-            own = self._outlooks_at(node)
+            reaches = self._within_limits(accepts, depth, self._no_hints)
+            own = self._hints_at(node)
             for edge in range(node + Node.SIZE, own.start, Edge.SIZE):
                 target = node + out[edge + Edge.TARGET]
                 onward = out[target + Node.REACHES]
                 if onward and target not in on_trie:
-                    onward = self._within_limits(onward, depth + 1, out[self._outlooks_at(target)])
+                    onward = self._within_limits(onward, depth + 1, out[self._hints_at(target)])
                 reaches |= onward
             out[node + Node.REACHES] = reaches
             out[node + Node.FREE] &= ~bounded
             out[own] = array("q", (0, UNBOUNDED) * len(self._guarded))
 
-    def _outlooks_at(self, node: int) -> slice:
+    def _hints_at(self, node: int) -> slice:
         """They follow its edges."""
         start = node + Node.SIZE + self._out[node + Node.EDGES] * Edge.SIZE
-        return slice(start, start + len(self._no_outlooks))
+        return slice(start, start + len(self._no_hints))
 
-    def _within_limits(self, shapes: int, length: int, outlooks: Sequence[int]) -> int:
-        for index, shortest, longest in zip(self._guarded, outlooks[::2], outlooks[1::2], strict=True):
+    def _within_limits(self, shapes: int, length: int, hints: Sequence[int]) -> int:
+        for index, shortest, longest in zip(self._guarded, hints[::2], hints[1::2], strict=True):
             track, guarded = self._tracks[index]
             limits = track.limits
             if limits and (length + shortest > limits.max_length or length + longest < limits.min_length):

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from maskdecode.compiler.free_text import Pattern, exact_pattern, free_text, loose_pattern
 from maskdecode.compiler.lexemes import digest
-from maskdecode.compiler.sites import MarkupWriter, Site, either, exact, gap, run
+from maskdecode.compiler.markup_nfa import MarkupWriter, NfaState, either, exact, gap, run
 from maskdecode.formats import Format, Markers
 from maskdecode.formats.prose import (
     banned_in_text,
@@ -23,7 +23,7 @@ from maskdecode.formats.prose import (
     signature,
 )
 from maskdecode.formats.spelling import HASH, MARKER, NAME, SLOT, SPACING, loose, parts, slot_text
-from maskdecode_kernels.layout import Header, Phase, Role
+from maskdecode_kernels.machine.layout import Header, Phase, Role
 
 Body = Literal["calls", "text or calls", "text", "answer or calls", "answer"]
 
@@ -39,37 +39,37 @@ class CompiledMarkup(NamedTuple):
 
 
 @lru_cache(maxsize=32)
-def compile_markup(wire: Format, adds_space: bool) -> CompiledMarkup:
-    """`wire` is fitted to its vocabulary. `adds_space`: that may put a space after a control token."""
-    turn, writer = _Turn(wire, adds_space), MarkupWriter()
-    starts = {key: writer.add(site) for key, site in turn.starts().items()}
-    call = _Call(wire)
-    for field, site in call.returns().items():
-        writer.words[field] = writer.add(site)
+def compile_markup(format: Format, adds_space: bool) -> CompiledMarkup:
+    """`format` is fitted to its vocabulary. `adds_space`: that may put a space after a control token."""
+    turn, writer = _Turn(format, adds_space), MarkupWriter()
+    starts = {key: writer.add(state) for key, state in turn.starts().items()}
+    call = _Call(format)
+    for field, state in call.returns().items():
+        writer.words[field] = writer.add(state)
     writer.words[Header.AFTER_ANSWER] = writer.add(turn.after_answer())
-    writer.words[Header.ARGUMENTS_PHASE] = _arguments_phase(wire)
-    if wire.xml and (texts := raw_endings(wire.xml).starts):
+    writer.words[Header.ARGUMENTS_PHASE] = _arguments_phase(format)
+    if format.xml and (texts := raw_endings(format.xml).starts):
         writer.words[Header.KEY_START], writer.words[Header.END_START] = map(_packed, texts)
 
-    first, between = wire.lead + wire.head, (wire.separator or "") + wire.head
-    before_names = first, between, wire.middle.rpartition(NAME)[0]
+    first, between = format.lead + format.head, (format.separator or "") + format.head
+    before_names = first, between, format.middle.rpartition(NAME)[0]
     has_space = any(text.endswith(" ") for text in before_names) or (adds_space and not first)
     words, tags = array("q", writer.words), tuple(sorted(turn.endings))
     words[Header.MARKUP_DIGEST] = digest(memoryview(words))
     return CompiledMarkup(words, starts, tags, call.name_end, call.followers, call.reserved, has_space)
 
 
-def _arguments_phase(wire: Format) -> int:
-    if wire.xml or wire.keywords:
-        return Phase.RAW_KEY if wire.xml else Phase.FIRST_KEY
-    return Phase.VALUE_OR_SPACE if wire.middle.endswith(" ") else Phase.VALUE
+def _arguments_phase(format: Format) -> int:
+    if format.xml or format.keywords:
+        return Phase.RAW_KEY if format.xml else Phase.FIRST_KEY
+    return Phase.VALUE_OR_SPACE if format.middle.endswith(" ") else Phase.VALUE
 
 
 def _packed(text: str) -> int:
     return int.from_bytes(text.encode(), "big")
 
 
-def _literal(text: str, then: Site, *, is_usual: bool = True) -> Site:
+def _literal(text: str, then: NfaState, *, is_usual: bool = True) -> NfaState:
     """Text with slots, whose whitespace is free."""
     for position, part in reversed(list(enumerate(parts(text)))):
         if position % 2:
@@ -84,62 +84,62 @@ def _literal(text: str, then: Site, *, is_usual: bool = True) -> Site:
     return then
 
 
-def _spaced(text: str, then: Site, *, is_usual: bool = True) -> Site:
+def _spaced(text: str, then: NfaState, *, is_usual: bool = True) -> NfaState:
     """The same, behind any whitespace."""
     body = text.lstrip(SPACING)
     return gap(text.removesuffix(body), _literal(body, then, is_usual=is_usual), is_usual=is_usual)
 
 
-def _to_name(text: str, *, spaced: bool, is_usual: bool = True) -> Site:
+def _to_name(text: str, *, spaced: bool, is_usual: bool = True) -> NfaState:
     """No gap comes right before a name, where the kernels could not bound it. The trie takes one space."""
     body = text.rstrip(SPACING)
-    then = exact(text.removeprefix(body).rstrip(" "), Site(role=Role.NAME_FOLLOWS), is_usual=is_usual)
+    then = exact(text.removeprefix(body).rstrip(" "), NfaState(role=Role.NAME_FOLLOWS), is_usual=is_usual)
     return (_spaced if spaced and body else _literal)(body, then, is_usual=is_usual)
 
 
-def _is_marker(text: str, wire: Format) -> bool:
-    return text in wire.tags or MARKER.fullmatch(text) is not None
+def _is_marker(text: str, format: Format) -> bool:
+    return text in format.tags or MARKER.fullmatch(text) is not None
 
 
 class _Turn:
     """From the start of a turn to its first name, or to its end."""
 
-    def __init__(self, wire: Format, adds_space: bool) -> None:
-        self._wire, self._adds_space = wire, adds_space
+    def __init__(self, format: Format, adds_space: bool) -> None:
+        self._format, self._adds_space = format, adds_space
         self.endings: set[bytes] = set()
-        self._end = Site(may_end=True)
+        self._end = NfaState(may_end=True)
         self._to_names = [
-            _to_name(rest, spaced=_is_marker(trigger, wire), is_usual=index == 0)
-            for index, (trigger, rest, _) in enumerate(openings(wire))
+            _to_name(rest, spaced=_is_marker(trigger, format), is_usual=index == 0)
+            for index, (trigger, rest, _) in enumerate(openings(format))
         ]
 
-    def starts(self) -> dict[tuple[Body, bool], Site]:
-        wire, starts = self._wire, {}
+    def starts(self) -> dict[tuple[Body, bool], NfaState]:
+        format, starts = self._format, {}
         first = self.bodies(after_thinking=False)
-        later = first if wire.prose_first else self.bodies(after_thinking=True)
+        later = first if format.prose_first else self.bodies(after_thinking=True)
         for name, body in first.items():
             starts[name, False] = body
-            starts[name, True] = either(body, *self._thinking(wire.thinking, later[name]))
+            starts[name, True] = either(body, *self._thinking(format.thinking, later[name]))
         return starts
 
-    def bodies(self, after_thinking: bool) -> dict[Body, Site]:
+    def bodies(self, after_thinking: bool) -> dict[Body, NfaState]:
         """What a turn may hold behind its thinking."""
-        wire, calls = self._wire, self._calls()
-        answer = gap("", Site(role=Role.ANSWER_FOLLOWS))
-        if wire.text:
-            answer = self._opened(wire.text, answer)
+        format, calls = self._format, self._calls()
+        answer = gap("", NfaState(role=Role.ANSWER_FOLLOWS))
+        if format.text:
+            answer = self._opened(format.text, answer)
             return {
                 "calls": self._wrapped_calls(calls),
-                "text or calls": either(self._indented(calls), *self._blocks(wire.text, calls)),
-                "text": either(*self._blocks(wire.text, None)),
+                "text or calls": either(self._indented(calls), *self._blocks(format.text, calls)),
+                "text": either(*self._blocks(format.text, None)),
                 "answer or calls": either(answer, self._wrapped_calls(calls)),
                 "answer": answer,
             }
         # A call that has no tag must start the turn, or else any text that began like it would be one.
-        indent = SPACING if after_thinking or wire.prose_first else " " if self._adds_space else ""
+        indent = SPACING if after_thinking or format.prose_first else " " if self._adds_space else ""
         answer_or_calls = either(answer, self._indented(calls))
         if indent == " ":
-            calls = Site({ord(" "): (calls,)}, skips=(calls,), usual=calls.usual)
+            calls = NfaState({ord(" "): (calls,)}, skips=(calls,), usual=calls.usual)
         return {
             "calls": self._indented(calls) if indent == SPACING else calls,
             "text or calls": self._prose(indent, may_call=True),
@@ -148,86 +148,88 @@ class _Turn:
             "answer": answer,
         }
 
-    def after_answer(self) -> Site:
+    def after_answer(self) -> NfaState:
         end = gap("", self._end)
-        if not self._wire.text:
+        if not self._format.text:
             return end
-        trigger, rest = closer(self._wire, self._wire.text)
+        trigger, rest = closer(self._format, self._format.text)
         return either(end, gap("", exact(trigger, _literal(rest, end))))
 
-    def _calls(self) -> Site:
+    def _calls(self) -> NfaState:
         ways = []
-        for index, (opening, then) in enumerate(zip(openings(self._wire), self._to_names, strict=True)):
-            if opening.anywhere or (index == 0 and self._wire.text):
+        for index, (opening, then) in enumerate(zip(openings(self._format), self._to_names, strict=True)):
+            if opening.anywhere or (index == 0 and self._format.text):
                 ways.append(exact(opening.trigger, then, is_usual=index == 0))
             else:
                 ways.append(_literal(opening.trigger.replace("#", HASH), then, is_usual=index == 0))
         return either(*ways)
 
-    def _indented(self, calls: Site, *, is_usual: bool = True) -> Site:
-        wire = self._wire
-        if not (wire.opening + wire.lead + wire.head).strip(SPACING):
+    def _indented(self, calls: NfaState, *, is_usual: bool = True) -> NfaState:
+        format = self._format
+        if not (format.opening + format.lead + format.head).strip(SPACING):
             return calls
-        return gap("" if wire.margin.strip() else wire.margin, calls, is_usual=is_usual)
+        return gap("" if format.margin.strip() else format.margin, calls, is_usual=is_usual)
 
-    def _wrapped_calls(self, calls: Site) -> Site:
+    def _wrapped_calls(self, calls: NfaState) -> NfaState:
         """Some templates write an empty text before the calls."""
-        wire = self._wire
-        is_written = bool(wire.margin.strip())
+        format = self._format
+        is_written = bool(format.margin.strip())
         ways = [self._indented(calls, is_usual=not is_written)]
-        if wire.preamble:
-            trigger, rest = closer(wire, wire.preamble)
+        if format.preamble:
+            trigger, rest = closer(format, format.preamble)
             closing = exact(trigger, _literal(rest, self._indented(calls)))
-            ways.append(self._opened(wire.preamble, closing, is_usual=is_written))
+            ways.append(self._opened(format.preamble, closing, is_usual=is_written))
         return either(*ways)
 
-    def _opened(self, block: Markers, then: Site, *, is_usual: bool = True) -> Site:
+    def _opened(self, block: Markers, then: NfaState, *, is_usual: bool = True) -> NfaState:
         indent = block.open.removesuffix(block.open.lstrip(SPACING))
         return gap(indent, exact(opener(block), then, is_usual=is_usual), is_usual=is_usual)
 
-    def _blocks(self, text: Markers, calls: Site | None) -> list[Site]:
+    def _blocks(self, text: Markers, calls: NfaState | None) -> list[NfaState]:
         """Text that ends the turn, and text that calls follow. They may open alike."""
-        wire = self._wire
-        exits: dict[str, tuple[Markers, list[tuple[Pattern, Site | None]]]] = {}
-        for block, then in ((text, gap("", self._end)), (wire.preamble, calls and self._indented(calls))):
+        format = self._format
+        exits: dict[str, tuple[Markers, list[tuple[Pattern, NfaState | None]]]] = {}
+        for block, then in ((text, gap("", self._end)), (format.preamble, calls and self._indented(calls))):
             if block and then:
-                trigger, rest = closer(wire, block)
+                trigger, rest = closer(format, block)
                 _, found = exits.setdefault(opener(block), (block, []))
                 found += [(exact_pattern(trigger), _literal(rest, then))] if trigger else []
         return [self._opened(block, self._text(found, SPACING)) for block, found in exits.values()]
 
-    def _prose(self, indent: str, may_call: bool) -> Site:
+    def _prose(self, indent: str, may_call: bool) -> NfaState:
         exits = []
-        for (trigger, _, anywhere), then in zip(openings(self._wire), self._to_names, strict=True):
+        for (trigger, _, anywhere), then in zip(openings(self._format), self._to_names, strict=True):
             at_start = loose_pattern(trigger.replace("#", HASH), anywhere=False, indent=indent)
             exits.append((exact_pattern(trigger) if anywhere else at_start, then if may_call else None))
         return self._text(exits, SPACING)
 
-    def _text(self, exits: list[tuple[Pattern, Site | None]], indent: str) -> Site:
-        patterns = exits + self._bans(banned_in_text(self._wire), exits)
-        if tagless := signature(self._wire):
+    def _text(self, exits: list[tuple[Pattern, NfaState | None]], indent: str) -> NfaState:
+        patterns = exits + self._bans(banned_in_text(self._format), exits)
+        if tagless := signature(self._format):
             indent = "" if tagless.anywhere else indent
             patterns.append((loose_pattern(tagless.text, anywhere=tagless.anywhere, indent=indent), None))
         self.endings.update(pattern.ending for pattern, _ in patterns)
         return free_text(Role.PROSE, patterns)
 
-    def _thinking(self, block: Markers | None, body: Site) -> list[Site]:
+    def _thinking(self, block: Markers | None, body: NfaState) -> list[NfaState]:
         if not block:
             return []
-        trigger, rest = closer(self._wire, block)
+        trigger, rest = closer(self._format, block)
         # The body takes the whitespace. Only the model knows how much of it there is.
         rest = rest.rstrip(SPACING)
-        hurried = [_literal(rest, body) if rest else Site(skips=(body,))]
+        hurried = [_literal(rest, body) if rest else NfaState(skips=(body,))]
         for byte in reversed(trigger.encode()):
-            hurried.insert(0, Site({byte: (hurried[0],)}, usual=byte))
-        exits: list[tuple[Pattern, Site | None]] = [(exact_pattern(trigger), hurried[-1])]
-        patterns = exits + self._bans(banned_in_thinking(self._wire), exits)
+            hurried.insert(0, NfaState({byte: (hurried[0],)}, usual=byte))
+        exits: list[tuple[Pattern, NfaState | None]] = [(exact_pattern(trigger), hurried[-1])]
+        patterns = exits + self._bans(banned_in_thinking(self._format), exits)
         self.endings.update(pattern.ending for pattern, _ in patterns)
         ways = [self._opened(block, free_text(Role.THINKING, patterns, hurried))]
-        return [*ways, gap("", hurried[0])] if self._wire.thinking_closes_alone else ways
+        return [*ways, gap("", hurried[0])] if self._format.thinking_closes_alone else ways
 
     @staticmethod
-    def _bans(texts: Iterable[str], exits: list[tuple[Pattern, Site | None]]) -> list[tuple[Pattern, None]]:
+    def _bans(
+        texts: Iterable[str], exits: list[tuple[Pattern, NfaState | None]]
+    ) -> list[tuple[Pattern, None]]:
         """What is part of an exit cannot be banned."""
         ways_out = [pattern.ending for pattern, _ in exits]
         kept = (text for text in sorted(texts) if not any(text.encode() in ending for ending in ways_out))
@@ -237,51 +239,51 @@ class _Turn:
 class _Call:
     """From a name to the next name, or to the end of the turn."""
 
-    def __init__(self, wire: Format) -> None:
-        self._wire = wire
-        before_name = (wire.opening + wire.lead + wire.head).encode()
-        openers = [opener(block).encode() for block in wire.blocks] if wire.text else []
+    def __init__(self, format: Format) -> None:
+        self._format = format
+        before_name = (format.opening + format.lead + format.head).encode()
+        openers = [opener(block).encode() for block in format.blocks] if format.text else []
         self.reserved = tuple(
             text.removeprefix(before_name) for text in openers if text.startswith(before_name)
         )
         # The trie can read on into the markup only if every name is followed by the same.
-        is_fixed = not (wire.other_middles or NAME in wire.middle or self.reserved)
-        fixed = SLOT.split(wire.middle)[0].replace(HASH, "#") if is_fixed else ""
+        is_fixed = not (format.other_middles or NAME in format.middle or self.reserved)
+        fixed = SLOT.split(format.middle)[0].replace(HASH, "#") if is_fixed else ""
         self.name_end = fixed[:1] + fixed[1:].partition(" ")[0]
-        followers = [wire.middle, wire.middle.partition(NAME)[2], *wire.other_middles]
-        if wire.xml and not wire.middle.strip():
-            followers += wire.xml.key_open.lstrip(SPACING), wire.xml.end.lstrip(SPACING), " ", "\n"
+        followers = [format.middle, format.middle.partition(NAME)[2], *format.other_middles]
+        if format.xml and not format.middle.strip():
+            followers += format.xml.key_open.lstrip(SPACING), format.xml.end.lstrip(SPACING), " ", "\n"
         self.followers = frozenset(() if self.name_end else (text.encode()[0] for text in followers if text))
 
-    def returns(self) -> dict[int, Site]:
+    def returns(self) -> dict[int, NfaState]:
         """By field of the Header: where the kernels come back to the markup."""
-        wire = self._wire
-        middle = wire.middle.removeprefix(self.name_end.replace("#", HASH))
+        format = self._format
+        middle = format.middle.removeprefix(self.name_end.replace("#", HASH))
         first, repeats, second = middle.partition(NAME)
-        others = [self._to_arguments(text, is_usual=False) for text in wire.other_middles]
+        others = [self._to_arguments(text, is_usual=False) for text in format.other_middles]
         after_name = _to_name(first, spaced=False) if repeats else either(self._to_arguments(first), *others)
 
-        ending = _spaced(wire.closing, gap("", Site(may_end=True)))
+        ending = _spaced(format.closing, gap("", NfaState(may_end=True)))
         onward = ending
-        if wire.separator is not None:
-            onward = either(ending, _to_name(wire.separator + wire.head, spaced=True))
-        after_arguments = _literal if parts(wire.tail)[0] != wire.tail or not wire.tail else _spaced
+        if format.separator is not None:
+            onward = either(ending, _to_name(format.separator + format.head, spaced=True))
+        after_arguments = _literal if parts(format.tail)[0] != format.tail or not format.tail else _spaced
         returns = {
             Header.AFTER_NAME: after_name,
-            Header.AFTER_CALL: after_arguments(wire.tail, onward),
-            Header.AFTER_LAST_CALL: after_arguments(wire.tail, ending),
+            Header.AFTER_CALL: after_arguments(format.tail, onward),
+            Header.AFTER_LAST_CALL: after_arguments(format.tail, ending),
         }
         if repeats:
             returns[Header.AFTER_NAME_AGAIN] = self._to_arguments(second)
-        if xml := wire.xml:
+        if xml := format.xml:
             tag = xml.value_close.strip(SPACING)
             before, _, after = xml.value_close.partition(tag)
-            returns[Header.AFTER_RAW_VALUE] = to_key = gap(after, Site(role=Role.KEY_FOLLOWS))
+            returns[Header.AFTER_RAW_VALUE] = to_key = gap(after, NfaState(role=Role.KEY_FOLLOWS))
             returns[Header.AFTER_XML_VALUE] = gap(before, exact(tag, to_key))
         return returns
 
-    def _to_arguments(self, text: str, *, is_usual: bool = True) -> Site:
-        arguments = Site(role=Role.ARGUMENTS_FOLLOW)
-        if self._wire.xml and not text.endswith(tuple(SPACING)):
+    def _to_arguments(self, text: str, *, is_usual: bool = True) -> NfaState:
+        arguments = NfaState(role=Role.ARGUMENTS_FOLLOW)
+        if self._format.xml and not text.endswith(tuple(SPACING)):
             arguments = gap("", arguments)
-        return _literal(text if self._wire.xml else text.rstrip(" "), arguments, is_usual=is_usual)
+        return _literal(text if self._format.xml else text.rstrip(" "), arguments, is_usual=is_usual)

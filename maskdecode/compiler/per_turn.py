@@ -11,7 +11,7 @@ from maskdecode.errors import ChoiceError
 from maskdecode.formats import Format
 from maskdecode.formats.prose import openings
 from maskdecode.formats.spelling import MARKER
-from maskdecode.schema.idle import refuse_non_schema
+from maskdecode.schema.diagnostics.ineffective import refuse_non_schema
 from maskdecode.schema.narrowing import (
     Place,
     UnknownArgument,
@@ -20,7 +20,7 @@ from maskdecode.schema.narrowing import (
     refusal,
     refuse_idle,
 )
-from maskdecode.schema.normal import NARROWING_PATH
+from maskdecode.schema.normalise.normal import NARROWING_PATH
 from maskdecode.schema.shapes import Unenforced
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.patterns import matches
@@ -54,7 +54,7 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
     if answer and not answer.words:
         raise ChoiceError(f"No value satisfies the answer {choice.answer!r}. Correct its schema.")
     if answer:
-        _refuse_names_like_answers(base.wire, allowed)
+        _refuse_names_like_answers(base.format, allowed)
     program = (
         with_only_an_answer(base, answer)
         if answer and not allowed
@@ -63,16 +63,16 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
     return program, gaps + list(answer.unenforced if answer else ())
 
 
-def _refuse_names_like_answers(wire: Format, names: tuple[str, ...]) -> None:
+def _refuse_names_like_answers(format: Format, names: tuple[str, ...]) -> None:
     """Inside a string of an answer, the mask follows a name byte by byte."""
     is_json = any(
-        way.trigger.startswith(("{", "[")) and not MARKER.match(way.trigger) for way in openings(wire)
+        way.trigger.startswith(("{", "[")) and not MARKER.match(way.trigger) for way in openings(format)
     )
-    for name in names if is_json and wire.middle.startswith('"') else ():
+    for name in names if is_json and format.middle.startswith('"') else ():
         if not name.isascii():
             raise ChoiceError(
-                f"In the {wire.name} format a call begins like an answer, and only an ASCII name tells them "
-                f"apart. Rename or exclude {name!r}."
+                f"In the {format.name} format a call begins like an answer, and only an ASCII name tells "
+                f"them apart. Rename or exclude {name!r}."
             )
 
 

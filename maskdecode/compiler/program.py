@@ -18,8 +18,8 @@ from maskdecode.formats import Format, written_name
 from maskdecode.schema.shapes import Unenforced
 from maskdecode.spec.choice import Choice, select
 from maskdecode.spec.tools import Tool
-from maskdecode_kernels.layout import Frame, Header, Member, Need, State, state_words
-from maskdecode_kernels.machine import enter_markup
+from maskdecode_kernels.machine.layout import Frame, Header, Member, Need, State, state_words
+from maskdecode_kernels.machine.machine import enter_markup
 
 _TOOL_WORDS = Member.SIZE + Need.SIZE
 
@@ -37,8 +37,8 @@ class Program:
     answer: Fragment | None = field(default=None, repr=False)
 
     @property
-    def wire(self) -> Format:
-        return self.settings.wire
+    def format(self) -> Format:
+        return self.settings.format
 
     @property
     def syntax(self) -> Syntax:
@@ -100,13 +100,13 @@ def compile_program(
         tool.name: compiled.get(tool.name) or fragment_of(tool.name, tool.marshalled, prelude)
         for tool in tools
     }
-    wire, markup = settings.wire, prelude.markup
+    format, markup = settings.format, prelude.markup
     spelled = sorted(
-        (written_name(name, wire.middle) + markup.name_end, name)
+        (written_name(name, format.middle) + markup.name_end, name)
         for name, fragment in fragments.items()
         if fragment.words
     )
-    _refuse_ambiguous_names(spelled, wire, markup)
+    _refuse_ambiguous_names(spelled, format, markup)
     names = leaf_lexeme([spelling for spelling, _ in spelled])
     if markup.space_before_name and not any(name.startswith(" ") for _, name in spelled):
         names = with_optional_space(names)
@@ -168,7 +168,7 @@ def _make_room(tables: np.ndarray, frame_words: int, fragments: list[Fragment]) 
     tables[Header.STATE_WORDS] = state_words(widest)
 
 
-def _refuse_ambiguous_names(spelled: list[tuple[str, str]], wire: Format, markup: CompiledMarkup) -> None:
+def _refuse_ambiguous_names(spelled: list[tuple[str, str]], format: Format, markup: CompiledMarkup) -> None:
     names = {spelling.encode(): name for spelling, name in spelled}
     if markup.name_end:
         pairs = [(shorter, longer) for shorter, longer in pairwise(names) if longer.startswith(shorter)]
@@ -184,8 +184,8 @@ def _refuse_ambiguous_names(spelled: list[tuple[str, str]], wire: Format, markup
         name = names[shorter]
         if longer not in names:
             raise ToolError(
-                f"In the {wire.name} format, a call to {name!r} reads as a message. Rename the tool."
+                f"In the {format.name} format, a call to {name!r} reads as a message. Rename the tool."
             )
         raise ToolError(
-            f"In the {wire.name} format, {names[longer]!r} reads as a call to {name!r}. Rename one."
+            f"In the {format.name} format, {names[longer]!r} reads as a call to {name!r}. Rename one."
         )

@@ -8,16 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
+from maskdecode.automata.dfa import ANY_TEXT, TooManyStates
 from maskdecode.compiler.delimiters import Delimiters, keyword_delimiters, xml_delimiters
 from maskdecode.formats import Format, KeywordArguments, XmlArguments
-from maskdecode.schema.automata import ANY_TEXT, TooManyStates
-from maskdecode.schema.builder import any_value
-from maskdecode.schema.key_classes import KeyClass, one_class
-from maskdecode.schema.objects import few_words
-from maskdecode.schema.pruning import NOTHING, prune
+from maskdecode.schema.normalise.builder import any_value
+from maskdecode.schema.normalise.key_classes import KeyClass, one_class
+from maskdecode.schema.normalise.objects import few_words
+from maskdecode.schema.normalise.pruning import NOTHING, prune
+from maskdecode.schema.normalise.unions import cover, value_at
 from maskdecode.schema.shapes import Array, Number, Object, Shape, Strings, Text, Unenforced, Value
-from maskdecode.schema.unions import cover, value_at
-from maskdecode_kernels.layout import MAX_DEPTH, Style
+from maskdecode_kernels.machine.layout import MAX_DEPTH, Style
 
 _TOO_LARGE = "with the format's tags around it, its automaton is too large"
 _BLURRED = "a key takes any text in one alternative and JSON in another, which XML cannot tell apart"
@@ -52,9 +52,9 @@ class Syntax:
 JSON = Syntax(Delimiters(), Delimiters())
 
 
-def syntax_of(wire: Format, missing_bytes: bytes) -> Syntax:
+def syntax_of(format: Format, missing_bytes: bytes) -> Syntax:
     """`missing_bytes` are those that the vocabulary has no token for."""
-    return _syntax(wire.xml or wire.keywords, Style.COMPACT if wire.compact else 0, missing_bytes)
+    return _syntax(format.xml or format.keywords, Style.COMPACT if format.compact else 0, missing_bytes)
 
 
 @lru_cache(maxsize=32)

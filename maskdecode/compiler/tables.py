@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
+from maskdecode.automata.dfa import Effort, TooManyStates
 from maskdecode.compiler.delimiters import Delimiters
 from maskdecode.compiler.lexemes import leaf_lexeme, value_lexeme
 from maskdecode.compiler.syntax import JSON, Syntax
 from maskdecode.compiler.tracks import track_of
-from maskdecode.schema.automata import Effort, TooManyStates
-from maskdecode.schema.key_classes import KeyClass, one_class, shared_classes
 from maskdecode.schema.limits import Budget
-from maskdecode.schema.numbers import MAX_MULTIPLE
+from maskdecode.schema.normalise.key_classes import KeyClass, one_class, shared_classes
+from maskdecode.schema.normalise.unions import value_at
+from maskdecode.schema.scalars.numbers import MAX_MULTIPLE
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Unenforced, Value
-from maskdecode.schema.unions import value_at
-from maskdecode_kernels.layout import (
+from maskdecode_kernels.machine.layout import (
     MAX_SHAPES,
     REMEMBERED_KEYS,
     SET_SHIFT,

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskdecode.schema.automata import SCALAR_RANGES, Dfa, Edge
-from maskdecode.schema.numbers import multiple_hints
+from maskdecode.automata.dfa import SCALAR_RANGES, Dfa, Edge
+from maskdecode.schema.scalars.numbers import multiple_hints
 from maskdecode.schema.shapes import Number, Text
-from maskdecode_kernels.automata import Arc
-from maskdecode_kernels.layout import UNBOUNDED
+from maskdecode_kernels.automata.dfa import Arc
+from maskdecode_kernels.machine.layout import UNBOUNDED
 
 _CHARACTERS = sum(last - first + 1 for first, last in SCALAR_RANGES)
-_NO_OUTLOOKS = np.empty(0, np.int64)
+_NO_HINTS = np.empty(0, np.int64)
 
 
 class Limits(NamedTuple):
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 class Track:
     language: Dfa
     limits: Limits | None
-    outlooks: np.ndarray  # if there are limits, an Outlook for each state
+    hints: np.ndarray  # if there are limits, a GuardHint for each state
     free: frozenset[int]  # the states from which any text may follow, as far as the limits allow
 
     @property
@@ -41,7 +41,7 @@ class Track:
         if not self.is_bounded:
             return False
         targets = self.language.arcs[:, Arc.TARGET]
-        return bool((self.outlooks[targets] == (0, UNBOUNDED)).all())
+        return bool((self.hints[targets] == (0, UNBOUNDED)).all())
 
 
 @lru_cache(maxsize=1024)
@@ -50,13 +50,13 @@ def track_of(shape: Text | Number, stops: str = "") -> Track:
     language = shape.language
     if isinstance(shape, Number):
         if shape.multiple_of == 1:
-            return Track(language, None, _NO_OUTLOOKS, frozenset())
+            return Track(language, None, _NO_HINTS, frozenset())
         hints = np.array(multiple_hints(shape), np.int64)
         return Track(language, Limits(multiple=shape.multiple_of), hints, frozenset())
 
     free = _free_states(language, stops, in_place=shape.max_length is not None)
     if not shape.min_length and shape.max_length is None:
-        return Track(language, None, _NO_OUTLOOKS, free)
+        return Track(language, None, _NO_HINTS, free)
     most_characters = UNBOUNDED if shape.max_length is None else shape.max_length
     return Track(language, Limits(shape.min_length, most_characters), language.lengths, free)
 

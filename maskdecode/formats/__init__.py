@@ -1,4 +1,4 @@
-"""Wire formats. Each is a description that the one machine and the one parser both follow."""
+"""How a model writes its calls, as a record that the machine and the parser both follow."""
 
 from maskdecode.formats.known import FORMATS, HERMES, format_named
 from maskdecode.formats.record import Format, KeywordArguments, Markers, XmlArguments

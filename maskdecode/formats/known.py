@@ -95,7 +95,7 @@ HARMONY = Format(
     headers=("<|start|>assistant",),
 )
 
-FORMATS = {wire.name: wire for wire in (HERMES, QWEN_XML, MISTRAL, MISTRAL_V13, LLAMA3, HARMONY)}
+FORMATS = {format.name: format for format in (HERMES, QWEN_XML, MISTRAL, MISTRAL_V13, LLAMA3, HARMONY)}
 
 
 def format_named(name: str) -> Format:

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from maskdecode.formats.record import Format, Markers, XmlArguments
-from maskdecode.formats.spelling import HASH, MARKER, NAME, SLOT, SPACING, leading_tag, parts, squeezed
+from maskdecode.formats.spelling import HASH, MARKER, NAME, SLOT, SPACING, leading_tag, parts, without_spaces
 
 _DISTINCTIVE = 5  # characters, from which a fixed text is unlikely to be prose
 
@@ -27,20 +27,20 @@ class Signature(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def openings(wire: Format) -> tuple[Opening, ...]:
+def openings(format: Format) -> tuple[Opening, ...]:
     """The format's own comes first."""
-    found = [Opening(wire.opening, wire.lead + wire.head, wire.prose_first and not wire.text)]
-    for text in wire.other_openings:
-        tag = "" if wire.text else leading_tag(text, wire.tags)
+    found = [Opening(format.opening, format.lead + format.head, format.prose_first and not format.text)]
+    for text in format.other_openings:
+        tag = "" if format.text else leading_tag(text, format.tags)
         trigger = tag or SLOT.split(text)[0].rstrip(SPACING + '"')
-        anywhere = not wire.text and (bool(tag) or wire.prose_first)
+        anywhere = not format.text and (bool(tag) or format.prose_first)
         found.append(Opening(trigger.replace(HASH, "#"), text.removeprefix(trigger), anywhere))
     # A model that drops the outer tag goes on with the call's own, which can open the call as well.
-    head = wire.head.lstrip(SPACING)
-    trigger = leading_tag(head, wire.tags)
+    head = format.head.lstrip(SPACING)
+    trigger = leading_tag(head, format.tags)
     if not trigger and head.startswith("<"):
         trigger = SLOT.split(head)[0].rstrip(SPACING)
-    is_apart = wire.opening not in trigger and trigger not in wire.opening and HASH not in trigger
+    is_apart = format.opening not in trigger and trigger not in format.opening and HASH not in trigger
     if found[0].anywhere and len(trigger) >= _DISTINCTIVE and is_apart:
         found.append(Opening(trigger, head.removeprefix(trigger), anywhere=True))
     return tuple(found)
@@ -52,57 +52,57 @@ def opener(block: Markers) -> str:
     return block.open.lstrip(SPACING) if text[-1].isalnum() else text
 
 
-def closer(wire: Format, block: Markers) -> tuple[str, str]:
+def closer(format: Format, block: Markers) -> tuple[str, str]:
     """The text that ends a block, and the markup that follows it."""
     text = block.close.lstrip(SPACING)
-    trigger = leading_tag(text, wire.tags) or text.rstrip(SPACING)
+    trigger = leading_tag(text, format.tags) or text.rstrip(SPACING)
     return trigger, text.removeprefix(trigger).replace("#", HASH)
 
 
-def closing_marker(wire: Format) -> str | None:
+def closing_marker(format: Format) -> str | None:
     """The marker that each call ends in, if there is one."""
-    ending = ((wire.xml.end if wire.xml else "") + parts(wire.tail)[-1]).rstrip(SPACING)
-    markers = (*wire.tags, *MARKER.findall(ending))
+    ending = ((format.xml.end if format.xml else "") + parts(format.tail)[-1]).rstrip(SPACING)
+    markers = (*format.tags, *MARKER.findall(ending))
     return max((marker for marker in markers if ending.endswith(marker)), key=len, default=None)
 
 
-def banned_in_thinking(wire: Format) -> set[str]:
+def banned_in_thinking(format: Format) -> set[str]:
     """A model may draft a call while it thinks, but it closes the block before it makes one."""
-    banned = set(wire.tags) if wire.text else set()
-    if openings(wire)[0].anywhere:
-        banned.add(wire.opening)
-    return banned | _thinking_markers(wire)
+    banned = set(format.tags) if format.text else set()
+    if openings(format)[0].anywhere:
+        banned.add(format.opening)
+    return banned | _thinking_markers(format)
 
 
-def banned_in_text(wire: Format) -> set[str]:
+def banned_in_text(format: Format) -> set[str]:
     """The markers that belong to calls and to thinking, unless they lead on from the text."""
-    ending = closing_marker(wire) or next(iter(MARKER.findall(wire.tail + wire.closing)), None)
-    closers = [closer(wire, block)[0] for block in wire.blocks]
-    triggers = [opening.trigger for opening in openings(wire) if opening.anywhere]
-    banned = {*wire.tags, ending, *closers, *triggers, *_thinking_markers(wire)}
+    ending = closing_marker(format) or next(iter(MARKER.findall(format.tail + format.closing)), None)
+    closers = [closer(format, block)[0] for block in format.blocks]
+    triggers = [opening.trigger for opening in openings(format) if opening.anywhere]
+    banned = {*format.tags, ending, *closers, *triggers, *_thinking_markers(format)}
     return {text for text in banned if text}
 
 
-def _thinking_markers(wire: Format) -> set[str]:
-    if not wire.thinking:
+def _thinking_markers(format: Format) -> set[str]:
+    if not format.thinking:
         return set()
-    text = opener(wire.thinking)
-    return {leading_tag(text, wire.tags) or text, closer(wire, wire.thinking)[0]}
+    text = opener(format.thinking)
+    return {leading_tag(text, format.tags) or text, closer(format, format.thinking)[0]}
 
 
-def signature(wire: Format) -> Signature | None:
+def signature(format: Format) -> Signature | None:
     """None where a marker that is banned in text gives every call away."""
-    before, _, after = (wire.head + NAME + wire.middle).rpartition(NAME)
-    if len(squeezed(wire.head)) < _DISTINCTIVE and NAME not in wire.middle:
-        before = wire.opening.replace("#", HASH) + wire.lead + wire.head
-    markers = re.compile("|".join([*map(re.escape, wire.tags), MARKER.pattern]))
+    before, _, after = (format.head + NAME + format.middle).rpartition(NAME)
+    if len(without_spaces(format.head)) < _DISTINCTIVE and NAME not in format.middle:
+        before = format.opening.replace("#", HASH) + format.lead + format.head
+    markers = re.compile("|".join([*map(re.escape, format.tags), MARKER.pattern]))
     before = markers.split(before)[-1].strip(SPACING)
     after = SLOT.split(markers.split(after)[0])[0].strip(SPACING)
-    if after and len(squeezed(before)) >= _DISTINCTIVE:
+    if after and len(without_spaces(before)) >= _DISTINCTIVE:
         # Were a key's colon needed, a model would get round the ban with a space before it.
         return Signature(before + NAME + re.sub('(?<=\\w"):$', "", after), anywhere=True)
-    if after and wire.keywords:
-        return Signature(before + NAME + after + NAME + wire.keywords.assign.strip(SPACING), anywhere=False)
+    if after and format.keywords:
+        return Signature(before + NAME + after + NAME + format.keywords.assign.strip(SPACING), anywhere=False)
     return None
 
 

@@ -81,7 +81,7 @@ def leading_tag(text: str, tags: Iterable[str]) -> str:
     return max((tag for tag in tags if text.startswith(tag)), key=len, default=marker[0] if marker else "")
 
 
-def squeezed(text: str) -> str:
+def without_spaces(text: str) -> str:
     return "".join(text.split())
 
 

@@ -11,34 +11,38 @@ WrittenCall = tuple[str, Mapping[str, Any] | str, str]
 """A name, arguments and an id. Arguments that are a string are written as they are."""
 
 
-def write_calls(wire: Format, calls: Sequence[WrittenCall]) -> str:
+def write_calls(format: Format, calls: Sequence[WrittenCall]) -> str:
     """From the format's `opening` to its `closing`. Where a turn holds one call, each gets a line."""
     texts = []
     for index, (name, arguments, identity) in enumerate(calls):
         slots: dict[str, Any] = {"name": name, "identity": identity, "index": index}
-        if index and wire.separator is not None:
-            texts.append(filled(wire.separator, **slots))
+        if index and format.separator is not None:
+            texts.append(filled(format.separator, **slots))
         else:
             if index:
-                texts.append(filled(wire.closing) + "\n")
-            texts += wire.opening, filled(wire.lead, **slots)
-        texts += filled(wire.head, **slots), written_name(name, wire.middle), filled(wire.middle, **slots)
-        written = arguments if isinstance(arguments, str) else write_arguments(wire, arguments)
-        texts += written, filled(wire.tail, **slots)
-    return "".join([*texts, filled(wire.closing)]) if calls else ""
+                texts.append(filled(format.closing) + "\n")
+            texts += format.opening, filled(format.lead, **slots)
+        texts += (
+            filled(format.head, **slots),
+            written_name(name, format.middle),
+            filled(format.middle, **slots),
+        )
+        written = arguments if isinstance(arguments, str) else write_arguments(format, arguments)
+        texts += written, filled(format.tail, **slots)
+    return "".join([*texts, filled(format.closing)]) if calls else ""
 
 
-def up_to_name(wire: Format, name: str) -> str:
+def up_to_name(format: Format, name: str) -> str:
     """A turn's first call, from its opening."""
-    return wire.opening + filled(wire.lead + wire.head) + written_name(name, wire.middle)
+    return format.opening + filled(format.lead + format.head) + written_name(name, format.middle)
 
 
-def write_arguments(wire: Format, arguments: Mapping[str, Any]) -> str:
-    if xml := wire.xml:
-        return "".join(_element(wire, xml, key, value) for key, value in arguments.items()) + xml.end
-    if keywords := wire.keywords:
-        return _keywords(wire, keywords, arguments, keywords.comma) + keywords.end
-    return _json(wire, dict(arguments))
+def write_arguments(format: Format, arguments: Mapping[str, Any]) -> str:
+    if xml := format.xml:
+        return "".join(_element(format, xml, key, value) for key, value in arguments.items()) + xml.end
+    if keywords := format.keywords:
+        return _keywords(format, keywords, arguments, keywords.comma) + keywords.end
+    return _json(format, dict(arguments))
 
 
 def json_type(value: Any) -> str:
@@ -49,34 +53,34 @@ def json_type(value: Any) -> str:
     return "object" if isinstance(value, Mapping) else "array"
 
 
-def _json(wire: Format, value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":") if wire.compact else None)
+def _json(format: Format, value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":") if format.compact else None)
 
 
-def _element(wire: Format, xml: XmlArguments, key: str, value: Any) -> str:
+def _element(format: Format, xml: XmlArguments, key: str, value: Any) -> str:
     label = xml.types[JSON_TYPES.index(json_type(value))] if xml.types else ""
     if isinstance(value, str) and not xml.quoted:
         written = value
     else:
-        written = repr(value) if xml.python else _json(wire, value)
+        written = repr(value) if xml.python else _json(format, value)
     return f"{xml.key_open}{key}{xml.key_close}{label}{written}{xml.value_close}"
 
 
-def _keywords(wire: Format, keywords: KeywordArguments, members: Mapping[str, Any], comma: str) -> str:
-    written = (f"{key}{keywords.assign}{_value(wire, keywords, value)}" for key, value in members.items())
-    return (comma if wire.compact else comma + " ").join(written)
+def _keywords(format: Format, keywords: KeywordArguments, members: Mapping[str, Any], comma: str) -> str:
+    written = (f"{key}{keywords.assign}{_value(format, keywords, value)}" for key, value in members.items())
+    return (comma if format.compact else comma + " ").join(written)
 
 
-def _value(wire: Format, keywords: KeywordArguments, value: Any) -> str:
+def _value(format: Format, keywords: KeywordArguments, value: Any) -> str:
     kind, quote = json_type(value), keywords.quote
     if kind == "string":
         if keywords.escaped:
-            value = _json(wire, value)[1:-1]
+            value = _json(format, value)[1:-1]
             value = value.replace('\\"', '"').replace("'", "\\'") if quote == "'" else value
         return f"{quote}{value}{quote}"
     if kind == "object" and keywords.nested:
-        return "{" + _keywords(wire, keywords, value, ",") + "}"
+        return "{" + _keywords(format, keywords, value, ",") + "}"
     if kind == "array" and keywords.nested:
-        comma = "," if wire.compact else ", "
-        return "[" + comma.join(_value(wire, keywords, item) for item in value) + "]"
-    return repr(value) if keywords.python and kind in ("boolean", "null") else _json(wire, value)
+        comma = "," if format.compact else ", "
+        return "[" + comma.join(_value(format, keywords, item) for item in value) + "]"
+    return repr(value) if keywords.python and kind in ("boolean", "null") else _json(format, value)

@@ -20,8 +20,8 @@ from smolagents.models import (
 )
 
 import maskdecode as md
-from maskdecode.agent.worker import in_thread
-from maskdecode.hosts._local import Ask, Chooser, History, LocalModel, Served, with_format
+from maskdecode.hosts._shared.local import Ask, Chooser, History, LocalModel, Served, with_format
+from maskdecode.models.worker import in_thread
 
 __all__ = ["MaskedModel"]
 

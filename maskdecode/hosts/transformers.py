@@ -1,5 +1,5 @@
 """The logits processor for transformers' `generate`. `Guide.processor` makes one."""
 
-from maskdecode.generate.processor import Processor
+from maskdecode.models.backends.transformers.processor import Processor
 
 __all__ = ["Processor"]

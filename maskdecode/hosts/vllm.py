@@ -15,8 +15,8 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
 import maskdecode as md
-from maskdecode.hosts._devices import mask_device
 from maskdecode.hosts._request import Admitted, Catalog, Guides, check_request, read_request
+from maskdecode.hosts._shared.devices import mask_device
 
 __all__ = ["ToolCallProcessor"]
 
@@ -30,18 +30,18 @@ BANNED = -1e30
 
 
 @dataclass(eq=False)
-class _Bench:
+class _SharedBatch:
     """One batch, for any catalogs of a format. Memory follows use: few requests never pay for many rows."""
 
     format: str
     device: torch.device | str
     batch: md.Batch
     free: list[int]
-    row_of_slot: torch.Tensor  # on the logits' device; -1 where the slot is not seated here
+    row_of_slot: torch.Tensor  # on the logits' device; -1 where the slot is not placed here
 
 
-class _Seat(NamedTuple):
-    bench: _Bench
+class _Placement(NamedTuple):
+    shared: _SharedBatch
     row: int
 
 
@@ -57,8 +57,8 @@ class ToolCallProcessor(LogitsProcessor):
         self.guides = Guides(vllm_config.model_config)
         self._requests = req_states
         self._drafts = vllm_config.num_speculative_tokens
-        self._benches: list[_Bench] = []
-        self._seats: dict[int, _Seat] = {}
+        self._shared_batches: list[_SharedBatch] = []
+        self._placements: dict[int, _Placement] = {}
         self._admitted: dict[int, Any] = {}  # slot -> arguments, until the request's tokens can be read
         self._refused = np.zeros(req_states.max_num_reqs, dtype=bool)
         self._has_bans = np.zeros(req_states.max_num_reqs, dtype=bool)
@@ -98,78 +98,88 @@ class ToolCallProcessor(LogitsProcessor):
                 self._refused[slot] = True
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
-        seats = {slot: self._seats[slot] for slot in ctx.idx_mapping_np.tolist() if slot in self._seats}
-        if seats:
+        placements = {
+            slot: self._placements[slot] for slot in ctx.idx_mapping_np.tolist() if slot in self._placements
+        }
+        if placements:
             slots = ctx.expanded_idx_mapping
             # A row within the prefill brings no new token. A draft of -1 is padding, and never accepted.
             is_output = ctx.pos >= self._requests.prefill_len.gpu[slots]
             tokens = torch.where(is_output, ctx.input_ids.clamp(min=0), -1)
-            depths = self._undo_rejected_drafts(seats, ctx) if self._drafts else 1
-            for bench in {seat.bench for seat in seats.values()}:
-                rows = bench.row_of_slot[slots]
+            depths = self._undo_rejected_drafts(placements, ctx) if self._drafts else 1
+            for shared in {placement.shared for placement in placements.values()}:
+                rows = shared.row_of_slot[slots]
                 if self._has_bans[ctx.idx_mapping_np].any():
                     logits.clamp_(min=torch.where(rows >= 0, BANNED, -torch.inf)[:, None])
                 for depth in range(depths):
                     now = rows if depths == 1 else torch.where(ctx.expanded_local_pos == depth, rows, -1)
-                    bench.batch.step(logits, tokens, rows=now)
+                    shared.batch.step(logits, tokens, rows=now)
         for slot in ctx.idx_mapping_np[self._refused[ctx.idx_mapping_np]].tolist():
             only_end = torch.full_like(logits[0], -torch.inf)
             only_end[self.guides.end_ids[0]] = 0
             logits[ctx.expanded_idx_mapping == slot] = only_end
         return logits
 
-    def _undo_rejected_drafts(self, seats: dict[int, _Seat], ctx: LogitsContext) -> int:
+    def _undo_rejected_drafts(self, placements: dict[int, _Placement], ctx: LogitsContext) -> int:
         """Returns the most rows that a request has. Only the device knows which drafts were accepted."""
         layout = torch.stack([ctx.expanded_idx_mapping, ctx.pos, ctx.expanded_local_pos]).T.tolist()
-        undo = {seat.bench: [0] * len(seat.bench.batch) for seat in seats.values()}
+        undo = {placement.shared: [0] * len(placement.shared.batch) for placement in placements.values()}
         depths = 1
         for slot, position, depth in layout:
-            if seat := seats.get(slot):
+            if placement := placements.get(slot):
                 start = self._requests.prefill_len.np[slot]
                 if depth == 0:
-                    undo[seat.bench][seat.row] = int(self._read[slot] - max(position, start))
+                    undo[placement.shared][placement.row] = int(self._read[slot] - max(position, start))
                 self._read[slot] = max(position + 1, start)
                 depths = max(depths, depth + 1)
-        for bench, counts in undo.items():
+        for shared, counts in undo.items():
             if any(counts):
-                bench.batch.rollback(counts)
+                shared.batch.rollback(counts)
         return depths
 
     def _admit(self, slot: int, arguments: Any) -> None:
-        """Seats a new request, or one that was preempted and returns with output."""
+        """Places a new request, or one that was preempted and returns with output."""
         if (request := read_request(arguments)) is None:
             return
         prompt, prefill = int(self._requests.prompt_len.np[slot]), int(self._requests.prefill_len.np[slot])
         ids = self._requests.all_token_ids.gpu[slot, :prefill].tolist()
         guide = self.guides.of(request.catalog)
-        self._seats[slot] = seat = self._seat(guide, request.choice, after=ids[:prompt], output=ids[prompt:])
-        seat.bench.row_of_slot[slot] = seat.row
+        self._placements[slot] = placement = self._place(
+            guide, request.choice, after=ids[:prompt], output=ids[prompt:]
+        )
+        placement.shared.row_of_slot[slot] = placement.row
         self._read[slot] = prefill
 
     def _vacate(self, slot: int) -> None:
         self._admitted.pop(slot, None)
         self._refused[slot] = self._has_bans[slot] = False
-        if seat := self._seats.pop(slot, None):
-            bench = seat.bench
-            bench.free.append(seat.row)
-            bench.row_of_slot[slot] = -1
-            if len(bench.free) == len(bench.batch):
-                self._benches.remove(bench)
+        if placement := self._placements.pop(slot, None):
+            shared = placement.shared
+            shared.free.append(placement.row)
+            shared.row_of_slot[slot] = -1
+            if len(shared.free) == len(shared.batch):
+                self._shared_batches.remove(shared)
 
-    def _seat(self, guide: md.Guide, choice: md.Choice, **turn: list[int]) -> _Seat:
+    def _place(self, guide: md.Guide, choice: md.Choice, **turn: list[int]) -> _Placement:
         slots, device = self._requests.max_num_reqs, mask_device(self._requests.device, guide)
-        alike = [bench for bench in self._benches if (bench.format, bench.device) == (guide.format, device)]
-        for bench in reversed(alike):  # the largest first, so that the small ones empty
-            if bench.free:
+        alike = [
+            shared
+            for shared in self._shared_batches
+            if (shared.format, shared.device) == (guide.format, device)
+        ]
+        for shared in reversed(alike):  # the largest first, so that the small ones empty
+            if shared.free:
                 with suppress(md.LimitError):  # the rows of a batch on a GPU cannot grow wider
-                    bench.batch.reset(bench.free[-1], choice, guide=guide, **turn)
-                    return _Seat(bench, bench.free.pop())
-        size = min(GROWTH * max((len(bench.batch) for bench in alike if not bench.free), default=1), slots)
+                    shared.batch.reset(shared.free[-1], choice, guide=guide, **turn)
+                    return _Placement(shared, shared.free.pop())
+        size = min(GROWTH * max((len(shared.batch) for shared in alike if not shared.free), default=1), slots)
         batch = guide.batch([choice] * size, device=device, history=max(self._drafts, 1))
         batch.reset(0, guide=guide, **turn)
         nobody = torch.full((slots,), -1, dtype=torch.int32, device=self._requests.device)
-        self._benches.append(bench := _Bench(guide.format, device, batch, list(range(1, size)), nobody))
-        return _Seat(bench, 0)
+        self._shared_batches.append(
+            shared := _SharedBatch(guide.format, device, batch, list(range(1, size)), nobody)
+        )
+        return _Placement(shared, 0)
 
     def _warm_up(self) -> None:
         """Reads the tokenizer and loads the kernels at start-up, before any request has to wait."""

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from maskdecode.errors import MaskError
+from maskdecode.runtime.batches.self_check import SelfCheck
 from maskdecode.runtime.scores import check_logits, is_on_cpu, memory_of, score_type, scores_record, type_name
-from maskdecode.runtime.self_check import SelfCheck
-from maskdecode_kernels.cpu import apply_masks
-from maskdecode_kernels.jit import load_kernels
+from maskdecode_kernels.build.jit import load_kernels
+from maskdecode_kernels.cpu.kernels import apply_masks
 
 _TRIAL_WIDTHS = (9_000, 9_001)  # several spans each; only the first keeps rows aligned for vectors
 
@@ -63,7 +63,7 @@ def apply_on_cpu(logits: Any, out: Any, bitmask: np.ndarray, peaks: Any = None) 
 
 
 def _apply_on_gpu(logits: Any, bitmask: Any) -> None:
-    from maskdecode.runtime.cuda_batch import apply_mask_cuda
+    from maskdecode.runtime.batches.cuda_batch import apply_mask_cuda
 
     apply_mask_cuda(logits, bitmask)
 

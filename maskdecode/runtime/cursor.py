@@ -16,26 +16,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskdecode.errors import BudgetError, MaskdecodeWarning, MaskError
+from maskdecode.parser.turns import open_turn
 from maskdecode.runtime.apply import apply_mask
+from maskdecode.runtime.budget.routes import Routes
+from maskdecode.runtime.budget.token_budget import BudgetEffect, Shortening, TokenBudget, checked_budget
 from maskdecode.runtime.engine import Engine, Start
-from maskdecode.runtime.finishing.pace import Pace, Shortening, Squeeze, checked_budget
-from maskdecode.runtime.finishing.routes import Routes
 from maskdecode.runtime.intent import is_prose, may_be_prose
 from maskdecode.runtime.matcher import Matcher
-from maskdecode.runtime.refusals import Verdict, judge
+from maskdecode.runtime.reports.refusals import Verdict, judge
+from maskdecode.runtime.reports.steering import Review
 from maskdecode.runtime.respelling import in_listed_value, respelled
 from maskdecode.runtime.scores import check_logits, is_on_cpu
-from maskdecode.runtime.steering import Review
 from maskdecode.runtime.watch import Watched, mask_and_watch, measure, read
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.reply import Reply
-from maskdecode.text.turns import open_turn
-from maskdecode_kernels.layout import NO_TOKEN, State, set_words
+from maskdecode_kernels.machine.layout import NO_TOKEN, State, set_words
 
 OUT_OF_THE_RUNNING = 30.0
 """A token whose score is lowered by this stays legal, and is not drawn."""
 
-_NO_SQUEEZE = Squeeze()
+_NO_SQUEEZE = BudgetEffect()
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Rules:
 class _Place(NamedTuple):
     start: Start  # of the choice that holds here
     state: array | None  # up to its top; None behind a token that was masked
-    pace: Pace | None
+    token_budget: TokenBudget | None
 
 
 class _Decision(NamedTuple):
@@ -81,11 +81,11 @@ class Cursor:
 
     __slots__ = (
         "_decision",
+        "_effect",
         "_is_narrowed",
         "_onward",
         "_owed",
         "_place",
-        "_squeeze",
         "before",
         "length",
         "rules",
@@ -99,7 +99,7 @@ class Cursor:
         self.watched: Watched | None = None  # of the scores for the next token
         self._onward: dict[int, Cursor] = {}
         self._place: _Place | None = None  # found when it is first needed
-        self._decision, self._squeeze = _UNDECIDED, _NO_SQUEEZE
+        self._decision, self._effect = _UNDECIDED, _NO_SQUEEZE
         self._is_narrowed = False
         self._owed: Sequence[int] = ()  # the rest of a respelling that was begun before
 
@@ -195,7 +195,7 @@ class Cursor:
     @property
     def was_scored(self) -> bool:
         """Under a budget: whether scores for the next token have been seen."""
-        return self._squeeze is not _NO_SQUEEZE
+        return self._effect is not _NO_SQUEEZE
 
     def matcher(self) -> Matcher:
         """A new one that stands here."""
@@ -219,9 +219,9 @@ class Cursor:
             self._decision, self._onward = decision, {}
         if decision is not _UNDECIDED or self._is_narrowed or self._owed:
             self._carry_out(scores[row], masked[row])
-        if self.rules.budget and (pace := self._here().pace):
-            self._squeeze = pace.restrict(masked[row])
-        return self._squeeze.overruled
+        if self.rules.budget and (token_budget := self._here().token_budget):
+            self._effect = token_budget.restrict(masked[row])
+        return self._effect.overruled
 
     def _decide(self, watched: Watched) -> _Decision:
         """On a GPU this reads the step's figures, but only where the next token may depend on them."""
@@ -295,7 +295,7 @@ class Cursor:
         shortening = Shortening()
         for cursor in self.path()[1:]:
             assert cursor.before
-            shortening = shortening.after(cursor.before._squeeze, cursor.token)
+            shortening = shortening.after(cursor.before._effect, cursor.token)
             if shortening.cut_short:
                 return cursor.length - 1
         return None
@@ -347,23 +347,25 @@ def mask_rows(cursors: Sequence[Cursor], scores: Any) -> Any:
 
 def _first_place(matcher: Matcher, budget: int | None, routes: Routes | None = None) -> _Place:
     start = matcher.position
-    pace = None if budget is None else Pace.of(matcher, budget, routes or Routes(matcher.engine, start))
-    return _Place(start, start.state[: start.state[State.TOP]], pace)
+    token_budget = (
+        None if budget is None else TokenBudget.of(matcher, budget, routes or Routes(matcher.engine, start))
+    )
+    return _Place(start, start.state[: start.state[State.TOP]], token_budget)
 
 
 def _place_after(engine: Engine, place: _Place, tokens: Iterable[int]) -> _Place:
     if place.state is None:
         return place
-    matcher, pace = _matcher_at(engine, place), place.pace
+    matcher, token_budget = _matcher_at(engine, place), place.token_budget
     for token in tokens:
         is_legal = 0 <= token < engine.vocab_size and matcher.accept(token)
-        if is_legal and pace:
-            pace = pace.after(token)
-            is_legal = pace is not None
+        if is_legal and token_budget:
+            token_budget = token_budget.after(token)
+            is_legal = token_budget is not None
         if not is_legal:
             return _Place(place.start, None, None)
     state = matcher.position.state
-    return _Place(place.start, state[: state[State.TOP]], pace)
+    return _Place(place.start, state[: state[State.TOP]], token_budget)
 
 
 def _matcher_at(engine: Engine, place: _Place) -> Matcher:

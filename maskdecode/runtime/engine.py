@@ -9,14 +9,14 @@ from maskdecode.compiler.markup import Body
 from maskdecode.compiler.per_turn import program_under
 from maskdecode.compiler.program import Program
 from maskdecode.compiler.tables import bit_set
+from maskdecode.parser.codec import Codec
+from maskdecode.parser.streaming import Stream
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.recent import Recent
-from maskdecode.text.codec import Codec
-from maskdecode.text.streaming import Stream
 from maskdecode.tokens.lexicon import Reading, read_lexicon
-from maskdecode_kernels.jit import load_kernels
-from maskdecode_kernels.layout import Allowed, State, Style, set_words
-from maskdecode_kernels.machine import enter_markup
+from maskdecode_kernels.build.jit import load_kernels
+from maskdecode_kernels.machine.layout import Allowed, State, Style, set_words
+from maskdecode_kernels.machine.machine import enter_markup
 
 KEPT_CHOICES = 512
 KEPT_BYTES = 32 << 20

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from maskdecode.errors import ChoiceError
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.choice import none
-from maskdecode_kernels.layout import Markup, State
+from maskdecode_kernels.machine.layout import Markup, State
 
 _SIGNS_OF_MARKUP = b"<[{("
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from maskdecode.errors import ChoiceError, MaskdecodeError, MaskError
+from maskdecode.parser.trace import PARTS, Part
 from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.scores import type_name
 from maskdecode.spec.checks import token_id, whole_number
-from maskdecode.text.trace import PARTS, Part
-from maskdecode_kernels.cpu import Verdict, accept, address_of_row, fill, forced_bytes
-from maskdecode_kernels.jit import unchecked
-from maskdecode_kernels.layout import Markup, Phase, State
-from maskdecode_kernels.machine import enter_markup
-from maskdecode_kernels.spans import part_of
+from maskdecode_kernels.build.jit import unchecked
+from maskdecode_kernels.cpu.kernels import Verdict, accept, address_of_row, fill, forced_bytes
+from maskdecode_kernels.cpu.spans import part_of
+from maskdecode_kernels.machine.layout import Markup, Phase, State
+from maskdecode_kernels.machine.machine import enter_markup
 
 MOST_FORCED_BYTES = 1_024
 CHECKPOINT_GAP = 32

@@ -1,12 +1,12 @@
 """The part of a prefill that is safe to fix in a prompt's tokens. Only the mask can tell which that is."""
 
 from maskdecode.formats.prose import closer, opener
+from maskdecode.parser.codec import Codec
+from maskdecode.parser.turns import open_turn
+from maskdecode.prompts.prefills import prefill
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.spec.choice import Choice
-from maskdecode.text.codec import Codec
-from maskdecode.text.prompting import prefill
-from maskdecode.text.turns import open_turn
 
 
 def prefill_ids(engine: Engine, choice: Choice, prompt: list[int]) -> list[int]:
@@ -30,8 +30,8 @@ def prefill_ids(engine: Engine, choice: Choice, prompt: list[int]) -> list[int]:
 
 
 def _may_think(codec: Codec, choice: Choice, written: list[int]) -> bool:
-    wire = codec.wire
-    if not wire.thinking:
+    format = codec.format
+    if not format.thinking:
         return False
-    turn, (closing, _) = codec.layout.spell(written).decode(errors="replace"), closer(wire, wire.thinking)
-    return closing not in turn and (codec.program.may_think(choice) or opener(wire.thinking) in turn)
+    turn, (closing, _) = codec.layout.spell(written).decode(errors="replace"), closer(format, format.thinking)
+    return closing not in turn and (codec.program.may_think(choice) or opener(format.thinking) in turn)

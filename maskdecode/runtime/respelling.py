@@ -7,7 +7,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from maskdecode.runtime.matcher import Matcher
-from maskdecode_kernels.layout import Lexeme, Phase, State
+from maskdecode_kernels.machine.layout import Lexeme, Phase, State
 
 _SEPARATORS = " _-"
 _SEPARATOR = re.compile(r"(?<=\d)[ _-]+(?=\d)|(?<![^\W_])-|-(?![^\W_])|([ _-])")

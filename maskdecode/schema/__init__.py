@@ -1,1 +1,1 @@
-"""From JSON Schema, through a normal form, to the tables that the kernels read."""
+"""From a JSON Schema to the shapes that its values may have."""

@@ -4,12 +4,12 @@ import json
 from itertools import chain, repeat
 from typing import Any
 
-from maskdecode.schema.automata import accepts, is_within
-from maskdecode.schema.dialects import is_number
-from maskdecode.schema.numbers import number_spellings
-from maskdecode.schema.scalars import admits
+from maskdecode.automata.dfa import accepts, is_within
+from maskdecode.schema.normalise.unions import value_at
+from maskdecode.schema.read.dialects import is_number
+from maskdecode.schema.scalars.admitted import admits
+from maskdecode.schema.scalars.numbers import number_spellings
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Value
-from maskdecode.schema.unions import value_at
 
 
 def admits_instance(value: Value, instance: Any) -> bool:

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from maskdecode.errors import ChoiceError
-from maskdecode.schema.builder import any_value
-from maskdecode.schema.idle import (
+from maskdecode.schema.diagnostics.ineffective import (
     LIMITED_KIND,
     kinds_of,
     nearest,
@@ -13,9 +12,10 @@ from maskdecode.schema.idle import (
     refuse_unknown_keywords,
 )
 from maskdecode.schema.instances import admits_instance
-from maskdecode.schema.references import pointer
+from maskdecode.schema.normalise.builder import any_value
+from maskdecode.schema.normalise.unions import value_at
+from maskdecode.schema.read.references import pointer
 from maskdecode.schema.shapes import Array, Object, Value
-from maskdecode.schema.unions import value_at
 from maskdecode.spec.rules import Rule, Under
 
 WHOLE = ""  # the JSON pointer to the arguments object itself

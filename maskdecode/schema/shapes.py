@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from maskdecode.schema.automata import ANY_TEXT, Dfa
+from maskdecode.automata.dfa import ANY_TEXT, Dfa
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import regress
 
 from maskdecode.errors import LimitError
-from maskdecode.schema.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
-from maskdecode.schema.normal import read_document
-from maskdecode.schema.references import pointer
-from maskdecode.schema.scalars import admits, exact, identity, pattern_text
+from maskdecode.schema.normalise.normal import read_document
+from maskdecode.schema.normalise.unions import value_at
+from maskdecode.schema.read.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
+from maskdecode.schema.read.references import pointer
+from maskdecode.schema.scalars.admitted import admits, exact, identity, pattern_text
+from maskdecode.schema.scalars.string_formats import format_shape
 from maskdecode.schema.shapes import Array, Object, Value
-from maskdecode.schema.string_formats import format_shape
-from maskdecode.schema.unions import value_at
-from maskdecode_kernels.layout import MAX_DEPTH
+from maskdecode_kernels.machine.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
 _MAX_MESSAGE = 300

@@ -11,12 +11,12 @@ import numpy as np
 
 from maskdecode.errors import MaskdecodeWarning
 from maskdecode.tokens.vocabulary import Vocabulary
-from maskdecode_kernels.characters import Escapes
-from maskdecode_kernels.context import Lexicon, SliceArrays
-from maskdecode_kernels.layout import Slice, Token
-from maskdecode_kernels.runs import find_makeups
-from maskdecode_kernels.tries import build_trie
-from maskdecode_kernels.vocabulary import count_characters, masks_by_cost
+from maskdecode_kernels.cpu.context import Lexicon, SliceArrays
+from maskdecode_kernels.cpu.runs import find_makeups
+from maskdecode_kernels.cpu.tries import build_trie
+from maskdecode_kernels.cpu.vocabulary import count_characters, masks_by_cost
+from maskdecode_kernels.machine.characters import Escapes
+from maskdecode_kernels.machine.layout import Slice, Token
 
 _PYTHON_STOPS = "\"'\\" + "".join(map(chr, range(0x20)))  # what Python and JSON read differently
 

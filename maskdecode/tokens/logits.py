@@ -23,19 +23,19 @@ def width_of(vocabulary: Vocabulary, vocab_size: Any) -> int:
         ) from None
 
 
-def default_end_ids(vocabulary: Vocabulary, wire: Format) -> list[int]:
+def default_end_ids(vocabulary: Vocabulary, format: Format) -> list[int]:
     """The vocabulary's and the format's, but for any that the format writes within a turn."""
     ids = vocabulary.marker_ids
-    ends = dict.fromkeys([*vocabulary.end_ids, *(ids[text] for text in wire.ends if text in ids)])
-    within = {ids.get(tag) for tag in wire.tags}
+    ends = dict.fromkeys([*vocabulary.end_ids, *(ids[text] for text in format.ends if text in ids)])
+    within = {ids.get(tag) for tag in format.tags}
     return [token for token in ends if token not in within] or list(ends)
 
 
-def end_ids_of(vocabulary: Vocabulary, wire: Format, given: Any, width: int, owner: str) -> tuple[int, ...]:
+def end_ids_of(vocabulary: Vocabulary, format: Format, given: Any, width: int, owner: str) -> tuple[int, ...]:
     """`given` is one id, several, or None for the default."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if given is None:
-        given = [token for token in default_end_ids(vocabulary, wire) if token < width]
+        given = [token for token in default_end_ids(vocabulary, format) if token < width]
     try:
         ends = token_ids("eos_token_ids", given if isinstance(given, Iterable) else [given], width)
     except MaskdecodeError:

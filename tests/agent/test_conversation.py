@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from agent_models import call_text, random_model, record_inputs, scripted_model, tool
+from support.agent_models import call_text, random_model, record_inputs, scripted_model, tool
 
 import maskdecode as md
 from maskdecode.agent import Event, Plan, Variation, Workspace

@@ -6,8 +6,8 @@ import re
 import warnings
 
 import pytest
-from formats.test_detection import each_call, invented
-from templates import stand_in, trl_templates
+from support.templates import stand_in, trl_templates
+from templates.test_detection import each_call, invented
 
 import maskdecode as md
 from maskdecode.agent.transcript import Template, Transcript
@@ -94,21 +94,21 @@ def behind(word, text, name):
 
 def take_turn(guide, transcript, message, whole):
     """Plays the model: it writes `message` and ends it as the template does in `whole`."""
-    wire, vocabulary = guide.engine.codec.wire, guide.tokenizer
+    format, vocabulary = guide.engine.codec.format, guide.tokenizer
     items = [json.loads(call["function"]["arguments"])["item"] for call in message.get("tool_calls", ())]
     if items:
-        text, word = write_calls(wire, [("stock", {"item": item}, item) for item in items]), items[-1]
+        text, word = write_calls(format, [("stock", {"item": item}, item) for item in items]), items[-1]
     else:
         word = message["content"]
-        text = word.join(wire.text or ("", ""))
+        text = word.join(format.text or ("", ""))
     up_to = {end: whole.partition(word)[2].partition(spell(guide, [end]))[0] for end in guide.eos_token_ids}
     end, written = min(up_to.items(), key=lambda pair: len(pair[1]))
     if not written.removeprefix(text.partition(word)[2]).strip():  # some put a newline before the end token
         text = text.partition(word)[0] + word + written
-    if wire.thinking and spell(guide, transcript.ids).rstrip().endswith(wire.thinking.open.strip()):
-        text = f"Hm.{wire.thinking.close}{text}"
+    if format.thinking and spell(guide, transcript.ids).rstrip().endswith(format.thinking.open.strip()):
+        text = f"Hm.{format.thinking.close}{text}"
 
-    output = [*vocabulary.encode(text, wire.tags), end]
+    output = [*vocabulary.encode(text, format.tags), end]
     matcher = guide.matcher(md.auto(), after=list(transcript.ids))
     assert all(map(matcher.accept, output))
     reply = guide.parse([*transcript.ids, *output])
@@ -121,7 +121,7 @@ def test_a_transcript_appends_what_the_template_would(name):
     guide, has_format = compiled(name)
     if not has_format:
         pytest.skip("no format reproduces this template's calls")
-    items = ["pins", "bolts"] if guide.engine.codec.wire.separator is not None else ["pins"]
+    items = ["pins", "bolts"] if guide.engine.codec.format.separator is not None else ["pins"]
     steps = [
         [turn("nuts"), result("nuts", "Five.")],
         [said("assistant", "Plenty"), said("user", "And?")],

@@ -7,9 +7,9 @@ import warnings
 from typing import Literal
 
 import pytest
-from agent_models import call_text, random_model, scripted_model, tool
 from pydantic import BaseModel
-from syntaxes import SYNTAXES
+from support.agent_models import call_text, random_model, scripted_model, tool
+from support.syntaxes import SYNTAXES
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Event

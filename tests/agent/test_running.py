@@ -7,12 +7,12 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from agent_models import call_text, random_model, record_inputs, scripted_model, tool
 from pydantic import BaseModel, Field, field_validator
+from support.agent_models import call_text, random_model, record_inputs, scripted_model, tool
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Event, mcp_tools
-from maskdecode.agent import decoder as decoder_module
+from maskdecode.models import decoder as decoder_module
 
 TOOLS = [tool("read", path={"type": "string"}), tool("write", path={"type": "string"})]
 READ, WRITE = call_text("read", path="a"), call_text("write", path="b")

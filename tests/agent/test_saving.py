@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from agent_models import call_text, random_model, scripted_model, tool
+from support.agent_models import call_text, random_model, scripted_model, tool
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Variation

@@ -8,9 +8,9 @@ import warnings
 from pathlib import Path
 
 import pytest
-from agent_models import call_text, random_model, record_inputs, scripted_model, tool
-from samples import written
-from tiny import CHAT_TEMPLATE, CONTROL, TAGS, build_tiny_tokenizer
+from support.agent_models import call_text, random_model, record_inputs, scripted_model, tool
+from support.samples import written
+from support.tiny import CHAT_TEMPLATE, CONTROL, TAGS, build_tiny_tokenizer
 
 import maskdecode as md
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import torch
-from agent_models import call_text, scripted_model
-from formats.test_detection import each_call, each_key, invented
-from tiny import build_tiny_tokenizer
+from support.agent_models import call_text, scripted_model
+from support.tiny import build_tiny_tokenizer
+from templates.test_detection import each_call, each_key, invented
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from maskdecode.cli import main

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from agent_models import call_text, scripted_model
+from support.agent_models import call_text, scripted_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from maskdecode.cli import main

@@ -4,8 +4,8 @@ import random
 import warnings
 
 import pytest
-from samples import OPEN_SCHEMAS, SCHEMAS, record, tools_of
-from walks import accepts, mask_row, random_walk
+from support.samples import OPEN_SCHEMAS, SCHEMAS, record, tools_of
+from support.walks import accepts, mask_row, random_walk
 
 import maskdecode as md
 from maskdecode.compiler import fragments

@@ -3,11 +3,11 @@
 from itertools import pairwise
 
 import pytest
-from samples import SCHEMAS, tools_of
+from support.samples import SCHEMAS, tools_of
 
 import maskdecode as md
 from maskdecode.compiler.fragments import prelude_of
-from maskdecode_kernels.layout import (
+from maskdecode_kernels.machine.layout import (
     MAX_SHAPES,
     Branch,
     Edge,

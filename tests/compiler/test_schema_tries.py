@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from maskdecode.compiler import lexemes
-from maskdecode_kernels.layout import Edge, Lexeme, Node
+from maskdecode_kernels.machine.layout import Edge, Lexeme, Node
 
 LONG = "a" * 300  # deeper than a byte can count
 

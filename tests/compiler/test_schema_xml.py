@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from samples import assert_stream_agrees
-from schemas import (
+from support.samples import assert_stream_agrees
+from support.schemas import (
     INTEGER,
     NULL,
     ONE_CALL,
@@ -18,8 +18,8 @@ from schemas import (
     record,
     walked_calls,
 )
-from tiny import build_tiny_tokenizer
-from walks import accepts, encode, legal_tokens
+from support.tiny import build_tiny_tokenizer
+from support.walks import accepts, encode, legal_tokens
 
 import maskdecode as md
 from maskdecode.formats import Format, XmlArguments

@@ -1,9 +1,9 @@
 """Every real chat template's own turns pass with no `format=`, or `compile` refuses it."""
 
 import pytest
-from template_turns import PLAN, WRITE, TemplateTurns, compiled
-from templates import llama_cpp_templates, stand_in, trl_templates
-from walks import accepts
+from support.template_turns import PLAN, WRITE, TemplateTurns, compiled
+from support.templates import llama_cpp_templates, stand_in, trl_templates
+from support.walks import accepts
 
 import maskdecode as md
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from comparison import Comparison
-from samples import CALLS, OPEN_SCHEMAS, SCHEMAS, assert_stream_agrees
-from tiny import CONTROL, build_tiny_tokenizer
-from walks import accepts, random_walk, spell
+from support.comparison import Comparison
+from support.samples import CALLS, OPEN_SCHEMAS, SCHEMAS, assert_stream_agrees
+from support.tiny import CONTROL, build_tiny_tokenizer
+from support.walks import accepts, random_walk, spell
 
 import maskdecode as md
 from maskdecode.formats import Format
@@ -51,16 +51,16 @@ NEW_FORMATS = [
 ]
 
 
-@pytest.fixture(params=NEW_FORMATS, ids=lambda wire: wire.name)
+@pytest.fixture(params=NEW_FORMATS, ids=lambda format: format.name)
 def comparison(request):
-    wire = request.param
+    format = request.param
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    tokenizer = build_tiny_tokenizer(control=[*wire.tags, *CONTROL], chat_template=template)
-    return Comparison(tokenizer, wire, SCHEMAS | OPEN_SCHEMAS)
+    tokenizer = build_tiny_tokenizer(control=[*format.tags, *CONTROL], chat_template=template)
+    return Comparison(tokenizer, format, SCHEMAS | OPEN_SCHEMAS)
 
 
-@pytest.mark.parametrize("comparison", NEW_FORMATS[1:3], indirect=True, ids=lambda wire: wire.name)
+@pytest.mark.parametrize("comparison", NEW_FORMATS[1:3], indirect=True, ids=lambda format: format.name)
 def test_its_masks_are_the_oracles(comparison):
     comparison.choose(md.auto(max_thinking=2)).along_walks(3)
     comparison.choose(md.specified("get*"), ["get", "get_file"]).along_walks(3)
@@ -74,12 +74,12 @@ def test_whatever_its_masks_allow_is_parsed_as_valid_calls(comparison):
         assert reply.calls and not reply.text and not reply.truncated, turn
         assert all(call.name in guide.allowed(choice) and not call.errors for call in reply.calls), turn
         most = max(most, len(reply.calls))
-    assert (most > 1) == (guide.engine.codec.wire.separator is not None)
+    assert (most > 1) == (guide.engine.codec.format.separator is not None)
 
 
 def test_its_prompts_write_calls_that_the_mask_and_the_parser_take_back(comparison):
     guide = comparison.guide
-    calls = [md.Call(*call, id="") for call in (CALLS if guide.engine.codec.wire.separator else CALLS[1:2])]
+    calls = [md.Call(*call, id="") for call in (CALLS if guide.engine.codec.format.separator else CALLS[1:2])]
     asked = [{"role": "user", "content": "Hi"}]
     answered = guide.prompt([*asked, md.Reply(calls=calls).to_message()], add_generation_prompt=False)
     assert guide.parse(answered).calls == calls
@@ -88,7 +88,7 @@ def test_its_prompts_write_calls_that_the_mask_and_the_parser_take_back(comparis
 
     choice = md.specified("browser_*", max_thinking=0)
     prefill = spell(guide, guide.prompt(asked, choice)[len(guide.prompt(asked)) :]).decode()
-    assert prefill.startswith(guide.engine.codec.wire.opening) and guide.prefill(choice).text.startswith(
+    assert prefill.startswith(guide.engine.codec.format.opening) and guide.prefill(choice).text.startswith(
         prefill
     )
 

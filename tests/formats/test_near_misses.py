@@ -5,9 +5,9 @@ import re
 from itertools import zip_longest
 
 import pytest
-from samples import STRING, SYNTAXES, record, written
-from templates import stand_in, trl_templates
-from walks import accepts, encode
+from support.samples import STRING, SYNTAXES, record, written
+from support.templates import stand_in, trl_templates
+from support.walks import accepts, encode
 
 import maskdecode as md
 from maskdecode.formats import FORMATS, Format, write_calls
@@ -33,8 +33,8 @@ FAMILIES = (
 )
 
 
-def guide_for(wire, markers=()):
-    return md.compile(STOCK, stand_in("", [*wire.tags, *markers]), format=wire)
+def guide_for(format, markers=()):
+    return md.compile(STOCK, stand_in("", [*format.tags, *markers]), format=format)
 
 
 def calls_of(guide, text):
@@ -55,8 +55,8 @@ def near_misses(text):
 
 
 def assert_masked_or_read(guide):
-    wire, wrong = guide.engine.codec.wire, []
-    for text in dict.fromkeys(near_misses(wire.margin + write_calls(wire, [(*CALL, "a1B2c3D4e")]))):
+    format, wrong = guide.engine.codec.format, []
+    for text in dict.fromkeys(near_misses(format.margin + write_calls(format, [(*CALL, "a1B2c3D4e")]))):
         ids = [*encode(guide, text), guide.eos_token_ids[0]]
         if all(map(guide.matcher(md.none()).accept, ids)):
             wrong.append(("passes none()", text))
@@ -71,9 +71,11 @@ def assert_masked_or_read(guide):
     assert wrong == []
 
 
-@pytest.mark.parametrize("wire", [*FORMATS.values(), *SYNTAXES], ids=lambda wire: wire.name)
-def test_near_misses_of_a_given_format(wire):
-    assert_masked_or_read(guide_for(wire, MARKERS.findall("".join(wire.literals())) if wire.text else ()))
+@pytest.mark.parametrize("format", [*FORMATS.values(), *SYNTAXES], ids=lambda format: format.name)
+def test_near_misses_of_a_given_format(format):
+    assert_masked_or_read(
+        guide_for(format, MARKERS.findall("".join(format.literals())) if format.text else ())
+    )
 
 
 def test_near_misses_where_only_a_newline_ends_the_name():

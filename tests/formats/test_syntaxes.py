@@ -5,12 +5,12 @@ from itertools import chain, repeat
 
 import pytest
 import torch
-from budgets import Finisher
-from comparison import Comparison
-from cuda_support import Twins, device  # noqa: F401
-from samples import CALLS, OPEN_CALLS, OPEN_SCHEMAS, SCHEMAS, SYNTAXES, assert_stream_agrees, written
-from tiny import CONTROL, PIECES, build_tiny_tokenizer
-from walks import encode, random_walk, spell
+from support.budgets import Finisher
+from support.comparison import Comparison
+from support.cuda import Twins, device  # noqa: F401
+from support.samples import CALLS, OPEN_CALLS, OPEN_SCHEMAS, SCHEMAS, SYNTAXES, assert_stream_agrees, written
+from support.tiny import CONTROL, PIECES, build_tiny_tokenizer
+from support.walks import encode, random_walk, spell
 
 import maskdecode as md
 
@@ -19,15 +19,15 @@ import maskdecode as md
 pytestmark = pytest.mark.filterwarnings("ignore::maskdecode.errors.MaskdecodeWarning")
 
 
-@pytest.fixture(scope="module", params=SYNTAXES, ids=lambda wire: wire.name)
+@pytest.fixture(scope="module", params=SYNTAXES, ids=lambda format: format.name)
 def comparison(request):
     """Its tokens are cut at random from real turns, so that many span several parts of a call."""
-    wire, rng = request.param, random.Random(0)
-    text = written(wire, CALLS + OPEN_CALLS).encode()
+    format, rng = request.param, random.Random(0)
+    text = written(format, CALLS + OPEN_CALLS).encode()
     pieces = {text[at : at + rng.randint(2, 12)] for at in rng.sample(range(len(text) - 12), 120)}
-    pieces = sorted((pieces | set(PIECES)) - {tag.encode() for tag in wire.tags})
-    tokenizer = build_tiny_tokenizer(pieces, control=[*wire.tags, *CONTROL], chat_template=None)
-    return Comparison(tokenizer, wire, SCHEMAS | OPEN_SCHEMAS)
+    pieces = sorted((pieces | set(PIECES)) - {tag.encode() for tag in format.tags})
+    tokenizer = build_tiny_tokenizer(pieces, control=[*format.tags, *CONTROL], chat_template=None)
+    return Comparison(tokenizer, format, SCHEMAS | OPEN_SCHEMAS)
 
 
 def test_its_masks_are_the_oracles(comparison):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from host_support import TOOLS, chat, random_llama
+from support.hosts import TOOLS, chat, random_llama
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import RequestState
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pytest
-from host_support import TOOLS, encode, random_llama
+from support.hosts import TOOLS, encode, random_llama
 
 import maskdecode as md
 from maskdecode.agent import Event
@@ -79,14 +79,14 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
 
 @pytest.mark.parametrize(
     "module",
-    ["smolagents", "pydantic_ai", "vllm", "_local", "_request"]
-    + [f"_serve/{name}" for name in ("admission", "fields", "parser", "relay", "worker")],
+    ["smolagents", "pydantic_ai", "vllm", "_shared/local", "_request"]
+    + [f"_vllm_server/{name}" for name in ("admission", "fields", "parser", "relay", "worker")],
 )
 def test_adapters_use_only_the_public_api(module):
     public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
-    plumbing = ("maskdecode.agent.worker", "maskdecode.agent.observations", "maskdecode.spec.dependencies")
+    plumbing = ("maskdecode.models.worker", "maskdecode.agent.observations", "maskdecode.spec.dependencies")
     plumbing += tuple(f"maskdecode.agent.{name}" for name in ("attempts", "notices", "policy", "wanted"))
-    plumbing += ("maskdecode.runtime.refusals",)
+    plumbing += ("maskdecode.runtime.reports.refusals",)
     for node in ast.walk(ast.parse((Path(md.__file__).parent / "hosts" / f"{module}.py").read_text())):
         match node:
             case ast.ImportFrom(module=source) if source.startswith("maskdecode"):

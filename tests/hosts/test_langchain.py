@@ -3,8 +3,8 @@ import threading
 from typing import Annotated
 
 import pytest
-from agent_models import call_text, record_inputs, scripted_model
 from pydantic import BaseModel, NaiveDatetime, field_validator
+from support.agent_models import call_text, record_inputs, scripted_model
 from typing_extensions import TypedDict
 
 import maskdecode as md

@@ -1,11 +1,11 @@
 """No framework is handed a call that the mask overruled, or one that has errors."""
 
 import pytest
-from agent_models import call_text, random_model
 from pydantic import BaseModel
+from support.agent_models import call_text, random_model
 
 import maskdecode as md
-from maskdecode.hosts._local import Ask, History, LocalModel
+from maskdecode.hosts._shared.local import Ask, History, LocalModel
 from maskdecode.testing import ScriptedModel
 
 pydantic_ai, smolagents = pytest.importorskip("pydantic_ai"), pytest.importorskip("smolagents")

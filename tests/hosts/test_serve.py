@@ -11,8 +11,8 @@ import maskdecode as md
 from maskdecode.cli import main
 from maskdecode.cli.serve import vllm_arguments
 from maskdecode.hosts._request import Guides, read_request
-from maskdecode.hosts._serve.fields import CARRIED, Fields, carry
-from maskdecode.hosts._serve.relay import InvalidTurn, Relay
+from maskdecode.hosts._vllm_server.fields import CARRIED, Fields, carry
+from maskdecode.hosts._vllm_server.relay import InvalidTurn, Relay
 
 pytestmark = pytest.mark.filterwarnings("ignore::maskdecode.MaskdecodeWarning")
 

@@ -5,11 +5,11 @@ import json
 import threading
 
 import pytest
-from agent_models import call_text, random_model, record_inputs, scripted_model
 from pydantic import BaseModel
+from support.agent_models import call_text, random_model, record_inputs, scripted_model
 
 import maskdecode as md
-from maskdecode.hosts._local import Ask, History, LocalModel
+from maskdecode.hosts._shared.local import Ask, History, LocalModel
 
 pydantic_ai, smolagents = pytest.importorskip("pydantic_ai"), pytest.importorskip("smolagents")
 from maskdecode.hosts.pydantic_ai import MaskedModel as PydanticModel  # noqa: E402

@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from maskdecode_kernels import binaries, cpu, jit
+from maskdecode_kernels.build import binaries, jit
+from maskdecode_kernels.cpu import kernels as cpu
 
 ROOT = Path(__file__).parents[2]
-MACHINERY = ("__init__", "binaries", "codegen", "jit", "wrappers")
+MACHINERY = ("__init__", "build/__init__", "build/binaries", "build/codegen", "build/jit", "build/wrappers")
 SAMPLES = """
 import math
 
-from maskdecode_kernels.jit import kernel, shared
+from maskdecode_kernels.build.jit import kernel, shared
 
 @shared
 def factor():
@@ -56,9 +57,9 @@ SCALE = "from maskdecode_kernels.samples import *; import sys; print(scale(21), 
 
 def make_project(folder):
     package = folder / "kernels" / "maskdecode_kernels"
-    package.mkdir(parents=True)
+    (package / "build").mkdir(parents=True)
     for name in MACHINERY:
-        shutil.copy(binaries.PACKAGE / f"{name}.py", package)
+        shutil.copy(binaries.PACKAGE / f"{name}.py", package / f"{name}.py")
     (package / "samples.py").write_text(SAMPLES)
     (folder / "maskdecode").mkdir()
     (folder / "maskdecode" / "__init__.py").touch()
@@ -209,7 +210,7 @@ def test_with_a_damaged_binary_and_no_writable_cache_numba_takes_over(site):
 
 
 def test_a_failed_build_stops_neither_the_install_nor_the_kernels_and_is_not_repeated(tmp_path):
-    edit(make_project(tmp_path) / "codegen.py", "    gc.disable()", "    sys.exit('no compiler')")
+    edit(make_project(tmp_path) / "build/codegen.py", "    gc.disable()", "    sys.exit('no compiler')")
     site, log = build_wheel(tmp_path)
     assert "The kernels were not built" in log and "no compiler" in log
     first, second = python(site, "-c", SCALE), python(site, "-c", SCALE)

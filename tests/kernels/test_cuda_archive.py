@@ -60,7 +60,9 @@ def package(tmp_path, monkeypatch):
     return copy
 
 
-@pytest.mark.parametrize("file", ["machine.py", "layout.py", "cuda/records.py", "cuda/build.py"])
+@pytest.mark.parametrize(
+    "file", ["machine/machine.py", "machine/layout.py", "cuda/records.py", "cuda/build.py"]
+)
 def test_kernels_from_other_source_are_never_read(package, file):
     source = (package / file).read_text("utf-8")
     (package / file).write_text(source, "utf-8", newline="\r\n")

@@ -4,11 +4,11 @@ import random
 
 import numpy as np
 import pytest
-from budgets import Finisher
-from cuda_support import Twins, device  # noqa: F401
 from pydantic import BaseModel
-from samples import INTEGER, STRING, array, record, tools_of
-from walks import accepts, encode, legal_tokens, random_walk, spell
+from support.budgets import Finisher
+from support.cuda import Twins, device  # noqa: F401
+from support.samples import INTEGER, STRING, array, record, tools_of
+from support.walks import accepts, encode, legal_tokens, random_walk, spell
 
 import maskdecode as md
 from maskdecode.formats import Format, KeywordArguments, Markers
@@ -21,7 +21,7 @@ PYTHONIC = Format("pythonic", "[", "", "", "(", "", ", ", "]", prose_first=False
 WRAPPED = Format(
     "wrapped", "<act>", "", '{"name": "', '", "arguments": ', "}</act>", None, text=Markers("<say>", "</say>")
 )
-WIRES = FORMATS | {"pythonic": PYTHONIC, "wrapped": WRAPPED}
+ALL_FORMATS = FORMATS | {"pythonic": PYTHONIC, "wrapped": WRAPPED}
 
 PERSON = record({"name": STRING, "age": INTEGER}, "name", "age")
 SCHEMAS = [PERSON, {}, STRING, INTEGER, array({"type": "boolean"}), {"enum": [1, 12, None, "find"]}]
@@ -44,11 +44,11 @@ PIECES = [
 MARKERS = "</s> <tool_call> </tool_call> [TOOL_CALLS] [ARGS] [THINK] [/THINK] <|channel|> <|message|> <|end|>"
 
 
-def compiled(wire, tools=TOOLS):
+def compiled(format, tools=TOOLS):
     spellings = [*(bytes([byte]) for byte in range(256)), *PIECES, *MARKERS.encode().split()]
     first = 256 + len(PIECES)
     vocabulary = md.Vocabulary(spellings, control=range(first, len(spellings)), end_ids=[first])
-    return md.compile(tools, vocabulary, format=WIRES[wire])
+    return md.compile(tools, vocabulary, format=ALL_FORMATS[format])
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_any_value_may_be_at_the_root(schema, passing, masked, tools):
 
 
 @pytest.mark.parametrize(
-    ("wire", "schema", "text", "value", "called"),
+    ("format", "schema", "text", "value", "called"),
     [
         ("llama3", PERSON, '{"name": "Ann", "age": 3}', {"name": "Ann", "age": 3}, None),
         ("llama3", PERSON, '{"name": "finder", "age": 3}', {"name": "finder", "age": 3}, None),
@@ -97,8 +97,8 @@ def test_any_value_may_be_at_the_root(schema, passing, masked, tools):
         ("wrapped", int, "<say>1</say>", 1, None),
     ],
 )
-def test_an_answer_and_a_call_may_begin_alike(wire, schema, text, value, called):
-    guide, choice = compiled(wire), md.auto("find", answer=schema)
+def test_an_answer_and_a_call_may_begin_alike(format, schema, text, value, called):
+    guide, choice = compiled(format), md.auto("find", answer=schema)
     assert accepts(guide, choice, text)
     reply = guide.parse(text, choice)
     assert (reply.value, reply.errors) == (value, [])
@@ -132,9 +132,9 @@ def test_a_name_that_cannot_be_told_from_an_answer_is_refused():
     assert accepts(compiled("pythonic", tools), md.auto(answer=list[bool]), "[météo()]")
 
 
-@pytest.mark.parametrize("wire", WIRES)
-def test_each_walk_streams_as_a_valid_answer_or_as_valid_calls(wire):
-    guide, rng, kinds = compiled(wire), random.Random(wire), set()
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_each_walk_streams_as_a_valid_answer_or_as_valid_calls(format):
+    guide, rng, kinds = compiled(format), random.Random(format), set()
     for schema in SCHEMAS:
         for choice in (md.answer(schema, max_thinking=3), *[md.auto(answer=schema, max_thinking=3)] * 4):
             ids, stream = random_walk(guide, choice, rng), guide.stream(choice=choice)
@@ -167,9 +167,9 @@ def test_no_forced_token_decides_for_the_model(guide):
     assert forced(md.answer({"const": "done"}, max_thinking=0), "") == b'"done"'
 
 
-@pytest.mark.parametrize("wire", ["hermes", "llama3", "harmony", "pythonic"])
-def test_an_answer_ends_within_a_budget(wire):
-    guide, rng = compiled(wire), np.random.default_rng(0)
+@pytest.mark.parametrize("format", ["hermes", "llama3", "harmony", "pythonic"])
+def test_an_answer_ends_within_a_budget(format):
+    guide, rng = compiled(format), np.random.default_rng(0)
     for schema in [*SCHEMAS, {"type": "integer", "minimum": 1000, "multipleOf": 7}]:
         for choice in (md.answer(schema), md.auto(answer=schema)):
             matcher, ids = guide.matcher(choice), []
@@ -180,13 +180,13 @@ def test_an_answer_ends_within_a_budget(wire):
             assert len(ids) <= 45 and not (reply.errors or any(call.errors for call in reply.calls))
 
 
-@pytest.mark.parametrize("wire", ["hermes", "llama3"])
-def test_a_budget_too_small_for_the_answer_leaves_the_calls(wire):
-    guide, long = compiled(wire), record({"name": {"type": "string", "minLength": 900}}, "name")
+@pytest.mark.parametrize("format", ["hermes", "llama3"])
+def test_a_budget_too_small_for_the_answer_leaves_the_calls(format):
+    guide, long = compiled(format), record({"name": {"type": "string", "minLength": 900}}, "name")
     with pytest.raises(md.BudgetError):
         Finisher(guide.matcher(md.answer(long)), 60)
     finisher = Finisher(guide.matcher(md.auto(answer=long)), 60)
-    opening = '{"name": "fi' if wire == "llama3" else "<tool_call>"
+    opening = '{"name": "fi' if format == "llama3" else "<tool_call>"
     assert all(map(finisher.accept, encode(guide, opening))) and not finisher.fits(ord("x"))
 
 

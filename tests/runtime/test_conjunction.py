@@ -7,8 +7,8 @@ from itertools import combinations_with_replacement
 
 import pytest
 from pydantic import BaseModel, field_validator
-from samples import INTEGER, STRING, array, record, tools_of
-from walks import accepts
+from support.samples import INTEGER, STRING, array, record, tools_of
+from support.walks import accepts
 
 import maskdecode as md
 from maskdecode.spec.choice import steerable

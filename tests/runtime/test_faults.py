@@ -13,12 +13,13 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 import torch
-from samples import SCHEMAS, record, tools_of
-from walks import encode, legal_tokens
+from support.samples import SCHEMAS, record, tools_of
+from support.walks import encode, legal_tokens
 
 import maskdecode as md
-from maskdecode.runtime import cpu_batch, matcher, threads
-from maskdecode.runtime.finishing.stepper import Stepper
+from maskdecode.runtime import matcher
+from maskdecode.runtime.batches import cpu_batch, threads
+from maskdecode.runtime.budget.stepper import Stepper
 
 CALL = '<tool_call>\n{"name": "get_file", "arguments": {"path": "'
 

@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 import torch
-from samples import CALLS, FORMATS, OPEN_SCHEMAS, SCHEMAS, STRING, record, tools_of, written
-from walks import encode, legal_tokens, mask_row, random_walk, spell
+from support.samples import CALLS, FORMATS, OPEN_SCHEMAS, SCHEMAS, STRING, record, tools_of, written
+from support.walks import encode, legal_tokens, mask_row, random_walk, spell
 
 import maskdecode as md
 

@@ -3,9 +3,9 @@
 import random
 
 import pytest
-from samples import CALLS, FORMATS, SCHEMAS, streamed, tools_of, written
-from tiny import build_tiny_tokenizer
-from walks import accepts, encode, spell, walk
+from support.samples import CALLS, FORMATS, SCHEMAS, streamed, tools_of, written
+from support.tiny import build_tiny_tokenizer
+from support.walks import accepts, encode, spell, walk
 
 import maskdecode as md
 
@@ -63,7 +63,7 @@ def test_a_turn_goes_on_from_its_prompt(guide):
         prefill = spell(guide, asked[len(base) :]).replace(b" ", b"")
         assert guide.prefill(choice).text.encode().replace(b" ", b"").startswith(prefill)
         if choice.mode == "specified":
-            assert prefill.startswith(guide.engine.codec.wire.opening.encode()[:-1]), choice
+            assert prefill.startswith(guide.engine.codec.format.opening.encode()[:-1]), choice
 
         ids = list(walk(guide, guide.matcher(choice, after=asked), rng))
         reply, turn = guide.parse(asked + ids), spell(guide, asked[len(base) :] + ids)

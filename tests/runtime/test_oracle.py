@@ -5,8 +5,8 @@ import random
 from itertools import permutations
 
 import pytest
-from comparison import Comparison
-from samples import (
+from support.comparison import Comparison
+from support.samples import (
     CALLS,
     FORMATS,
     OPEN_CALLS,
@@ -17,7 +17,7 @@ from samples import (
     several,
     written,
 )
-from tiny import CONTROL, PIECES, build_tiny_tokenizer
+from support.tiny import CONTROL, PIECES, build_tiny_tokenizer
 
 import maskdecode as md
 

@@ -34,7 +34,7 @@ def test_a_kernel_runs_where_no_cache_folder_is_writable(tmp_path):
     blocked.touch()
     script = tmp_path / "script.py"
     script.write_text(
-        "from maskdecode_kernels.jit import kernel, load_kernels\n"
+        "from maskdecode_kernels.build.jit import kernel, load_kernels\n"
         "double = kernel('int64(int64)')(lambda number: 2 * number)\n"
         "load_kernels()\n"
         "print(double(21), double.stats.cache_path)\n"
@@ -44,7 +44,7 @@ def test_a_kernel_runs_where_no_cache_folder_is_writable(tmp_path):
 
 
 def test_the_kernels_pass_as_plain_python_where_numpy_checks_their_bounds():
-    files = [TESTS / name for name in ("test_apply.py", "test_batch.py", "test_matcher.py")]
+    files = [TESTS / name for name in ("test_apply.py", "batches/test_batch.py", "test_matcher.py")]
     quick = "not (forced or (rows_follow and not one) or return_to or wrong_row)"
     assert " passed" in python("-m", "pytest", "-q", "-k", quick, *files, NUMBA_DISABLE_JIT="1")
 
@@ -84,7 +84,7 @@ def test_what_needs_torch_or_transformers_says_how_to_get_them():
 
 INTERRUPTED = """
 import faulthandler, signal, threading, time
-from maskdecode.runtime.threads import run_together
+from maskdecode.runtime.batches.threads import run_together
 
 faulthandler.dump_traceback_later(60, exit=True)
 signal.signal(signal.SIGALRM, signal.default_int_handler)

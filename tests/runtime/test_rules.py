@@ -7,10 +7,10 @@ from decimal import Decimal
 from pathlib import Path, PureWindowsPath
 
 import pytest
-from samples import INTEGER, STRING, array, record, tools_of
-from syntaxes import SYNTAXES, turn_in
-from tiny import TAGS, build_tiny_tokenizer
-from walks import accepts, random_walk
+from support.samples import INTEGER, STRING, array, record, tools_of
+from support.syntaxes import SYNTAXES, turn_in
+from support.tiny import TAGS, build_tiny_tokenizer
+from support.walks import accepts, random_walk
 
 import maskdecode as md
 
@@ -32,7 +32,7 @@ def guide(tiny_tokenizer):
 def allows(guide, name, rules, **arguments):
     """The mask and the parser must agree."""
     choice = md.required(values={name: rules})
-    turn = turn_in(guide.engine.codec.wire, (name, arguments))
+    turn = turn_in(guide.engine.codec.format, (name, arguments))
     passes = accepts(guide, choice, turn)
     assert passes == (guide.parse(turn, choice).calls[0].errors == []), arguments
     return passes
@@ -97,10 +97,10 @@ OUTSIDE = [
 ]
 
 
-@pytest.mark.parametrize("wire", SYNTAXES, ids=lambda wire: wire.name)
-def test_under_is_exact_in_every_format(wire):
+@pytest.mark.parametrize("format", SYNTAXES, ids=lambda format: format.name)
+def test_under_is_exact_in_every_format(format):
     tokenizer = build_tiny_tokenizer(tags=[*TAGS, "[TOOL_CALLS]", "[ARGS]"], chat_template=None)
-    guide = md.compile(tools_of(SCHEMAS), tokenizer, format=wire, strict=True)
+    guide = md.compile(tools_of(SCHEMAS), tokenizer, format=format, strict=True)
     one, many = {"path": md.under("notes")}, {"paths": md.under("notes")}
     for path in INSIDE + OUTSIDE:
         assert allows(guide, "write", one, path=path) == (path in INSIDE), path
@@ -137,7 +137,7 @@ def test_a_folder_that_is_no_plain_path_is_refused(folder):
 
 def test_an_escape_hides_no_step(guide):
     choice = md.required(values={"write": {"path": md.under("notes")}})
-    turn = turn_in(guide.engine.codec.wire, ("write", {"path": "notes/@/a"}))
+    turn = turn_in(guide.engine.codec.format, ("write", {"path": "notes/@/a"}))
     assert not accepts(guide, choice, turn.replace("@", r"\u002e\u002e"))
 
 

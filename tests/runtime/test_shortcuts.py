@@ -9,13 +9,13 @@ from itertools import product
 
 import numpy as np
 import pytest
-from samples import STRING, array, record, tools_of
-from walks import mask_row, random_walk, spell, walk
+from support.samples import STRING, array, record, tools_of
+from support.walks import mask_row, random_walk, spell, walk
 
 import maskdecode as md
 from maskdecode.formats import Format, KeywordArguments
-from maskdecode_kernels.cpu import Verdict, accept
-from maskdecode_kernels.jit import unchecked
+from maskdecode_kernels.build.jit import unchecked
+from maskdecode_kernels.cpu.kernels import Verdict, accept
 
 pytestmark = pytest.mark.filterwarnings("ignore::maskdecode.errors.MaskdecodeWarning")
 

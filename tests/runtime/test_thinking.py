@@ -4,8 +4,8 @@ import pickle
 from dataclasses import replace
 
 import pytest
-from tiny import CHAT_TEMPLATE, build_tiny_tokenizer
-from walks import accepts, encode
+from support.tiny import CHAT_TEMPLATE, build_tiny_tokenizer
+from support.walks import accepts, encode
 
 import maskdecode as md
 from maskdecode.formats import HERMES

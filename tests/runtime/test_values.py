@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from samples import INTEGER, STRING, array, record, tools_of
-from walks import accepts, encode, mask_row, random_walk
+from support.samples import INTEGER, STRING, array, record, tools_of
+from support.walks import accepts, encode, mask_row, random_walk
 
 import maskdecode as md
 from maskdecode.compiler import fragments

@@ -5,8 +5,8 @@ import random
 
 import jsonschema
 import pytest
-from samples import FORMATS, OPEN_SCHEMAS, SCHEMAS, assert_stream_agrees, tools_of
-from walks import random_walk, spell
+from support.samples import FORMATS, OPEN_SCHEMAS, SCHEMAS, assert_stream_agrees, tools_of
+from support.walks import random_walk, spell
 
 import maskdecode as md
 

@@ -9,9 +9,15 @@ from functools import cache
 
 import pytest
 
-from maskdecode.schema.automata import TooManyStates, accepts
-from maskdecode.schema.numbers import MAX_MULTIPLE, Bound, multiple_hints, number_shape, number_spellings
-from maskdecode_kernels.layout import UNBOUNDED
+from maskdecode.automata.dfa import TooManyStates, accepts
+from maskdecode.schema.scalars.numbers import (
+    MAX_MULTIPLE,
+    Bound,
+    multiple_hints,
+    number_shape,
+    number_spellings,
+)
+from maskdecode_kernels.machine.layout import UNBOUNDED
 
 LARGEST = sys.float_info.max
 LANDMARKS = [0, 0.0, 1, 2, 9, 10, 99, 100, 255, 0.1, 0.5, 0.3, 2.5, 1e-7, 1e-4, 1e-45, 5e-324, 1e16, 1e22]

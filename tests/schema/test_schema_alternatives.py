@@ -1,11 +1,21 @@
 """Alternatives that are followed side by side, and keys that are not declared, in JSON and in XML."""
 
 import pytest
-from schemas import INTEGER, NULL, STRING, as_argument, errors, guide_for, passes, record, walked_calls
-from walks import encode, legal_tokens
+from support.schemas import (
+    INTEGER,
+    NULL,
+    STRING,
+    as_argument,
+    errors,
+    guide_for,
+    passes,
+    record,
+    walked_calls,
+)
+from support.walks import encode, legal_tokens
 
 import maskdecode as md
-from maskdecode_kernels.layout import REMEMBERED_KEYS
+from maskdecode_kernels.machine.layout import REMEMBERED_KEYS
 
 HALF = "\ud83d"  # of a surrogate pair
 

@@ -4,7 +4,7 @@ from fractions import Fraction
 from itertools import product
 
 import pytest
-from schemas import (
+from support.schemas import (
     INTEGER,
     NULL,
     NUMBER,
@@ -21,7 +21,7 @@ from schemas import (
 )
 
 import maskdecode as md
-from maskdecode_kernels.layout import MAX_SHAPES
+from maskdecode_kernels.machine.layout import MAX_SHAPES
 
 
 def when(key, value, **outcomes):

@@ -6,8 +6,8 @@ from collections import Counter
 
 import jsonschema
 import pytest
-from schemas import as_argument, compile_quietly, errors, guide_for, passes, walked_calls
-from walks import mask_row
+from support.schemas import as_argument, compile_quietly, errors, guide_for, passes, walked_calls
+from support.walks import mask_row
 
 import maskdecode as md
 

@@ -3,11 +3,11 @@
 from itertools import product
 
 import pytest
-from schemas import STRING, as_argument, errors, gaps, guide_for, passes
+from support.schemas import STRING, as_argument, errors, gaps, guide_for, passes
 
-from maskdecode.schema.automata import accepts
-from maskdecode.schema.regex import compile_pattern, counted_form
-from maskdecode.schema.scalars import admits, pattern_text
+from maskdecode.automata.dfa import accepts
+from maskdecode.automata.regex import compile_pattern, counted_form
+from maskdecode.schema.scalars.admitted import admits, pattern_text
 
 MASKED = {
     "iri": (

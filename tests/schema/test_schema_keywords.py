@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from schemas import (
+from support.schemas import (
     INTEGER,
     STRING,
     Case,
@@ -98,13 +98,13 @@ ENFORCED = {
         {**record("a", a=STRING, b=STRING), "maxProperties": 1},
         [{"a": ""}],
         [{"b": ""}, {"a": "", "b": ""}],
-        vanished=["/properties/b"],
+        unsatisfiable=["/properties/b"],
     ),
     "propertyNames by pattern": Case(
         {"propertyNames": {"pattern": "^x", "maxLength": 3}, "properties": {"a": True}},
         [{"x1": 1}],
         [{"a": 1}, {"x123": 1}],
-        vanished=["/properties/a"],
+        unsatisfiable=["/properties/a"],
     ),
     "propertyNames listed": Case(
         {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": INTEGER, "minProperties": 2},
@@ -130,7 +130,7 @@ ENFORCED = {
         {**record(a=True, b=False), "dependentRequired": {"a": ["b"]}},
         [{}],
         [{"a": 1}],
-        vanished=["/properties/a"],
+        unsatisfiable=["/properties/a"],
     ),
     "dependentRequired beside a count": Case(
         {**record(a=True, b=True, c=True), "dependentRequired": {"a": ["b"]}, "maxProperties": 2},
@@ -151,7 +151,7 @@ ENFORCED = {
         {"allOf": [{**record(a=STRING), "additionalProperties": False}, record(b=True)]},
         [{"a": ""}],
         [{"b": 1}],
-        vanished=["/allOf/1/properties/b"],
+        unsatisfiable=["/allOf/1/properties/b"],
     ),
     "keywords beside anyOf": Case(
         {**record(id=STRING, slug=STRING), "anyOf": [{"required": ["id"]}, {"required": ["slug"]}]},
@@ -193,7 +193,7 @@ ENFORCED = {
         [{}],
         [{"a": {}}],
         {"$defs": {"loop": record("a", a=ref("loop"))}},
-        vanished=["/properties/a"],
+        unsatisfiable=["/properties/a"],
     ),
     "escaped pointers": Case(
         {"prefixItems": [ref("a~1b~0"), ref("c%25%20d"), {"$ref": "#/properties/v/prefixItems/0"}]},
@@ -270,7 +270,7 @@ def test_enforced(name, tiny_tokenizer):
     parameters = as_argument(case.schema, **case.beside)
     original = copy.deepcopy(parameters)
     guide = guide_for(parameters, tiny_tokenizer)
-    assert gaps(guide) == [(f"/properties/v{path}", "schema") for path in case.vanished]
+    assert gaps(guide) == [(f"/properties/v{path}", "schema") for path in case.unsatisfiable]
     for value in case.valid:
         assert passes(guide, {"v": value}), value
         assert errors(guide, {"v": value}) == []
@@ -285,7 +285,7 @@ def test_enforced(name, tiny_tokenizer):
 def test_enforced_in_xml(name, tiny_tokenizer):
     case = ENFORCED[name]
     guide = guide_for(as_argument(case.schema, **case.beside), tiny_tokenizer, format="qwen-xml")
-    assert gaps(guide) == [(f"/properties/v{path}", "schema") for path in case.vanished]
+    assert gaps(guide) == [(f"/properties/v{path}", "schema") for path in case.unsatisfiable]
     for value in case.valid:
         assert passes(guide, {"v": value}), value
         assert errors(guide, {"v": value}) == []

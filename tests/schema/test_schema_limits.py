@@ -1,13 +1,13 @@
 """Large schemas work, and those past a limit are refused by name."""
 
 import pytest
-from schemas import STRING, as_argument, errors, gaps, guide_for, passes, ref, walked_calls
+from support.schemas import STRING, as_argument, errors, gaps, guide_for, passes, ref, walked_calls
 
 import maskdecode as md
 from maskdecode.schema.limits import MAX_CHAIN
-from maskdecode.schema.normal import normalise
-from maskdecode.schema.pruning import reachable
-from maskdecode_kernels.layout import MAX_DEPTH, MAX_SHAPES
+from maskdecode.schema.normalise.normal import normalise
+from maskdecode.schema.normalise.pruning import reachable
+from maskdecode_kernels.machine.layout import MAX_DEPTH, MAX_SHAPES
 
 
 def ladder(rungs, rung, last):

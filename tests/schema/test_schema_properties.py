@@ -13,10 +13,10 @@ from itertools import product
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator, ValidationError, validators
-from schemas import as_argument, guide_for, parsed, passes, walked_calls
+from support.schemas import as_argument, guide_for, parsed, passes, walked_calls
 
 import maskdecode as md
-from maskdecode_kernels.layout import REMEMBERED_KEYS
+from maskdecode_kernels.machine.layout import REMEMBERED_KEYS
 
 EXAMPLES = os.environ.get("MASKDECODE_EXAMPLES")
 

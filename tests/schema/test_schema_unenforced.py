@@ -1,7 +1,7 @@
 """What the mask cannot enforce is relaxed alone, listed, and checked by `parse`."""
 
 import pytest
-from schemas import INTEGER, STRING, Case, as_argument, errors, gaps, guide_for, passes, record
+from support.schemas import INTEGER, STRING, Case, as_argument, errors, gaps, guide_for, passes, record
 
 import maskdecode as md
 

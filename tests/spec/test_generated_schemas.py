@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 import pytest
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
-from schemas import compile_quietly, errors, guide_for, passes
+from support.schemas import compile_quietly, errors, guide_for, passes
 from typing_extensions import TypeAliasType, TypedDict
 
 HERE = pathlib.Path(__file__).parent
@@ -197,5 +197,5 @@ def test_the_schemas_that_zod_writes(case, tiny_tokenizer):
     valid = [value for value in VALUES if passes(guide, {"v": value}) and not errors(guide, {"v": value})]
     assert without(accepted, valid, excused) == []
     assert bool(without(valid, accepted)) == bool(SAYS_LESS.search(case["name"])), without(valid, accepted)
-    has_vanished = any(entry.keyword == "schema" for entry in guide.unenforced)
-    assert has_vanished == ("xor" in case["name"])  # every integer is a number too
+    has_unsatisfiable = any(entry.keyword == "schema" for entry in guide.unenforced)
+    assert has_unsatisfiable == ("xor" in case["name"])  # every integer is a number too

@@ -10,7 +10,7 @@ from typing import Annotated, Unpack
 
 import pydantic
 import pytest
-from schemas import errors, passes
+from support.schemas import errors, passes
 from typing_extensions import TypedDict
 
 import maskdecode as md

@@ -12,7 +12,7 @@ import pytest
 import smolagents
 from google.genai import types as gemini
 from langchain_core import tools as langchain
-from schemas import errors, passes
+from support.schemas import errors, passes
 
 import maskdecode as md
 from maskdecode.spec.tools import read_tools

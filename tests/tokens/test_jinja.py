@@ -4,7 +4,7 @@ import importlib.metadata
 
 import pytest
 from jinja2 import TemplateError
-from tiny import build_tiny_tokenizer
+from support.tiny import build_tiny_tokenizer
 
 import maskdecode as md
 from maskdecode.tokens.template import ChatTemplate

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from walks import random_walk
+from support.walks import random_walk
 
 import maskdecode as md
 from maskdecode.tokens.vocabulary import read_vocabulary

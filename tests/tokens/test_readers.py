@@ -13,8 +13,8 @@ import weakref
 import numpy as np
 import pytest
 import tiktoken
-from tiny import CHAT_TEMPLATE, build_tiny_tokenizer
-from walks import random_walk
+from support.tiny import CHAT_TEMPLATE, build_tiny_tokenizer
+from support.walks import random_walk
 
 import maskdecode as md
 from maskdecode.tokens.vocabulary import read_vocabulary

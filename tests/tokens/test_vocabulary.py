@@ -3,7 +3,7 @@ import random
 import weakref
 
 import pytest
-from tiny import PIECES, build_tiny_tokenizer
+from support.tiny import PIECES, build_tiny_tokenizer
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 

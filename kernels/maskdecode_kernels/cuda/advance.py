@@ -6,6 +6,7 @@
 import numpy as np
 from numba import cuda, types
 
+from maskdecode_kernels.build.jit import Words, shared, word
 from maskdecode_kernels.cuda.memory import atomic_swap, region
 from maskdecode_kernels.cuda.moves import spell, take
 from maskdecode_kernels.cuda.overlap import let_next_kernel_start
@@ -33,10 +34,9 @@ from maskdecode_kernels.cuda.rows import (
     tables_of,
 )
 from maskdecode_kernels.cuda.scores import is_banned
-from maskdecode_kernels.jit import Words, shared, word
-from maskdecode_kernels.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State
-from maskdecode_kernels.lookahead import byte_class, expected_classes, forget_distant_limits, slice_of
-from maskdecode_kernels.machine import step
+from maskdecode_kernels.machine.layout import NO_TOKEN, Allowed, Phase, Row, Slice, State
+from maskdecode_kernels.machine.lookahead import byte_class, expected_classes, forget_distant_limits, slice_of
+from maskdecode_kernels.machine.machine import step
 
 
 @shared

@@ -21,10 +21,10 @@ from cuda.bindings import nvjitlink
 from numba import cuda, types
 from numba.extending import intrinsic, overload
 
-from maskdecode_kernels import containers, lexemes, machine
 from maskdecode_kernels.cuda import advance, archive, masks, scores
 from maskdecode_kernels.cuda.archive import GpuCode, Target
 from maskdecode_kernels.cuda.kernels import ADVANCE, APPLY, MASK, GpuKernel
+from maskdecode_kernels.machine import containers, lexemes, machine
 
 FUNCTIONS: dict[GpuKernel, Callable[..., None]] = {
     APPLY: scores.apply_masks,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from maskdecode_kernels.context import Lexicon
+from maskdecode_kernels.cpu.context import Lexicon
 from maskdecode_kernels.cuda.records import Hint
-from maskdecode_kernels.layout import Slice
-from maskdecode_kernels.lookahead import byte_class
+from maskdecode_kernels.machine.layout import Slice
+from maskdecode_kernels.machine.lookahead import byte_class
 
 
 def token_hints(lexicon: Lexicon, width: int) -> np.ndarray:

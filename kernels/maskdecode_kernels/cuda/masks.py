@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda, types
 
-from maskdecode_kernels.containers import has
+from maskdecode_kernels.build.jit import Words, constants, shared, word
 from maskdecode_kernels.cuda.memory import atomic_add, region
 from maskdecode_kernels.cuda.overlap import wait_for_last_kernel
 from maskdecode_kernels.cuda.records import (
@@ -38,10 +38,10 @@ from maskdecode_kernels.cuda.rows import (
     tables_of,
 )
 from maskdecode_kernels.cuda.scores import is_banned, mask_span, set_to_zero, span_of
-from maskdecode_kernels.jit import Words, constants, shared, word
-from maskdecode_kernels.layout import SET_SHIFT, Allowed, Phase, Row, State, Token
-from maskdecode_kernels.lookahead import slice_of
-from maskdecode_kernels.machine import may_end, step
+from maskdecode_kernels.machine.containers import has
+from maskdecode_kernels.machine.layout import SET_SHIFT, Allowed, Phase, Row, State, Token
+from maskdecode_kernels.machine.lookahead import slice_of
+from maskdecode_kernels.machine.machine import may_end, step
 
 WARP = 32
 SPARE_FRAMES = 3  # a trial state's room to grow, the first time that a token is tried

@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload
 
-from maskdecode_kernels.jit import Function, Words
-from maskdecode_kernels.memory import view
+from maskdecode_kernels.build.jit import Function, Words
+from maskdecode_kernels.cpu.memory import view
 
 VECTOR_BYTES = 16
 _GLOBAL_MEMORY = 1  # NVVM's address space

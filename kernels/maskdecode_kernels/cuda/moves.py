@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
-from maskdecode_kernels.characters import Byte
+from maskdecode_kernels.build.jit import Words, shared, word
 from maskdecode_kernels.cuda.memory import atomic_swap, region
 from maskdecode_kernels.cuda.records import Block, Cache, Grammar, Move
 from maskdecode_kernels.cuda.rows import copy_state, place_of, tables_of
-from maskdecode_kernels.jit import Words, shared, word
-from maskdecode_kernels.layout import Allowed, Lexeme, Markup, Phase, State, Token
-from maskdecode_kernels.lexemes import follow
-from maskdecode_kernels.machine import advance, end_turn
+from maskdecode_kernels.machine.characters import Byte
+from maskdecode_kernels.machine.layout import Allowed, Lexeme, Markup, Phase, State, Token
+from maskdecode_kernels.machine.lexemes import follow
+from maskdecode_kernels.machine.machine import advance, end_turn
 
 
 class Spelled(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from maskdecode_kernels.jit import Words, constants
+from maskdecode_kernels.build.jit import Words, constants
 
 Int64s = Annotated[Words, np.int64]
 Int32s = Annotated[Words, np.int32]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from maskdecode_kernels.build.jit import Words, shared, word
 from maskdecode_kernels.cuda.memory import items_at, region
 from maskdecode_kernels.cuda.records import Cache, Column, Grammar, MaskEntry, RowPlan, Sequences
-from maskdecode_kernels.jit import Words, shared, word
-from maskdecode_kernels.layout import Allowed, State
+from maskdecode_kernels.machine.layout import Allowed, State
 
 LOW_HALF = 0xFFFFFFFF
 HASH_MULTIPLIER = 0x5BD1E995

@@ -6,10 +6,10 @@
 import numpy as np
 from numba import cuda, types
 
+from maskdecode_kernels.build.jit import Words, shared, word
 from maskdecode_kernels.cuda.memory import VECTOR_BYTES, blend, items_at, region
 from maskdecode_kernels.cuda.records import Bitmask, Block, GpuScores
-from maskdecode_kernels.jit import Words, shared, word
-from maskdecode_kernels.layout import SET_SHIFT
+from maskdecode_kernels.machine.layout import SET_SHIFT
 
 
 @shared

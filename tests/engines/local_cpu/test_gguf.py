@@ -14,17 +14,17 @@ import pytest
 import sentencepiece
 import torch
 from gguf_files import FOLDER, sentencepiece_file
-from host_support import TOOLS
+from support.hosts import TOOLS
 from test_docs import blocks
 from transformers import generation
 
 import maskdecode as md
 from bench.agent import llama_grammar, report
 from maskdecode.agent import Decoder
-from maskdecode.agent.backends import library_of
-from maskdecode.agent.backends.array_sampling import Dials
-from maskdecode.agent.backends.llama_cpp.cache import CachedLlama
 from maskdecode.cli import main
+from maskdecode.models.backends.array_sampling import Dials
+from maskdecode.models.backends.llama_cpp.cache import CachedLlama
+from maskdecode.models.libraries import library_of
 from maskdecode.tokens.vocabulary import read_vocabulary
 
 ROOT = Path(__file__).parents[3]

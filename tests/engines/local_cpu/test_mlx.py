@@ -6,11 +6,11 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from host_support import TOOLS, chat, legal_after
 from mlx_lm import load
 from mlx_lm.generate import BatchGenerator, generate_step, speculative_generate_step
 from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
+from support.hosts import TOOLS, chat, legal_after
 
 import maskdecode as md
 from maskdecode.hosts.mlx_lm import MaskProcessor

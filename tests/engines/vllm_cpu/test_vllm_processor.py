@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from host_support import TOOLS, finite, legal_after, random_llama
+from support.hosts import TOOLS, finite, legal_after, random_llama
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMValidationError
@@ -25,7 +25,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 import maskdecode as md
 from maskdecode.hosts._request import CATALOGS
-from maskdecode.hosts._serve.worker import Extension
+from maskdecode.hosts._vllm_server.worker import Extension
 
 NAME = "maskdecode.hosts.vllm:ToolCallProcessor"
 CPU = torch.device("cpu")

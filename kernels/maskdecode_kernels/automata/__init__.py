@@ -1,0 +1,1 @@
+"""Makes automata deterministic and minimal, and writes their records, as a schema compiles."""

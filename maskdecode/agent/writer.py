@@ -1,0 +1,120 @@
+"""What users and tools add to a conversation, as functions from one state to the next."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from maskdecode.agent import notices
+from maskdecode.agent.observations import Variation, as_data, as_text, is_failure
+from maskdecode.agent.policy import Event
+from maskdecode.agent.state import ConversationState
+from maskdecode.agent.transcript import Template, Transcript
+from maskdecode.agent.workspace import Workspace
+from maskdecode.errors import ContextError, MaskdecodeError, MaskdecodeWarning
+from maskdecode.guide import Guide
+from maskdecode.models.decoder import Decoder
+from maskdecode.prompts.results import Message
+from maskdecode.spec.reply import Call
+
+
+@dataclass(frozen=True)
+class MessageWriter:
+    """Writes things out for one conversation, and keeps them within its decoder's window."""
+
+    decoder: Decoder
+    system: str | None
+    template_options: Mapping[str, Any]
+    workspace: Workspace | None
+    variation: Variation | None
+
+    def begin(self, guide: Guide, history: Sequence[Message] = ()) -> ConversationState:
+        calls = [call["function"] for message in history for call in message.get("tool_calls", ())]
+        parts = [self.system, *(each["content"] for each in history), *(each["arguments"] for each in calls)]
+        self.decoder.require_room_for("".join(as_text(part) for part in parts if part))
+        state = ConversationState(guide, Transcript(Template(guide, self.system, self.template_options)))
+        return self._with_room(state.with_history(history)) if history else state
+
+    def user(self, text: str, state: ConversationState) -> ConversationState:
+        if not isinstance(text, str):
+            raise MaskdecodeError(f"A user's message is a str, not a {type(text).__name__}.")
+        self.decoder.require_room_for(text := as_text(text))
+        return self._with_room(state.with_user(text))
+
+    def task(self, task: str | None, notice: str, state: ConversationState) -> ConversationState:
+        """The start of a run. One that continues another is not given the same `notice` again."""
+        for call in state.open_calls:  # running one again could repeat its effect
+            state = self.result(call, InterruptedError(notices.NO_RESULT), state)
+        if task is not None:
+            state = self.user(task, state)
+        elif any(notice in message["content"] for message in state.messages):
+            return state
+        return state if notice in state.notices else state.with_notices(notice)
+
+    def tools(self, tools: Any, state: ConversationState) -> ConversationState:
+        guide = state.guide.extend(tools)
+        added = guide.tools[len(state.guide.tools) :]
+        names = (*state.added_tools, *(tool.name for tool in added))
+        if not state.transcript.ids:  # nothing is written yet, so they join the others
+            return replace(self.begin(guide), added_tools=names)
+        if not added:
+            return state
+        state = replace(state, guide=guide, added_tools=names).with_notices(notices.new_tools(added))
+        written = self._with_room(state.with_notices_written())
+        return state if state.open_calls else written
+
+    def result(
+        self,
+        given: Call,
+        result: Any,
+        state: ConversationState,
+        *,
+        failed: bool = False,
+        reply_room: int | None = None,
+    ) -> ConversationState:
+        """With `reply_room`, a result that leaves no room for a reply is cut and not refused."""
+        call = next((each for each in state.open_calls if each.id == given.id), None)
+        if call is None:
+            raise MaskdecodeError(
+                f"This call of {given.name!r} is not waiting for a result. Observe each call of the latest "
+                "reply once, before the next step or user message."
+            )
+        text, data = as_text(result), as_data(result)
+        failed = failed or is_failure(result)
+        event = Event("failure" if failed else "success", call.name, arguments=call.arguments, result=data)
+        if self.workspace:
+            text = self.workspace.shorten(text)
+        if self.variation:
+            text = self.variation.lay_out(call.name, text)
+        showing = partial(state.with_result, call, event=event)
+        if reply_room is not None and (window := self.decoder.window):
+            half = max(window - state.prompt_length, 0) // 2
+            return self._fitted(text, showing, window - min(reply_room, half), window - half)
+        self.decoder.require_room_for(text)
+        return self._with_room(showing(text))
+
+    def _fitted(
+        self, text: str, showing: Callable[[str], ConversationState], most: int, most_if_cut: int
+    ) -> ConversationState:
+        """The limits are on the next prompt's length."""
+        with suppress(ContextError):
+            self.decoder.require_room_for(text)
+            whole = showing(text)
+            if whole.prompt_length <= most or len(text) <= len(notices.shortened(text, 0)):
+                return whole
+        kept = min(len(text) * 3 // 4, 4 * most_if_cut)
+        while (cut := showing(notices.shortened(text, kept))).prompt_length > most_if_cut and kept:
+            kept = kept * 3 // 4
+        warnings.warn(
+            f"A result of {len(text):,} characters does not fit the context window, so the model reads only "
+            f"the first {kept:,}. Its event has all of it. With a workspace, the model could read the rest.",
+            MaskdecodeWarning,
+            stacklevel=1,
+        )
+        return cut
+
+    def _with_room(self, state: ConversationState) -> ConversationState:
+        self.decoder.require_room(state.prompt_length)
+        return state

@@ -1,0 +1,1 @@
+"""Regular languages over characters: patterns, and the automata that they compile to."""

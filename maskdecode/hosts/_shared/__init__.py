@@ -1,0 +1,1 @@
+"""What several adapters have in common. Nothing here imports a host."""

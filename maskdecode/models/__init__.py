@@ -1,0 +1,1 @@
+"""Runs a model under the mask: `Decoder`, and a back end for each library."""

@@ -1,0 +1,1 @@
+"""What depends on the library that runs a model. Nothing here names a guide."""

@@ -1,0 +1,1 @@
+"""From what a model wrote to a `Reply`, whole or as it arrives."""

@@ -1,0 +1,1 @@
+"""Tells where the mask overruled a model or stopped a turn, and why."""

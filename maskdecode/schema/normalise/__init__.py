@@ -1,0 +1,1 @@
+"""Multiplies a schema out into unions of shapes. `normal.py` lists the steps."""

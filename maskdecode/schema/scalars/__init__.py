@@ -1,0 +1,1 @@
+"""The strings and numbers that a schema admits, as automata."""

@@ -1,1 +1,0 @@
-"""Messages to a prompt, and a turn to a reply."""

@@ -1,0 +1,1 @@
+"""What the tests share: oracles, samples, and small models and tokenizers."""
