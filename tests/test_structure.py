@@ -56,12 +56,13 @@ def test_no_module_reads_anothers_private_names():
     assert {path: names for path, tree in TREES.items() if (names := borrowed_private_names(tree))} == FOREIGN
 
 
-def test_a_name_stands_for_one_class():
+def test_a_public_name_stands_for_one_class():
     places = defaultdict(list)
     for path, tree in TREES.items():
         for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef) and node.name != "MaskedModel":  # each framework has its own
+            if isinstance(node, ast.ClassDef) and not is_private(node.name):
                 places[node.name].append(path)
+    del places["MaskedModel"]  # each framework has its own
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 

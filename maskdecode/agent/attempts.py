@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TurnResult:
     reply: Reply  # the last attempt's, with all that was refused
     last: Attempt
     stats: Stats  # of all the attempts
@@ -40,7 +40,7 @@ def take_turn(
     max_new_tokens: int = MAX_NEW_TOKENS,
     on_token: Callable[[Cursor], object] | None = None,
     **options: Any,
-) -> Generator[list[Delta] | Outcome, None, None]:
+) -> Generator[list[Delta] | TurnResult, None, None]:
     """What each forward pass settles, which is often nothing, and last the outcome.
 
     `prompt_behind` gives the prompt that follows an attempt and its refusals. With `refuses_invalid`, a call
@@ -73,7 +73,7 @@ def take_turn(
         stats.hit_rate,
     )
     yield gate.release(reply, is_as_decoded=attempt.ids is turn.ids and not attempt.refused)
-    yield Outcome(reply, attempt, stats)
+    yield TurnResult(reply, attempt, stats)
 
 
 def _settling(passes: Generator[Any, None, Result], gate: "_Gate") -> Generator[list[Delta], None, Result]:

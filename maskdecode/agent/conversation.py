@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Self
 
 from maskdecode.agent import notices, saved
-from maskdecode.agent.attempts import Outcome, take_turn
+from maskdecode.agent.attempts import TurnResult, take_turn
 from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.runner import Handlers, Runner, awaited, not_async, perform
@@ -299,7 +299,7 @@ class Conversation:
 
         turn = take_turn(self._decoder, state.guide, list(transcript.ids), choice, prompt_behind, **options)
         with closing(turn):
-            while not isinstance(outcome := next(turn), Outcome):
+            while not isinstance(outcome := next(turn), TurnResult):
                 yield "".join(delta.get("content", "") for delta in outcome)
         last = outcome.last
         complaint = notices.complaint(last.written, choice, stopped_in_call=last.stopped_in_call)

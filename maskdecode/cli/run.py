@@ -8,7 +8,7 @@ from typing import Any
 
 import maskdecode
 from maskdecode.agent import Decoder
-from maskdecode.agent.attempts import ATTEMPTS, Outcome, take_turn
+from maskdecode.agent.attempts import ATTEMPTS, TurnResult, take_turn
 from maskdecode.agent.notices import not_run
 from maskdecode.agent.wanted import Attempt
 from maskdecode.cli.files import load_answer, load_tools
@@ -72,7 +72,7 @@ def _reply(
     *_, outcome = take_turn(
         decoder, guide, ids, choice, prompt_behind, refuses_invalid=True, max_new_tokens=room, on_token=trace
     )
-    assert isinstance(outcome, Outcome)
+    assert isinstance(outcome, TurnResult)
     if trace:
         print(file=sys.stderr)
     _note_refusals(outcome.last.refused)

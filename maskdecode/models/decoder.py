@@ -13,7 +13,7 @@ from maskdecode.models.libraries import open_backend
 from maskdecode.parser.parsing import Delta
 from maskdecode.prompts.chat import encode_rendered
 from maskdecode.runtime.cursor import Cursor
-from maskdecode.runtime.reports.refusals import Verdict
+from maskdecode.runtime.reports.refusals import Judgement
 from maskdecode.spec.checks import require_callback, token_ids, whole_number
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
@@ -46,7 +46,7 @@ class Turn(Stats):
     ids: list[int]
     reply: Reply
     stopped_in_call: bool  # the tokens ran out inside a call, which `reply` therefore lacks
-    verdict: Verdict = field(repr=False, compare=False)  # for the library's own layers
+    verdict: Judgement = field(repr=False, compare=False)  # for the library's own layers
 
 
 class Decoder:

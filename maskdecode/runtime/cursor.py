@@ -23,7 +23,7 @@ from maskdecode.runtime.budget.token_budget import BudgetEffect, Shortening, Tok
 from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.intent import is_prose, may_be_prose
 from maskdecode.runtime.matcher import Matcher
-from maskdecode.runtime.reports.refusals import Verdict, judge
+from maskdecode.runtime.reports.refusals import Judgement, judge
 from maskdecode.runtime.reports.steering import Review
 from maskdecode.runtime.respelling import in_listed_value, respelled
 from maskdecode.runtime.scores import check_logits, is_on_cpu
@@ -306,7 +306,7 @@ class Cursor:
         probabilities = read([step.watched for step in steps])
         return Review(rules.engine, rules.choice, rules.prefill, output, probabilities, respellings)
 
-    def verdict(self, reply: Reply | None = None) -> Verdict:
+    def verdict(self, reply: Reply | None = None) -> Judgement:
         """The turn up to here, with all that was measured. `reply` is that turn, if it has been parsed."""
         rules, review = self.rules, self.review()
         if reply is None:

@@ -18,7 +18,7 @@ from maskdecode.spec.reply import Call, Reply, Steered
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     """A turn as it was written. Its `reply` has every call, the overruled ones too."""
 
     choice: Choice
@@ -70,7 +70,7 @@ def judge(
     reply: Reply,
     first_cut: int | None,
     answer_tools: Collection[str],
-) -> Verdict:
+) -> Judgement:
     """`first_cut` is the first token of the output that a budget changed."""
     program = engine.program_for(choice)
     bends = [_checked(bend, program, reply) for bend in review.bends]
@@ -87,7 +87,7 @@ def judge(
     in_markup = review.last_part == "markup" and (not reply.calls or review.calls_begun > len(reply.calls))
     stopped_in_call = reply.truncated and (in_markup or review.last_part in ("name", "arguments"))
     reported = [bend for bend in bends if not bend.is_respelling]
-    return Verdict(choice, _annotated(reply, review, reported, first_cut), overruled, stopped_in_call)
+    return Judgement(choice, _annotated(reply, review, reported, first_cut), overruled, stopped_in_call)
 
 
 def listed_at(root: Value, steps: Sequence[str | int]) -> set[str]:
