@@ -20,7 +20,7 @@ from maskdecode.guide import Guide, compile
 from maskdecode.runtime.apply import apply_mask
 from maskdecode.runtime.batches.batch import Batch
 from maskdecode.runtime.matcher import Matcher
-from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified, text
 from maskdecode.spec.reply import Call, Reply
 from maskdecode.spec.rules import under
 from maskdecode.tokens.vocabulary import Vocabulary
@@ -56,6 +56,7 @@ __all__ = [
     "none",
     "required",
     "specified",
+    "text",
     "under",
 ]
 

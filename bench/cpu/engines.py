@@ -174,8 +174,6 @@ class LLGuidance(Engine):
         return [{**tool, "parameters": tool["parameters"] | options} for tool in super().adapt(tools)]
 
     def compile(self, tools: list[Json], prose: bool) -> Grammar:
-        from llguidance import LLMatcher
-
         calls = 'call ("\\n" call)*'
         rules = [
             f"start: TEXT? ({calls})?" if prose else f"start: {calls}",
@@ -186,7 +184,12 @@ class LLGuidance(Engine):
         for i, tool in enumerate(tools):
             head = json.dumps(tool["name"] + '", "arguments": ')
             rules.append(f"tool_{i}: {head} %json {json.dumps(tool['parameters'])}")
-        return self._matcher(LLMatcher.grammar_from_lark("\n".join(rules)))
+        return self.from_lark("\n".join(rules))
+
+    def from_lark(self, definition: str) -> Grammar:
+        from llguidance import LLMatcher
+
+        return self._matcher(LLMatcher.grammar_from_lark(definition))
 
     def answer(self, grammar: Grammar, schema: Json) -> Grammar:
         from llguidance import LLMatcher

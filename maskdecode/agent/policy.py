@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
-from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified, text
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -17,7 +17,7 @@ Kind = Literal["user", "text", "call", "success", "failure"]
 ANY_STATE = "*"
 _TURN_EVENTS = ("user", "text")
 _TOOL_EVENTS = ("call", "success", "failure")
-_CHOICE_MAKERS = (answer, auto, none, required, specified)
+_CHOICE_MAKERS = (answer, auto, none, required, specified, text)
 
 
 class _EventPair(NamedTuple):

@@ -1,8 +1,10 @@
 """Sets of Unicode scalar values, and the ones that ECMAScript patterns have names for."""
 
 import sys
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import regress
@@ -11,6 +13,8 @@ from maskdecode.automata.dfa import SCALAR_RANGES
 
 Characters = tuple[tuple[int, int], ...]
 """Inclusive ranges of code points: sorted, apart from one another, and free of surrogates."""
+
+_PAST_CASED_LETTERS = 0x1F000
 
 
 def from_ranges(ranges: Iterable[tuple[int, int]]) -> Characters:
@@ -38,6 +42,27 @@ def all_but(characters: Characters) -> Characters:
     firsts = [0, *(last + 1 for _, last in characters)]
     lasts = [*(first - 1 for first, _ in characters), sys.maxunicode]
     return from_ranges((first, last) for first, last in zip(firsts, lasts, strict=True) if first <= last)
+
+
+def in_any_case(characters: Characters) -> Characters:
+    """With all that differ from one of them only in case."""
+    codes, variants = _cased_letters()
+    found = list(characters)
+    for first, last in characters:
+        for alike in variants[bisect_left(codes, first) : bisect_right(codes, last)]:
+            found += [(code, code) for code in alike if not first <= code <= last]
+    return from_ranges(found)
+
+
+@cache
+def _cased_letters() -> tuple[list[int], list[list[int]]]:
+    """In order, and for each of them all its cases."""
+    by_fold = defaultdict(list)
+    for letter in map(chr, range(_PAST_CASED_LETTERS)):
+        if letter.lower() != letter.upper():
+            by_fold[letter.casefold()].append(ord(letter))
+    letters = sorted((code, alike) for alike in by_fold.values() for code in alike)
+    return [code for code, _ in letters], [alike for _, alike in letters]
 
 
 @lru_cache(maxsize=256)

@@ -77,6 +77,16 @@ class Dfa:
         find_lengths(*_with_room(self), lengths)
         return lengths
 
+    def followed_by(self, label: int) -> "Dfa":
+        """Its texts, and then a character that it has no edge for."""
+        if not self.states:
+            return self
+        added = np.full((len(self.accepting), Arc.SIZE), label, np.int32)
+        added[:, Arc.SOURCE], added[:, Arc.TARGET] = self.accepts.nonzero()[0], self.states
+        arcs = np.concatenate([self.arcs, added])
+        order = np.lexsort((arcs[:, Arc.FIRST], arcs[:, Arc.SOURCE]))
+        return Dfa(arcs[order], np.arange(self.states + 1) == self.states)
+
 
 ANY_TEXT = Dfa.of([[(first, last, 0) for first, last in SCALAR_RANGES]], [0])
 NO_TEXT = Dfa.of([], [])
@@ -85,15 +95,25 @@ NO_TEXT = Dfa.of([], [])
 def accepts(dfa: Dfa, text: str) -> bool:
     if not dfa.states:
         return False
+    length, state = walk(dfa, text)
+    return length == len(text) and state in dfa.accepting
+
+
+def walk(dfa: Dfa, text: str) -> tuple[int, int]:
+    """How many characters it takes, and its state behind them."""
     state = 0
-    for code in map(ord, text):
-        for first, last, target in dfa.edges[state]:
-            if first <= code <= last:
-                state = target
-                break
-        else:
-            return False
-    return state in dfa.accepting
+    for length, code in enumerate(map(ord, text)):
+        if (target := follow_edge(dfa, state, code)) is None:
+            return length, state
+        state = target
+    return len(text), state
+
+
+def follow_edge(dfa: Dfa, state: int, code: int) -> int | None:
+    for first, last, target in dfa.edges[state]:
+        if first <= code <= last:
+            return target
+    return None
 
 
 def words_of(dfa: Dfa, limit: int, min_length: int = 0, max_length: int | None = None) -> list[str] | None:

@@ -1,6 +1,7 @@
 """From an ECMAScript pattern to the automaton of the strings in which it matches somewhere."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import product
 
@@ -12,6 +13,7 @@ from maskdecode.automata.regex_syntax import (
     Anchor,
     Node,
     OneOf,
+    Reference,
     Repeat,
     UnsupportedPattern,
     parse_pattern,
@@ -47,7 +49,18 @@ def counted_form(pattern: str) -> tuple[Dfa, int, int | None] | None:
     if not _LONG_COUNT.search(pattern):
         return None
     effort = Effort()
-    nodes = _flattened(parse_pattern(pattern, effort))
+    return _counted(pattern, parse_pattern(pattern, effort), effort)
+
+
+def whole_matches(pattern: str, *, is_rust: bool) -> tuple[Dfa, int, int | None]:
+    """The texts that `pattern` matches from end to end, as in `counted_form`."""
+    effort = Effort()
+    tree = Alternatives([[Anchor.START, parse_pattern(pattern, effort, is_rust=is_rust), Anchor.END]])
+    return _counted(pattern, tree, effort) or (_search(pattern, tree, effort), 0, None)
+
+
+def _counted(pattern: str, tree: Node, effort: Effort) -> tuple[Dfa, int, int | None] | None:
+    nodes = _flattened(tree)
     repeats = [node for node in nodes if isinstance(node, Repeat) and _count(node) >= _LONG_REPEAT]
     if not repeats or nodes[0] is not Anchor.START or nodes[-1] is not Anchor.END:
         return None
@@ -57,7 +70,7 @@ def counted_form(pattern: str) -> tuple[Dfa, int, int | None] | None:
     if not each or rest is None:
         return None
     uncounted = [Repeat(repeat.body, 0, None) if node is repeat else node for node in nodes]
-    language = _Search(pattern, effort).language(Alternatives([uncounted]))
+    language = _search(pattern, Alternatives([uncounted]), effort)
     longest = None if repeat.most is None else rest + each * repeat.most
     return language, rest + each * repeat.fewest, longest
 
@@ -90,25 +103,29 @@ def _outcome(pattern: str) -> Dfa | tuple[type[Exception], str]:
     """Refusals are remembered too: they are the slowest outcome, and catalogs repeat their patterns."""
     effort = Effort()
     try:
-        return _Search(pattern, effort).language(parse_pattern(pattern, effort))
+        return _search(pattern, parse_pattern(pattern, effort), effort)
     except (UnsupportedPattern, TooManyStates) as error:
         return type(error), str(error)
 
 
-class _Search:
-    """Writes the tree of a pattern as a nondeterministic automaton."""
+def _search(pattern: str, tree: Node, effort: Effort) -> Dfa:
+    nfa = Nfa(effort, WORD if "\\b" in pattern.lower() else ())
+    writer = NfaWriter(nfa, effort)
+    start = writer.build(tree, ANY_REST)
+    if _flattened(tree)[:1] != [Anchor.START]:
+        start = writer.build(Repeat(OneOf(SCALAR_RANGES), 0, None), start)
+    return nfa.language(start)
 
-    def __init__(self, pattern: str, effort: Effort) -> None:
-        self._effort = effort
-        self._nfa = Nfa(effort, WORD if "\\b" in pattern.lower() else ())
 
-    def language(self, tree: Node) -> Dfa:
-        start = self._build(tree, ANY_REST)
-        if _flattened(tree)[:1] != [Anchor.START]:
-            start = self._repeat(Repeat(OneOf(SCALAR_RANGES), 0, None), start)
-        return self._nfa.language(start)
+class NfaWriter:
+    """Writes trees into a nondeterministic automaton. `refer` does so for the references of a grammar."""
 
-    def _build(self, node: Node, then: int) -> int:
+    def __init__(
+        self, nfa: Nfa, effort: Effort, refer: Callable[[Reference, int], int] | None = None
+    ) -> None:
+        self._nfa, self._effort, self._refer = nfa, effort, refer
+
+    def build(self, node: Node, then: int) -> int:
         self._effort.spend(_NODE_COST)
         if isinstance(node, OneOf):
             return self._nfa.read(node.characters, then)
@@ -116,26 +133,29 @@ class _Search:
             return self._repeat(node, then)
         if isinstance(node, Anchor):
             return self._nfa.between(_PASSES[node], then)
+        if isinstance(node, Reference):
+            assert self._refer
+            return self._refer(node, then)
         self._effort.spend(len(node.sequences))
         return self._nfa.either(dict.fromkeys([self._sequence(nodes, then) for nodes in node.sequences]))
 
     def _sequence(self, nodes: list[Node], then: int) -> int:
         for node in reversed(nodes):
-            then = self._build(node, then)
+            then = self.build(node, then)
         return then
 
     def _repeat(self, repeat: Repeat, then: int) -> int:
         nfa, start, copies = self._nfa, then, repeat.fewest
         if repeat.most is None:
             loop = nfa.loop(then)
-            body = self._build(repeat.body, loop)
+            body = self.build(repeat.body, loop)
             nfa.close_loop(loop, body)
             start, copies = (body, copies - 1) if copies else (loop, 0)
         elif isinstance(repeat.body, OneOf):
             return nfa.repeat(repeat.body.characters, repeat.fewest, repeat.most, then)
         else:
             for _ in range(repeat.most - repeat.fewest):
-                start = nfa.either((then, self._build(repeat.body, start)))
+                start = nfa.either((then, self.build(repeat.body, start)))
         for _ in range(copies):
-            start = self._build(repeat.body, start)
+            start = self.build(repeat.body, start)
         return start

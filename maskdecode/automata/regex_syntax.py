@@ -3,6 +3,7 @@
 Slips that every dialect reads alike are let through: escaped punctuation, a lone brace or bracket, a hyphen
 beside a class escape. What dialects read differently, such as `\\Z`, `a{,3}` or `[[:alpha:]]`, is refused.
 Behind a leading `(?u)` a pattern is Rust's or Python's, where `\\w`, `\\d` and `\\s` cover all of Unicode.
+So is one in a grammar, which may also use the flags `i` and `s`.
 """
 
 from __future__ import annotations
@@ -21,9 +22,10 @@ from maskdecode.automata.character_sets import (
     Characters,
     all_but,
     from_ranges,
+    in_any_case,
     with_property,
 )
-from maskdecode.automata.dfa import Effort
+from maskdecode.automata.dfa import SCALAR_RANGES, Effort
 
 MAX_PATTERN_LENGTH = 20_000
 MAX_GROUP_DEPTH = 50
@@ -59,9 +61,16 @@ class Repeat:
     most: int | None
 
 
-Node = Anchor | OneOf | Alternatives | Repeat
+@dataclass(slots=True, eq=False)
+class Reference:
+    """To a rule of a grammar."""
 
-_SHORT_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+    name: str
+
+
+Node = Anchor | OneOf | Alternatives | Repeat | Reference
+
+SHORT_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _CONTROL_ESCAPES = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8}  # outside a class, \b is an anchor
 _CLASS_ESCAPES = {"d": DIGIT, "w": WORD, "s": SPACE}
 _CLASS_ESCAPES |= {letter.upper(): all_but(characters) for letter, characters in _CLASS_ESCAPES.items()}
@@ -87,28 +96,47 @@ _UNICODE_ANCHOR = re.compile(r"\\[AzZbB<>]")
 _NAMED_GROUP = re.compile(r"\(\?P<\w+>")
 _SET_OPERATION = re.compile(r"\[|&&|--|~~")
 _BUT_NEWLINE = all_but(((10, 10),))
+_LONG_CODE_POINT = re.compile(r"x\{([0-9a-fA-F]+)\}|U([0-9a-fA-F]{8})")
+_FLAGS = re.compile(r"\(\?(?=[-isu])([isu]*)(?:-([is]+))?([:)])")
+_FOLDING_COST = 4  # steps for each character of a class, up to the number of letters that have cases
+_CASED_LETTERS = 3_000
 
 
-def parse_pattern(pattern: str, effort: Effort) -> Node:
-    if len(pattern) > MAX_PATTERN_LENGTH:
-        raise UnsupportedPattern(f"it is longer than {MAX_PATTERN_LENGTH:,} characters")
-    parser = _Parser(pattern, effort)
-    tree = parser.alternatives(depth=0)
-    if parser.position < len(pattern):
-        raise parser.malformed("an unmatched ')'")
-    return tree
+def parse_pattern(pattern: str, effort: Effort, *, is_rust: bool = False) -> Node:
+    return _Parser(pattern, effort, set() if is_rust else None).whole()
+
+
+def parse_terminal(pattern: str, flags: str, effort: Effort) -> Node:
+    """A pattern within a grammar. It always matches a whole piece of the text, so its tree has no anchor."""
+    if unknown := set(flags) - set("isum"):
+        raise UnsupportedPattern(f"it has the flag {min(unknown)}")
+    return _Parser(pattern, effort, set(flags), is_terminal=True).whole()
 
 
 class _Parser:
-    def __init__(self, pattern: str, effort: Effort) -> None:
+    def __init__(
+        self, pattern: str, effort: Effort, flags: set[str] | None, *, is_terminal: bool = False
+    ) -> None:
+        """With `flags`, the pattern is Rust's, and may set others."""
         self.pattern = pattern
         self.position = 0
         self.effort = effort
         self.properties: set[str] = set()
-        self.is_unicode = self.skip("(?u)")
+        self.is_unicode = self.skip("(?u)") or flags is not None
+        self.reads_flags, self.flags = flags is not None, flags or set()
+        self.is_terminal = is_terminal
+
+    def whole(self) -> Node:
+        if len(self.pattern) > MAX_PATTERN_LENGTH:
+            raise UnsupportedPattern(f"it is longer than {MAX_PATTERN_LENGTH:,} characters")
+        tree = self.alternatives(depth=0)
+        if self.position < len(self.pattern):
+            raise self.malformed("an unmatched ')'")
+        return tree
 
     def malformed(self, problem: str) -> UnsupportedPattern:
-        return UnsupportedPattern(f"it is not an ECMAScript pattern: {problem} near offset {self.position}")
+        kind = "a regular expression" if self.reads_flags else "an ECMAScript pattern"
+        return UnsupportedPattern(f"it is not {kind}: {problem} near offset {self.position}")
 
     def skip(self, text: str) -> bool:
         if found := self.pattern.startswith(text, self.position):
@@ -131,6 +159,7 @@ class _Parser:
         if depth > MAX_GROUP_DEPTH:
             raise UnsupportedPattern(f"its groups nest more than {MAX_GROUP_DEPTH} deep")
         sequences: list[list[Node]] = [[]]
+        outer_flags = self.flags
         while self.position < len(self.pattern) and self.pattern[self.position] != ")":
             if self.skip("|"):
                 sequences.append([])
@@ -140,17 +169,48 @@ class _Parser:
                 sequences[-1].append(_UNICODE_ANCHORS[anchor[0]])
             elif anchor := self.read(_ANCHOR):
                 sequences[-1].append(Anchor(anchor[0]))
+            elif self.reads_flags and (flags := self.read(_FLAGS)):
+                sequences[-1] += self.flagged(flags, depth)
             else:
                 sequences[-1].append(self.quantified(self.atom(depth)))
+        self.flags = outer_flags
+        if self.is_terminal:
+            sequences = [_without_anchors(nodes, may_have_any=not depth) for nodes in sequences]
         return Alternatives(sequences)
+
+    def flagged(self, flags: re.Match[str], depth: int) -> list[Node]:
+        """They hold in their own group, or else up to the end of the one around them."""
+        added, removed, sign = flags.groups("")
+        outer_flags, self.flags = self.flags, (self.flags | set(added)) - set(removed)
+        if sign == ")":
+            return []
+        body = self.group(depth)
+        self.flags = outer_flags
+        return [self.quantified(body)]
+
+    def group(self, depth: int) -> Node:
+        body = self.alternatives(depth + 1)
+        if not self.skip(")"):
+            raise self.malformed("an unclosed '('")
+        return body
+
+    def cased(self, characters: Characters) -> Characters:
+        if "i" not in self.flags:
+            return characters
+        self.effort.spend(
+            _FOLDING_COST * min(sum(last - first for first, last in characters), _CASED_LETTERS)
+        )
+        return in_any_case(characters)
 
     def quantified(self, body: Node) -> Node:
         quantifier = self.read(_QUANTIFIER)
         if not quantifier:
             return body
+        if self.is_terminal and quantifier[0][1:].endswith("?"):  # a lexer would end its piece early
+            raise UnsupportedPattern("it uses a lazy quantifier")
         sign, fewest, comma, most = quantifier.groups("")
         if sign:
-            return Repeat(body, *_SHORT_QUANTIFIERS[sign])
+            return Repeat(body, *SHORT_QUANTIFIERS[sign])
         if max(len(fewest), len(most)) > 20:
             raise self.malformed("a count of more than 20 digits")
         if most and int(most) < int(fewest):
@@ -159,14 +219,11 @@ class _Parser:
 
     def atom(self, depth: int) -> Node:
         if self.pattern[self.position] not in _SYNTAX:
-            return OneOf(_as_set(self.character()))
+            return OneOf(self.cased(_as_set(self.character())))
         if self.skip("["):
             return OneOf(self.character_class())
         if self.read(_GROUP) or (self.is_unicode and self.read(_NAMED_GROUP)):
-            body = self.alternatives(depth + 1)
-            if not self.skip(")"):
-                raise self.malformed("an unclosed '('")
-            return body
+            return self.group(depth)
         if self.read(_LOOK_AROUND):
             raise UnsupportedPattern("it uses look-around")
         if self.read(_BACK_REFERENCE):
@@ -178,8 +235,10 @@ class _Parser:
         if self.read(_OPEN_QUANTIFIER):
             raise self.malformed("a quantifier with no lower count")
         if self.skip("."):
+            if "s" in self.flags:
+                return OneOf(SCALAR_RANGES)
             return OneOf(_BUT_NEWLINE if self.is_unicode else DOT)
-        return OneOf(_as_set(self.character()))
+        return OneOf(self.cased(_as_set(self.character())))
 
     def character_class(self) -> Characters:
         negated = self.skip("^")
@@ -202,7 +261,8 @@ class _Parser:
                 ranges.append((first, last))
             else:
                 raise self.malformed("a range out of order")
-        return all_but(from_ranges(ranges)) if negated else from_ranges(ranges)
+        characters = self.cased(from_ranges(ranges))
+        return all_but(characters) if negated else characters
 
     def character(self) -> int | Characters:
         """A code point, or the set that a class escape stands for."""
@@ -212,7 +272,7 @@ class _Parser:
             return self.unicode_property(match[2], negated=match[1] == "P")
         if match := self.read(_SURROGATE_PAIR):
             return ord(bytes.fromhex(match[1] + match[2]).decode("utf-16-be"))
-        if match := self.read(_CODE_POINT):
+        if match := self.read(_CODE_POINT) or (self.read(_LONG_CODE_POINT) if self.is_unicode else None):
             code = int("".join(match.groups("")), 16)
             if code > sys.maxunicode:
                 raise self.malformed("a code point past U+10FFFF")
@@ -241,6 +301,17 @@ class _Parser:
             raise self.malformed(f"the unknown property {name}")
         self.effort.spend(8 * len(characters))
         return all_but(characters) if negated else characters
+
+
+def _without_anchors(nodes: list[Node], may_have_any: bool) -> list[Node]:
+    """Those at the very ends of a terminal say nothing new."""
+    if may_have_any and nodes[:1] == [Anchor.START]:
+        nodes = nodes[1:]
+    if may_have_any and nodes[-1:] == [Anchor.END]:
+        nodes = nodes[:-1]
+    if any(isinstance(node, Anchor) for node in nodes):
+        raise UnsupportedPattern("it has an anchor inside")
+    return nodes
 
 
 @cache

@@ -45,6 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    is_bare = any(given is not None for given in (options.pattern, options.grammar, options.one_of))
+    if is_bare and (options.mcp or options.allow or options.mode not in (None, "none")):
+        raise MaskdecodeError(
+            "--pattern, --grammar and --one-of allow no call. Drop --mcp, --allow and --mode."
+        )
     if options.mcp is not None:
         return run_with_server(options)
     if options.policy or options.max_steps or options.env or options.yes:
@@ -66,7 +71,11 @@ def _parser() -> argparse.ArgumentParser:
     add("prompt", nargs="?", metavar="PROMPT", help=f"the user's message; default: {DEFAULT_PROMPT!r}")
     add("--model", required=True, help="a model's name on the Hugging Face Hub, its folder, or a .gguf file")
     add("--tools", action="append", default=[], metavar="FILE", help=f"{_TOOLS_HELP}; repeatable")
-    add("--answer", metavar="FILE", help="a JSON Schema: a reply that calls no tool is one value of it")
+    hold = runner.add_mutually_exclusive_group().add_argument
+    hold("--answer", metavar="FILE", help="a JSON Schema: a reply that calls no tool is one value of it")
+    hold("--pattern", metavar="REGEX", help="the reply is bare text that matches this from end to end")
+    hold("--grammar", metavar="FILE", help="the reply is bare text under this Lark or GBNF grammar")
+    hold("--one-of", action="append", metavar="TEXT", help="the reply is one of these texts; repeatable")
     add("--mode", choices=MODES, help="default: specified with --allow and no --answer, else auto")
     add("--allow", action="append", default=[], metavar="PATTERN", help="a name, or one with *; repeatable")
     add("--exclude", action="append", default=[], metavar="PATTERN", help="never call these; repeatable")

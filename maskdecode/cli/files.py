@@ -42,6 +42,15 @@ def load_answer(path: str) -> Answer:
         raise type(error)(f"{path}: {error}") from None
 
 
+def load_text(path: str, expected: str) -> str:
+    try:
+        return _read_bytes(path).decode("utf-8-sig")
+    except OSError as error:
+        raise ToolError(f"{path}: {error.strerror}. Give the path of a file that holds {expected}.") from None
+    except UnicodeDecodeError as error:
+        raise ToolError(f"{path}: byte {error.start} is not UTF-8. Save the file as that.") from None
+
+
 def load_policy(source: str) -> Chooser:
     """From a JSON file, or from Python as `file.py:name`."""
     path, _, name = source.rpartition(":")
@@ -88,10 +97,13 @@ def _read_policy(path: str) -> Policy:
         ) from None
 
 
+def _read_bytes(path: str) -> bytes:
+    return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+
+
 def _read_json(path: str, expected: str) -> Any:
     try:
-        content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        return json.loads(content, object_pairs_hook=_without_repeats)
+        return json.loads(_read_bytes(path), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise ToolError(f"{error.strerror}. Give the path of a file that holds {expected}.") from None
     except UnicodeDecodeError as error:

@@ -11,12 +11,15 @@ from maskdecode.agent import Decoder
 from maskdecode.agent.attempts import ATTEMPTS, TurnResult, take_turn
 from maskdecode.agent.notices import not_run
 from maskdecode.agent.wanted import Attempt
-from maskdecode.cli.files import load_answer, load_tools
+from maskdecode.cli.files import load_answer, load_text, load_tools
 from maskdecode.cli.models import Loaded, load
 from maskdecode.cli.terminal import call_line, note, one_line, paint, progress, safe
 from maskdecode.cli.trace import TokenPrinter
+from maskdecode.compiler.fragments import ANSWER
 from maskdecode.errors import ChoiceError, MaskdecodeError
+from maskdecode.schema.normalise.normal import normalise
 from maskdecode.spec.choice import Choice, Mode, select
+from maskdecode.spec.grammars import bare_text
 from maskdecode.spec.per_turn import Answer
 from maskdecode.spec.reply import Call, Reply, Steered
 from maskdecode.spec.tools import Tool
@@ -30,9 +33,12 @@ _REFUSAL_TOKENS = 512  # llama.cpp must know beforehand how long the sequence ma
 
 
 def run(options: argparse.Namespace) -> int:
-    if not options.tools and options.answer is None:
-        raise MaskdecodeError("There is nothing to mask. Give --tools FILE, --answer FILE, or both.")
-    answer = None if options.answer is None else load_answer(options.answer)
+    answer = _read_answer(options)
+    if not options.tools and answer is None:
+        raise MaskdecodeError(
+            "There is nothing to mask. Give --tools FILE, --answer FILE, or both; or for bare text "
+            "--pattern, --grammar or --one-of."
+        )
     tools, choice = load_tools(options.tools), read_choice(options, answer)
     select(choice, {tool.name: index for index, tool in enumerate(tools)})  # before any download
 
@@ -41,6 +47,17 @@ def run(options: argparse.Namespace) -> int:
     messages = [{"role": "system", "content": options.system}] if options.system else []
     messages.append({"role": "user", "content": DEFAULT_PROMPT if options.prompt is None else options.prompt})
     return show(_reply(loaded, guide, messages, choice, options), choice)
+
+
+def _read_answer(options: argparse.Namespace) -> Answer | None:
+    if options.answer is not None:
+        return load_answer(options.answer)
+    if options.pattern is None and options.grammar is None and options.one_of is None:
+        return None
+    grammar = None if options.grammar is None else load_text(options.grammar, "a Lark or GBNF grammar")
+    schema = bare_text(options.pattern, grammar, options.one_of)
+    normalise(ANSWER, schema, is_answer=True)  # refuses a bad grammar before any download
+    return Answer.of(schema)
 
 
 def _reply(
@@ -104,6 +121,8 @@ def sampling_settings(loaded: Loaded, options: argparse.Namespace) -> dict[str, 
 
 def read_choice(options: argparse.Namespace, answer: Answer | None) -> Choice:
     mode: Mode = options.mode or ("specified" if options.allow and not answer else "auto")
+    if answer and answer.is_bare:
+        mode = "none"
     if answer and mode in ("required", "specified"):
         raise ChoiceError(f"--mode {mode} demands a call. Drop --answer, or use --mode auto.")
     if mode == "specified" and not options.allow:
@@ -133,7 +152,7 @@ def show(reply: Reply, choice: Choice) -> int:
     """Text or the answer, then one line of JSON for each call. Thinking and problems go to stderr."""
     if reply.thinking:
         print(paint(safe(reply.thinking), "dim", sys.stderr), file=sys.stderr)
-    if choice.answer and not reply.calls and not reply.errors:
+    if choice.answer and not choice.answer.is_bare and not reply.calls and not reply.errors:
         _print_json(reply.value)
     elif reply.text:
         print(safe(reply.text), flush=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from maskdecode.compiler.bare_text import as_bare_text
 from maskdecode.compiler.markup import CompiledMarkup, compile_markup
 from maskdecode.compiler.syntax import JSON, Syntax, syntax_of
 from maskdecode.compiler.tables import Tables
@@ -15,8 +16,10 @@ from maskdecode.errors import MaskdecodeWarning, SchemaError
 from maskdecode.formats import Format
 from maskdecode.schema.normalise.builder import shared_values
 from maskdecode.schema.normalise.normal import normalise
-from maskdecode.schema.shapes import Unenforced, Value
+from maskdecode.schema.scalars.admitted import admits
+from maskdecode.schema.shapes import Strings, Text, Unenforced, Value
 from maskdecode.schema.validation import Validator
+from maskdecode.spec.grammars import is_bare
 from maskdecode.spec.recent import Recent
 
 ANSWER = ""  # in the place of a tool's name, which cannot be empty
@@ -74,6 +77,11 @@ class Fragment:
     links: array
     widest_frame: int
     unenforced: tuple[Unenforced, ...]
+    is_bare: bool  # an answer that is text as it stands
+
+    @property
+    def may_be_empty(self) -> bool:
+        return any(isinstance(shape, Strings | Text) and admits(shape, "") for shape in self.root.shapes)
 
     @cached_property
     def validator(self) -> Validator:
@@ -123,11 +131,15 @@ def _compile(source: Source, prelude: Prelude) -> Fragment:
     syntax = JSON if is_answer else prelude.syntax
     written, relaxed = syntax.rewrite(source.name, root)
     unenforced += relaxed
+    if bare := is_answer and is_bare(schema):
+        written = as_bare_text(root, settings.format)
     tables = prelude.tables.behind(source.name)
     if written.shapes:
         unenforced += tables.add_value(written, syntax)
     closes = settings.undeclared_keys == "forbid"
-    return Fragment(source, closes, root, tables.words, tables.links, tables.widest_frame, tuple(unenforced))
+    return Fragment(
+        source, closes, root, tables.words, tables.links, tables.widest_frame, tuple(unenforced), bare
+    )
 
 
 def report_unenforced(unenforced: Sequence[Unenforced], strict: bool, advice: str) -> None:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from maskdecode.compiler.free_text import Pattern, exact_pattern, free_text, loose_pattern
 from maskdecode.compiler.lexemes import digest
-from maskdecode.compiler.markup_nfa import MarkupWriter, NfaState, either, exact, gap, run
+from maskdecode.compiler.markup_nfa import MarkupWriter, NfaState, either, exact, gap, optional, run
 from maskdecode.formats import Format, Markers
 from maskdecode.formats.prose import (
     banned_in_text,
@@ -19,13 +19,16 @@ from maskdecode.formats.prose import (
     closer,
     opener,
     openings,
+    padding,
     raw_endings,
     signature,
 )
 from maskdecode.formats.spelling import HASH, MARKER, NAME, SLOT, SPACING, loose, parts, slot_text
 from maskdecode_kernels.machine.layout import Header, Phase, Role
 
-Body = Literal["calls", "text or calls", "text", "answer or calls", "answer"]
+Body = Literal[
+    "calls", "text or calls", "text", "answer or calls", "answer", "bare text", "bare text or nothing"
+]
 
 
 class CompiledMarkup(NamedTuple):
@@ -120,7 +123,20 @@ class _Turn:
         for name, body in first.items():
             starts[name, False] = body
             starts[name, True] = either(body, *self._thinking(format.thinking, later[name]))
-        return starts
+        return (
+            starts | self._bare_starts("bare text", False) | self._bare_starts("bare text or nothing", True)
+        )
+
+    def _bare_starts(self, name: Body, may_end: bool) -> dict[tuple[Body, bool], NfaState]:
+        """Whitespace may be part of a bare text, so none is free before it."""
+        format, block = self._format, self._format.thinking
+        text = NfaState(role=Role.ANSWER_FOLLOWS, may_end=may_end)
+        first, later = (padding(format, self._adds_space, after_thinking=each) for each in (False, True))
+        if format.text:
+            body = self._opened(format.text, optional(first, text))
+            return {(name, False): body, (name, True): either(body, *self._thinking(block, body))}
+        thinking = self._thinking(block, optional(later, text), is_spaced=False)
+        return {(name, False): optional(first, text), (name, True): optional(first, either(text, *thinking))}
 
     def bodies(self, after_thinking: bool) -> dict[Body, NfaState]:
         """What a turn may hold behind its thinking."""
@@ -211,7 +227,7 @@ class _Turn:
         self.endings.update(pattern.ending for pattern, _ in patterns)
         return free_text(Role.PROSE, patterns)
 
-    def _thinking(self, block: Markers | None, body: NfaState) -> list[NfaState]:
+    def _thinking(self, block: Markers | None, body: NfaState, *, is_spaced: bool = True) -> list[NfaState]:
         if not block:
             return []
         trigger, rest = closer(self._format, block)
@@ -223,8 +239,11 @@ class _Turn:
         exits: list[tuple[Pattern, NfaState | None]] = [(exact_pattern(trigger), hurried[-1])]
         patterns = exits + self._bans(banned_in_thinking(self._format), exits)
         self.endings.update(pattern.ending for pattern, _ in patterns)
-        ways = [self._opened(block, free_text(Role.THINKING, patterns, hurried))]
-        return [*ways, gap("", hurried[0])] if self._format.thinking_closes_alone else ways
+        thoughts = free_text(Role.THINKING, patterns, hurried)
+        ways = [self._opened(block, thoughts) if is_spaced else exact(opener(block), thoughts)]
+        if self._format.thinking_closes_alone:
+            ways.append(gap("", hurried[0]) if is_spaced else hurried[0])
+        return ways
 
     @staticmethod
     def _bans(

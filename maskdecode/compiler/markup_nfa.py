@@ -41,6 +41,13 @@ def gap(spacing: str, then: NfaState, *, is_usual: bool = True) -> NfaState:
     return state
 
 
+def optional(characters: str, then: NfaState) -> NfaState:
+    """Any of these, in this order."""
+    for byte in reversed(characters.encode()):
+        then = NfaState({byte: (then,)}, skips=(then,))
+    return then
+
+
 def run(characters: str, fewest: int, most: int, then: NfaState) -> NfaState:
     state = then
     for count in reversed(range(most)):

@@ -51,6 +51,10 @@ def program_under(base: Program, choice: Choice) -> tuple[Program, list[Unenforc
     if choice.answer:
         refuse_non_schema(choice.answer.declared.enforced)
     answer = fragment_of(ANSWER, choice.answer.schema, prelude) if choice.answer else None
+    if answer and answer.is_bare and allowed:
+        raise ChoiceError("Bare text cannot be told from a call. Use text() for a turn of its own.")
+    if answer and answer.is_bare and not answer.words:
+        raise ChoiceError(f"No text satisfies {choice!r}, or none that is unlike the format's own markup.")
     if answer and not answer.words:
         raise ChoiceError(f"No value satisfies the answer {choice.answer!r}. Correct its schema.")
     if answer:

@@ -52,6 +52,10 @@ class Program:
     def frame_words(self) -> int:
         return int(self.tables[Header.FRAME_WORDS])
 
+    @property
+    def has_bare_answer(self) -> bool:
+        return bool(self.tables[Header.ANSWER_IS_BARE])
+
     @cached_property
     def unenforced(self) -> tuple[Unenforced, ...]:
         return tuple(gap for fragment in self.fragments.values() for gap in fragment.unenforced)
@@ -133,6 +137,7 @@ def with_fragments(base: Program, narrowed: Mapping[str, Fragment], answer: Frag
         tables[place : place + _TOOL_WORDS] = tables[member : member + _TOOL_WORDS]
     if answer:
         tables[Header.ANSWER] = members[-1]
+        tables[Header.ANSWER_IS_BARE] = answer.is_bare
     _make_room(tables, base.frame_words, placed)
     tables.flags.writeable = False
     return replace(base, tables=tables, fragments={**base.fragments, **narrowed}, answer=answer)

@@ -90,6 +90,24 @@ def _thinking_markers(format: Format) -> set[str]:
     return {leading_tag(text, format.tags) or text, closer(format, format.thinking)[0]}
 
 
+def thinking_starts(format: Format) -> list[str]:
+    """The texts that show, at the start of a turn, that it thinks or passes over thinking."""
+    if not format.thinking:
+        return []
+    trigger, _ = closer(format, format.thinking)
+    return [opener(format.thinking), trigger] if format.thinking_closes_alone else [opener(format.thinking)]
+
+
+def padding(format: Format, adds_space: bool, *, after_thinking: bool) -> str:
+    """What templates and tokenizers put before bare text. Each character may be left out, and is not text."""
+    space = " " if adds_space else ""
+    if format.text or not format.thinking:
+        return space
+    if after_thinking:
+        return space + "\n\n"
+    return space + format.thinking.open.removesuffix(format.thinking.open.lstrip(SPACING))
+
+
 def signature(format: Format) -> Signature | None:
     """None where a marker that is banned in text gives every call away."""
     before, _, after = (format.head + NAME + format.middle).rpartition(NAME)

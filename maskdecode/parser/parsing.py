@@ -8,7 +8,7 @@ from typing import Any
 
 from maskdecode.compiler.program import Program
 from maskdecode.formats import Markers
-from maskdecode.formats.prose import Opening, closer, opener, openings
+from maskdecode.formats.prose import Opening, closer, opener, openings, padding
 from maskdecode.formats.spelling import HASH, SPACING, loose, parts
 from maskdecode.parser.calls import CallReader, Delta
 from maskdecode.parser.codec import Codec
@@ -100,6 +100,9 @@ class TurnParser:
         source, format = self._source, self._format
         added_space = " " if self._program.settings.adds_space else ""
         try:
+            if self._program.has_bare_answer and not format.text:
+                yield from self._bare_text()
+                return
             indent = yield from source.whitespace()
             # Exactly as in the mask, or text that it let through could be read as a call.
             at_start = not indent.strip(added_space)
@@ -116,6 +119,20 @@ class TurnParser:
                 self._text.release()
         except Stopped:
             self._stopped_inside = True
+
+    def _bare_text(self) -> Waiting[None]:
+        """All that is not thinking or padding, whatever it looks like."""
+        yield from self._padding(after_thinking=False)
+        if self._format.thinking and (yield from self._think_block(self._format.thinking)):
+            yield from self._padding(after_thinking=True)
+        yield from self._source.until((), self._text.add)
+        self._text.release()
+
+    def _padding(self, *, after_thinking: bool) -> Waiting[None]:
+        for character in padding(
+            self._format, self._program.settings.adds_space, after_thinking=after_thinking
+        ):
+            yield from self._source.accept(character)
 
     def _think_block(self, block: Markers) -> Waiting[bool]:
         """Read one, if it comes next."""
@@ -193,6 +210,9 @@ class TurnParser:
         else:
             return False
         until = source.until_outside_strings if self._program.answer else source.until
+        if self._program.has_bare_answer:
+            until = source.until
+            yield from self._padding(after_thinking=False)
         stop = yield from until(tuple(trigger for trigger, _ in closers if trigger), self._text.add)
         source.take(len(stop or ""))
         yield from source.whitespace()

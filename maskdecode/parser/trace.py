@@ -78,6 +78,8 @@ class Trace:
     def of_turn(cls, program: Program, tools: Iterable[str]) -> Self:
         """From the start of a turn that may call these tools, and otherwise has its answer or text."""
         body: Body = "answer or calls" if program.answer else "text or calls"
+        if program.has_bare_answer:
+            body = "bare text"
         return cls(program, program.first_state(body, may_think=True), _allowing(program, tools))
 
     @classmethod

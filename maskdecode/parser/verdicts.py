@@ -23,7 +23,9 @@ def judge(reply: Reply, program: Program, choice: Choice) -> None:
             reply.errors.append("the answer was cut off")
             return
         declared = choice.answer.declared
-        value, faults = read_json(reply.text, subject="the answer is")
+        value, faults = (
+            (reply.text, []) if program.answer.is_bare else read_json(reply.text, subject="the answer is")
+        )
         reply.errors = faults or program.answer.validator.errors(value) or declared.errors(value)
         if not reply.errors:
             reply.value = declared.convert(value)

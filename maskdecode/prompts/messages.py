@@ -56,9 +56,9 @@ def _continues(last: Message, message: Message, is_item: bool) -> bool:
 
 def _item_as_message(item: Mapping[str, Any], where: str) -> Any:
     match item:
-        case {"type": "function_call"}:
+        case {"type": "function_call" | "custom_tool_call"}:
             return {"role": "assistant", "tool_calls": [{**item, "id": item.get("call_id")}]}
-        case {"type": "function_call_output", "output": output}:
+        case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
         case {"type": "reasoning"}:
             text = _text(item.get("content") or item.get("summary"), where)
@@ -120,10 +120,12 @@ def _read_turn(given: Mapping[str, Any], blocks: list[Any], where: str) -> Messa
 
 def _read_call(call: Any, where: str) -> Message:
     match call:
+        case {"type": "custom", "custom": {"name": str(name)} as function} | (
+            {"type": "custom_tool_call", "name": str(name)} as function
+        ):
+            given: Any = {"input": _text(function.get("input"), where)}
         case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
             given = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) is not None), "")
-        case {"type": "custom"}:
-            raise _unreadable("a call to a custom tool, which has no arguments but text", where)
         case _:
             raise MaskdecodeError(f'A call in {where} has no name. Write {{"function": {{"name": ...}}}}.')
     if namespace := function.get("namespace"):

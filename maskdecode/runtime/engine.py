@@ -108,7 +108,9 @@ class Engine:
             report_unenforced(unenforced, self.strict, "`parse` checks a turn in full, given its choice.")
         leaves = [program.leaves[name] for name in program.allowed(choice)]
         body: Body = "text" if not leaves else "text or calls" if choice.mode == "auto" else "calls"
-        if choice.answer:
+        if program.answer and program.answer.is_bare:
+            body = "bare text or nothing" if program.answer.may_be_empty else "bare text"
+        elif program.answer:
             body = "answer or calls" if leaves else "answer"
         state = program.first_state(body, may_think=program.may_think(choice))
         state[State.THINKING_LEFT] = -1 if choice.max_thinking is None else choice.max_thinking

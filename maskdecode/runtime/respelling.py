@@ -7,7 +7,8 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from maskdecode.runtime.matcher import Matcher
-from maskdecode_kernels.machine.layout import Lexeme, Phase, State
+from maskdecode_kernels.machine.layout import Lexeme, Markup, Phase, Role, State
+from maskdecode_kernels.machine.machine import leave_markup
 
 _SEPARATORS = " _-"
 _SEPARATOR = re.compile(r"(?<=\d)[ _-]+(?=\d)|(?<![^\W_])-|-(?![^\W_])|([ _-])")
@@ -17,9 +18,15 @@ _SEPARATOR = re.compile(r"(?<=\d)[ _-]+(?=\d)|(?<![^\W_])-|-(?![^\W_])|([ _-])")
 def in_listed_value(matcher: Matcher) -> bool:
     """Whether it stands inside a string that must be one of a list."""
     position = matcher.position
-    if position.state[State.PHASE] not in (Phase.STRING, Phase.RAW_VALUE):
+    state, tables = position.state, position.program.tables.data
+    is_before_answer = (
+        state[State.PHASE] == Phase.MARKUP and tables[state[State.NODE] + Markup.ROLE] == Role.ANSWER_FOLLOWS
+    )
+    if is_before_answer:  # bare text has no quote, so its first token is inside already
+        leave_markup(tables, state, Role.ANSWER_FOLLOWS)
+    if state[State.PHASE] not in (Phase.STRING, Phase.RAW_VALUE):
         return False
-    return bool(position.program.tables[position.state[State.LEXEME] + Lexeme.LISTED])
+    return bool(tables[state[State.LEXEME] + Lexeme.LISTED])
 
 
 def respelled(matcher: Matcher, wanted: int) -> list[int]:

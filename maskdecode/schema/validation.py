@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import regress
 
+from maskdecode.automata.grammar import compile_grammar
 from maskdecode.errors import LimitError
 from maskdecode.schema.normalise.normal import read_document
 from maskdecode.schema.normalise.unions import value_at
@@ -18,6 +19,7 @@ from maskdecode.schema.read.references import pointer
 from maskdecode.schema.scalars.admitted import admits, exact, identity, pattern_text
 from maskdecode.schema.scalars.string_formats import format_shape
 from maskdecode.schema.shapes import Array, Object, Value
+from maskdecode.spec.grammars import Grammar
 from maskdecode_kernels.machine.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
@@ -239,8 +241,13 @@ def _checker_class() -> Any:
     def unresolved(checker: Any, reason: str, instance: Any, schema: Any) -> Iterator[Any]:
         yield ValidationError(f"this value could not be checked: {reason}")
 
-    def pattern(checker: Any, source: str, instance: Any, schema: Any) -> Iterator[Any]:
-        if isinstance(instance, str) and _search(source, instance) is False:
+    def pattern(checker: Any, source: str | Grammar, instance: Any, schema: Any) -> Iterator[Any]:
+        if not isinstance(instance, str):
+            return
+        if isinstance(source, Grammar):
+            if fault := compile_grammar(source).fault(instance):
+                yield ValidationError(fault)
+        elif _search(source, instance) is False:
             yield ValidationError(f"{instance!r} does not match {source!r}")
 
     def string_format(checker: Any, name: str, instance: Any, schema: Any) -> Iterator[Any]:

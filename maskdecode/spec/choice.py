@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar, cast, get_args
 
 from maskdecode.errors import ChoiceError
 from maskdecode.spec.checks import whole_number
+from maskdecode.spec.grammars import bare_text
 from maskdecode.spec.patterns import Patterns, hint, intersect, matches, may_leave_any, read_patterns
 from maskdecode.spec.per_turn import Answer, Values
 
@@ -20,7 +21,7 @@ _Schemas = TypeVar("_Schemas", Values, Answer)
 
 @dataclass(frozen=True)
 class Choice:
-    """Made by `auto`, `required`, `specified`, `none` and `answer`. No `names` means every tool.
+    """Made by `auto`, `required`, `specified`, `none`, `answer` and `text`. No `names` means every tool.
 
     With an `answer`, the text that the mode allows must be one JSON value. `a & b` allows what both
     choices allow.
@@ -68,7 +69,7 @@ class Choice:
         options = {key: getattr(self, key) for key in keywords}
         options["steer"] = self.steer or None
         if self.mode == "none" and self.answer:
-            name, given = "answer", [repr(options.pop("answer"))]
+            name, given = "text" if self.answer.is_bare else "answer", [repr(options.pop("answer"))]
         given += [f"{key}={value!r}" for key, value in options.items() if value is not None and value != ()]
         return f"{name}({', '.join(given)})"
 
@@ -144,6 +145,21 @@ def answer(schema: Any, *, max_thinking: int | None = None) -> Choice:
     return Choice("none", max_thinking=max_thinking, answer=Answer.of(schema))
 
 
+def text(
+    *,
+    pattern: str | None = None,
+    grammar: str | None = None,
+    one_of: Iterable[str] | None = None,
+    max_thinking: int | None = None,
+) -> Choice:
+    """Bare text and no call. It must match `pattern` or a Lark or GBNF `grammar`, or be `one_of` these.
+
+    >>> md.text(one_of=["yes", "no"])
+    text(one_of=['yes', 'no'])
+    """
+    return answer(bare_text(pattern, grammar, one_of), max_thinking=max_thinking)
+
+
 def as_choice(value: Any) -> Choice:
     """Reads a `Choice`, or an OpenAI or Anthropic `tool_choice`. As in those APIs, None means auto.
 
@@ -172,7 +188,7 @@ def as_choice(value: Any) -> Choice:
             return required(max_calls=max_calls)
         case "none":
             return none()
-        case "function" | "tool":
+        case "function" | "custom" | "tool":
             return specified(_named(value), max_calls=max_calls)
         case "allowed_tools":
             return _allowed_tools(value.get("allowed_tools", value))
@@ -276,7 +292,7 @@ def _count(keyword: str, value: Any, least: int) -> int | None:
 def _named(reference: Any) -> str:
     """The name in a reference to a tool: nested in Chat Completions, flat in Responses and at Anthropic."""
     match reference:
-        case {"function": {"name": str(name)}} | {"name": str(name)}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
             return name
     raise ChoiceError(f'{reference!r:.120} names no tool. Write {{"type": "function", "name": "..."}}.')
 

@@ -10,6 +10,7 @@ from maskdecode.errors import LimitError, ToolError
 from maskdecode.spec.declared import Declared, read_arguments
 from maskdecode.spec.frameworks import reader_for
 from maskdecode.spec.gemini import as_json_schema
+from maskdecode.spec.grammars import custom_tool
 from maskdecode.spec.json_copy import json_copy
 from maskdecode.spec.signatures import is_function, unbound
 
@@ -45,13 +46,13 @@ def read_definition(entry: Any, where: str) -> Definition:
     fields, function = _fields(entry, where)
     kind = fields.get("type", "function")
     levels = [fields]
-    if "function" in fields:
-        fields, function = _fields(fields["function"], where)
+    if (inner := "custom" if kind == "custom" and "custom" in fields else "function") in fields:
+        fields, function = _fields(fields[inner], where)
         levels.append(fields)
     schemas = [level[key] for level in levels for key in SCHEMA_KEYS if level.get(key) is not None]
-    if not schemas and kind not in ("function", "object", None):
+    if not schemas and kind not in ("function", "custom", "object", None):
         raise ToolError(
-            f"{where} is of type {kind!r} and has no schema. Only function tools can be masked: "
+            f"{where} is of type {kind!r} and has no schema. Only function and custom tools can be masked: "
             "leave it out, or describe it as a function."
         )
 
@@ -64,6 +65,9 @@ def read_definition(entry: Any, where: str) -> Definition:
         raise ToolError(f"{where} has two different schemas for its arguments. Keep one.")
     if not schemas:
         _refuse_hidden_arguments(entry, levels, where)
+    if not schemas and kind == "custom":
+        description, declared = custom_tool(description or "", fields.get("format"), where)
+        return Definition(name, description, json_copy(declared.shown, where), declared)
     schema = schemas[0] if schemas else {"type": "object", "properties": {}}
     if isinstance(schema, type):
         schema = read_arguments(schema, where)

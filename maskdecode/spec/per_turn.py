@@ -10,6 +10,7 @@ from typing import Any
 
 from maskdecode.errors import ChoiceError, LimitError, ToolError
 from maskdecode.spec.declared import Declared, read_declared
+from maskdecode.spec.grammars import BARE, as_keyword, is_bare
 from maskdecode.spec.rules import AllOf, Rule, Under, read_rules
 
 _SHAPE = 'Write values={"tool": {"argument": [...]}}.'
@@ -82,6 +83,11 @@ class Answer:
             raise ChoiceError(str(error)) from error
         return cls(marshal.dumps(declared.enforced, 2), given if declared.judge else None, declared)
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a text as it stands, and not JSON."""
+        return is_bare(self.declared.enforced)
+
     def __and__(self, other: "Answer") -> "Answer":
         """A value that both take, as an instance of the first type that is given."""
         mine, theirs = self.declared, other.declared
@@ -89,14 +95,20 @@ class Answer:
             return self
         if self.schema == other.schema and self.source is None:
             return other
+        if self.is_bare != other.is_bare:
+            raise ChoiceError("One choice asks for bare text, and the other for JSON. Keep one of them.")
         judges = tuple(declared.judge for declared in (mine, theirs) if declared.judge)
         enforced = _all_of(mine.enforced, theirs.enforced)
+        if self.is_bare:
+            enforced[BARE] = True
         declared = Declared(_all_of(mine.shown, theirs.shown), enforced, _Judges(judges) if judges else None)
         return Answer(marshal.dumps(enforced, 2), _Joined(self, other), declared)
 
     def __repr__(self) -> str:
         if isinstance(self.source, type):
             return self.source.__name__
+        if self.is_bare and self.source is None:
+            return as_keyword(self.declared.shown)
         return f"{self.declared.shown if self.source is None else self.source!r:.120}"
 
 

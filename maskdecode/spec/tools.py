@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from maskdecode.errors import LimitError, ToolError
 from maskdecode.spec.declared import Declared, if_it_pickles
 from maskdecode.spec.definitions import checked_name, read_definition
+from maskdecode.spec.grammars import CUSTOM
 from maskdecode.spec.listings import entries
 from maskdecode.spec.recent import Recent
 
@@ -69,6 +70,11 @@ class Tool:
         declared = self.declared
         return declared.enforced if declared and declared.shown == self.parameters else self.parameters
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether it is one of OpenAI's text tools. A call's arguments are then `{"input": text}`."""
+        return self.declared is not None and CUSTOM in self.declared.enforced
+
     def convert(self, arguments: dict[str, Any]) -> Any:
         """A call's arguments in their declared types: a class's instance, or a function's keywords.
 
@@ -111,7 +117,11 @@ def _recall_or_read(entry: Any, position: int) -> Tool:
     except ValueError:  # it holds more than plain data
         return Tool(*read_definition(entry, f"tools[{position}]"))
     if (fields := _READ.get(given)) is None:
-        name, description, parameters, *_ = read_definition(entry, f"tools[{position}]")
+        name, description, parameters, declared, *_ = definition = read_definition(
+            entry, f"tools[{position}]"
+        )
+        if declared:  # a custom tool, whose mask follows more than its parameters say
+            return Tool(*definition)
         fields = {"name": name, "description": description, _MARSHALLED: marshal.dumps(parameters, 2)}
         _READ.put(given, fields, 2 * len(given))
     tool = object.__new__(Tool)

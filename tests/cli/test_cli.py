@@ -65,6 +65,23 @@ def scripted(random_model, monkeypatch):
     return load
 
 
+def test_run_holds_bare_text_to_a_pattern_a_grammar_or_a_list(command, scripted, tmp_path):
+    run, grammar = ["run", "--model", scripted("a b")], tmp_path / "words.gbnf"
+    grammar.write_text('root ::= [a-z] (" " [a-z])*')
+    for held in (["--pattern", "[ab ]+"], ["--grammar", grammar], ["--one-of", "a b", "--one-of", "c"]):
+        assert command(*run, *held)[:2] == (0, "a b\n")
+    status, out, err = command(*run, "--one-of", "a")
+    assert (status, out) == (0, "a\n") and "was steered" in err
+    grammar.write_text('root ::= "a"\nx ::= y')
+    for held, message in [
+        (["--grammar", grammar], "line 2"),
+        (["--grammar", tmp_path / "missing"], "Give the path"),
+        (["--pattern", "a", "--allow", "ping"], "allow no call"),
+    ]:
+        status, _, err = command("run", "--model", "never/loaded", *held)
+        assert status == 2 and message in err
+
+
 def test_check_lists_tools_groups_and_gaps(command, catalog):
     status, out, _ = command("check", catalog)
     tools, groups, gaps = out.split("\n\n")

@@ -205,7 +205,7 @@ def test_a_message_that_the_template_leaves_out_is_refused(guide):
         ),
         ([{"role": "assistant", "content": [{"type": "server_tool_use", "name": "a"}]}], "'server_tool_use'"),
         ([{"role": "assistant", "audio": {"id": "a"}}], "audio"),
-        ([turn({"type": "custom", "custom": {"name": "a", "input": "b"}})], "custom tool"),
+        ([turn({"type": "custom", "custom": {"name": "a", "input": 5}})], "Pass a string"),
         ([turn(call("c1"), content="") | {"role": "user"}], 'Make that "assistant"'),
         ([{"type": "reasoning", "summary": [], "encrypted_content": "x"}], "encrypted reasoning"),
         ([{"type": "web_search_call", "id": "a"}], "'web_search_call'"),

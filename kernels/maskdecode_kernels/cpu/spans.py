@@ -99,7 +99,7 @@ def _word_of(tables: Words, state: Words, earlier: int, byte: int) -> int:
         return WordKind.NONE
     if not state[state[State.FRAME] + Frame.MEMBER]:
         return WordKind.KEY
-    if phase == Phase.RAW_VALUE and not open_style(tables, state) & Style.XML:
+    if phase == Phase.RAW_VALUE and state[State.DEPTH] and not open_style(tables, state) & Style.XML:
         if _is_scalar(earlier):
             return earlier
         is_quote = not is_letter_or_digit(byte) and byte != MINUS

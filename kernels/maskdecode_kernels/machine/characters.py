@@ -140,7 +140,10 @@ def span(pending: int, code: int) -> tuple[int, int]:
         return _pair_span(code, min(pending - Pending.LOW_HEX, 4))
     bits = 4 * (pending - Pending.HEX) if pending > Pending.HEX else 6 * pending
     shortest_form = ASTRAL if pending == 3 else 0x800 if pending == 2 else 0
-    return max(code << bits, shortest_form), (code + 1 << bits) - 1
+    last = (code + 1 << bits) - 1
+    if pending == 2 and last == SURROGATES_END - 1:  # UTF-8 has none of those
+        last = HIGH_SURROGATES - 1
+    return max(code << bits, shortest_form), last
 
 
 @shared

@@ -16,6 +16,7 @@ UNBOUNDED = 1 << 60
 NO_TOKEN = -1
 MAX_SPACING = 16  # whitespace in a row, in markup. An indent may have this much, and more at each depth
 INDENT = 4
+END_OF_TEXT = 0xD800  # a surrogate, so no bytes spell it
 
 SET_SHIFT = 5  # sets of keys, tools and tokens have 32 members to a word
 
@@ -52,7 +53,8 @@ class Header:
     ANSWER = 13  # a Member with one Need, in the tables of a choice that has an answer
     AFTER_ANSWER = 14  # Markup
     MARKUP_DIGEST = 15  # the same in all tables with this markup, and in no others
-    SIZE = 16
+    ANSWER_IS_BARE = 16  # whether it is raw text, whose Lexeme has an edge for END_OF_TEXT where it may end
+    SIZE = 17
 
 
 @constants
@@ -86,7 +88,7 @@ class Role:
     NAME_FOLLOWS = 3  # its edges are the name's rivals, which are followed beside it
     ARGUMENTS_FOLLOW = 4  # with this and the next, at the first byte that has no edge
     KEY_FOLLOWS = 5
-    ANSWER_FOLLOWS = 6  # at the first byte that is no whitespace. Its edges are followed beside it
+    ANSWER_FOLLOWS = 6  # at the first byte but whitespace that has an edge. Edges are followed beside it
 
 
 @constants

@@ -22,6 +22,7 @@ from maskdecode_kernels.machine.containers import (
     wanted_shapes,
 )
 from maskdecode_kernels.machine.layout import (
+    END_OF_TEXT,
     INDENT,
     MAX_SPACING,
     Branch,
@@ -47,6 +48,7 @@ from maskdecode_kernels.machine.lexemes import (
     has_live_name,
     is_closing_quote,
     leave_lexeme,
+    live_shapes,
     matched_shapes,
     read_byte,
 )
@@ -119,6 +121,8 @@ def leave_markup(tables: Words, state: Words, role: int) -> None:
         push(tables, state, Kind.OBJECT)
     if phase == Phase.RAW_KEY:
         begin_key(tables, state, phase)
+    if role == Role.ANSWER_FOLLOWS and tables[Header.ANSWER_IS_BARE]:
+        _begin_scalar(tables, state, Kind.STRING, Phase.RAW_VALUE)
 
 
 @shared
@@ -127,7 +131,7 @@ def enter_markup(tables: Words, state: Words, node: int) -> None:
     if role == Role.NAME_FOLLOWS:
         begin_lexeme(tables, state, Phase.NAME, tables[Header.NAMES], 0)
         state[State.RIVAL] = node if has_edges else 0
-    elif role > Role.NAME_FOLLOWS and not has_edges:
+    elif Role.NAME_FOLLOWS < role < Role.ANSWER_FOLLOWS and not has_edges:
         leave_markup(tables, state, role)
     else:
         leave_lexeme(state)
@@ -419,11 +423,21 @@ def step(tables: Words, state: Words, allowed: Words, byte: int) -> bool:
 
 
 @shared
+def _is_whole_text(tables: Words, state: Words) -> bool:
+    end = follow(tables, state[State.NODE], END_OF_TEXT)
+    if not end or state[State.PENDING] != Pending.NOTHING:
+        return False
+    return live_shapes(tables, state[State.LEXEME], end, state[State.SHAPES], state[State.LENGTH] + 1, 0) != 0
+
+
+@shared
 def may_end(tables: Words, state: Words) -> bool:
     """Whether an end token is legal. It stays so after the end, or a failure, so that no mask is empty."""
     phase = state[State.PHASE]
     if phase == Phase.BARE and state[State.DEPTH] == 0:  # nothing else shows that such an answer has ended
         return matched_shapes(tables, state) != 0
+    if phase == Phase.RAW_VALUE and state[State.DEPTH] == 0:
+        return _is_whole_text(tables, state)
     return phase < Phase.MARKUP or (phase == Phase.MARKUP and tables[state[State.NODE] + Markup.MAY_END] != 0)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from maskdecode.compiler.bare_text import END
 from maskdecode.formats.spelling import SPACING
 from maskdecode.runtime.budget.automata import characters, distances, edges, plainness, way_to_leaf
 from maskdecode.runtime.budget.stepper import Snapshot, Stepper, snapshot_of, words_of
@@ -76,7 +77,7 @@ class Moves:
         """The moves from a state in which the turn cannot end yet."""
         state = words_of(at)
         moves, opening = self._own(at, state), state[State.OPENING]
-        has_begun = state[State.DEPTH] or state[State.PHASE] != Phase.VALUE
+        has_begun = state[State.DEPTH] or state[State.PHASE] not in (Phase.VALUE, Phase.RAW_VALUE)
         return moves + self._behind(at, resume_opening, opening) if opening and has_begun else moves
 
     def _own(self, at: Snapshot, state: Words) -> list[Move]:
@@ -89,7 +90,7 @@ class Moves:
             case Phase.MARKUP:
                 moves = list(self._taken(at, self._markup(state[State.NODE])))
                 role = tables[state[State.NODE] + Markup.ROLE]
-                return moves + self._behind(at, leave_markup, role) if role > Role.NAME_FOLLOWS else moves
+                return moves + self._past_markup(at, role) if role > Role.NAME_FOLLOWS else moves
             case Phase.NAME:
                 rivals = self._markup(state[State.RIVAL]) if state[State.RIVAL] else ()
                 moves = list(self._taken(at, [*rivals, *self._listed(state)]))
@@ -139,6 +140,13 @@ class Moves:
             return []
         moves = self(snapshot_of(state))
         return [(text, after) for text, after in moves if self.stepper.after_text(at, text)]
+
+    def _past_markup(self, at: Snapshot, role: int) -> list[Move]:
+        moves = self._behind(at, leave_markup, role)
+        if not self._tables[Header.ANSWER_IS_BARE]:
+            return moves
+        # Where a bare text begins with whitespace, that is taken for padding until there is no more of it.
+        return list(self._taken(at, [text for text, _ in moves])) or self._first(at, *_each(SPACING.encode()))
 
     def _taken(self, at: Snapshot, texts: Iterable[bytes]) -> Iterator[Move]:
         return ((text, after) for text in texts if (after := self.stepper.after_text(at, text)))
@@ -272,7 +280,7 @@ class Moves:
             while tables[node + Node.EDGES] == 1 and not tables[node + Node.ACCEPTS]:
                 ((code, _, node),) = edges(tables, node)
                 text += chr(code)
-            yield _written(text, state)
+            yield _written(text.removesuffix(END), state)
 
     def _to_multiples(self, state: Words) -> Iterator[bytes]:
         """The shortest runs of digits that end in a multiple, each with what ends the number."""
@@ -305,6 +313,7 @@ class Moves:
             (*estimate(target), plainness(character), character)
             for first, last, target in edges(tables, state[State.NODE])
             for character in characters(first, last, count)
+            if character != END
         )
         return [
             _written(character, state)

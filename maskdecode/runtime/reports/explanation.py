@@ -93,6 +93,8 @@ def explain(engine: Engine, turn: Any, choice: Choice) -> Explanation | None:
     stop, in_call = _stop(engine, choice, tokens, passed)
     parser, reply = _parse(engine, choice, tokens)
     reading = _reading(parser, reply, stop, in_call)
+    if matcher.position.program.has_bare_answer:
+        reading = _Reading(None, reply.text, is_readable=True)
     is_answer = choice.answer and not in_call and reading.is_readable
     if stop.part == "arguments" or (is_answer and text[offset:].lstrip().startswith(reply.text)):
         rule = _value_rule(matcher.position.program, stop, reading)

@@ -148,7 +148,7 @@ def _checked(bend: Bend, program: Program, reply: Reply) -> Bend:
         call = reply.calls[bend.call]
         fragment, value = program.fragments[call.name], call.arguments
     elif program.answer and not reply.calls:
-        fragment, value = program.answer, answer_in(reply.text)[1]
+        fragment, value = program.answer, reply.text if program.answer.is_bare else answer_in(reply.text)[1]
     else:
         return bend
     steps = steps_in(value, bend.members)

@@ -70,6 +70,7 @@ class Review:
         respellings: Collection[int],
     ) -> None:
         self._engine, self._choice = engine, choice
+        self._is_bare = bool(choice.answer and choice.answer.is_bare)
         self._wording = Wording(engine.codec.format)
         self._prefill, self._respellings = prefill, respellings
         self._tokens = [*prefill, *output]
@@ -178,6 +179,8 @@ class Review:
         place = self._trace.at(offset)
         if place.word == "bare" and not place.members:
             return self._clash_in_bare_answer(offset, rest)
+        if self._is_bare and (place.part == "arguments" or self._begins_answer(offset)):
+            return self._clash_in_bare_text(offset, b"" if rival in self._engine.codec.end_ids else rest)
         if self._begins_answer(offset) and self._is_another_answer(offset, rest):
             return _Clash(place._replace(part="arguments"), self._wording.plain(b"", rest, None))
         if place.part == "arguments":
@@ -210,6 +213,12 @@ class Review:
         """Prose may begin with a number too. Within a string or a list, the model can still say it."""
         is_bare = self._trace.at(offset + 1).word == "bare"
         return bool(_STARTS_VALUE.match(rest) or (is_bare and _STARTS_BARE_VALUE.match(rest)))
+
+    def _clash_in_bare_text(self, offset: int, rest: bytes) -> _Clash:
+        """It has no markup, so all of a token is meant."""
+        place = self._trace.at(offset)
+        begun = self._word_before(offset) if place.word else b""
+        return _Clash(place._replace(part="arguments"), begun + rest)
 
     def _clash_in_bare_answer(self, offset: int, rest: bytes) -> _Clash | None:
         """A number that the model would have gone on from, as in "6 times 7 is", may not be its answer."""

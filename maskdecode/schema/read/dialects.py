@@ -13,10 +13,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from maskdecode.automata.dfa import TooManyStates
+from maskdecode.automata.grammar import compile_grammar
+from maskdecode.automata.grammar_syntax import GrammarError
+from maskdecode.errors import LimitError, SchemaError
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.read.discriminators import Family, read_family
 from maskdecode.schema.read.references import References, Unresolved, pointer
 from maskdecode.schema.scalars.string_formats import spells_out_a_time
+from maskdecode.spec.grammars import GRAMMAR, SYNTAXES, Grammar
 
 Types = frozenset[str]
 """JSON Schema's type names. "number" is the numbers that are not whole, so that sets combine plainly."""
@@ -94,6 +99,8 @@ class Subschema:
             _read_quoted_numbers(found)
         if "pattern" in found and "format" in found:
             _read_local_times(found)
+        if GRAMMAR in found:
+            _read_grammar_as_pattern(self, found)
         if "discriminator" in raw:
             _tag_branches(self, found)
         return found
@@ -297,6 +304,23 @@ def _read_values(owner: Subschema, keyword: str, value: Any) -> list[Any]:
     return value
 
 
+def _read_grammar(owner: Subschema, keyword: str, value: Any) -> Grammar:
+    match value:
+        case {"syntax": str(syntax), "definition": str(definition)} if syntax in (*SYNTAXES, "ecmascript"):
+            grammar = Grammar(syntax, definition)
+        case _:
+            raise Malformed("an object with a syntax and a definition")
+    tool = owner.document.budget.tool
+    subject = f"The grammar of tool {tool!r}" if tool else "The grammar of the text"
+    try:
+        compile_grammar(grammar)
+    except GrammarError as error:
+        raise SchemaError(f"{subject}, {error}.") from None
+    except TooManyStates as reason:
+        raise LimitError(f"{subject} is too large: {reason}. Simplify it, or lower its counts.") from None
+    return grammar
+
+
 _Reader = Callable[[Subschema, str, Any], Any]
 
 
@@ -325,6 +349,7 @@ _READERS: dict[str, _Reader] = {
         "maxContains maxItems maxLength maxProperties": _read_count,
         "minContains minItems minLength minProperties": _read_count,
         "enum": _read_values,
+        GRAMMAR: _read_grammar,
         "const": lambda owner, keyword, value: value,
         "maximum minimum": _read_if(is_number, "a finite number"),
         "exclusiveMaximum exclusiveMinimum": _read_if(
@@ -338,7 +363,12 @@ _READERS: dict[str, _Reader] = {
 }
 KEYWORDS = frozenset(_READERS)
 _BEYOND_TYPE = KEYWORDS - {"type"}
-_SPELLINGS = {"dependentRequired": "dependencies", "dependentSchemas": "dependencies", "enum": "const"}
+_SPELLINGS = {
+    "dependentRequired": "dependencies",
+    "dependentSchemas": "dependencies",
+    "enum": "const",
+    "pattern": GRAMMAR,
+}
 _REWRITTEN = frozenset(
     {"additionalItems", "const", "dependencies", "exclusiveMaximum", "exclusiveMinimum"}
     | {"items", "not", "unevaluatedItems", "unevaluatedProperties", *REFERENCES}
@@ -393,6 +423,14 @@ def _read_local_times(found: dict[str, Any]) -> None:
     """zod names RFC 3339's formats beside a pattern that leaves out the seconds or offset that they need."""
     if found["format"] in ("time", "date-time") and spells_out_a_time(found["pattern"]):
         found["format"] = f"iso-{found['format']}"
+
+
+def _read_grammar_as_pattern(owner: Subschema, found: dict[str, Any]) -> None:
+    """From here on, a `pattern` is a string or a Grammar."""
+    if "pattern" in found:
+        pattern = owner.document.at({"pattern": found["pattern"]}, owner.path)
+        found["allOf"] = [pattern, *found.get("allOf", ())]
+    found["pattern"] = found.pop(GRAMMAR)
 
 
 def _tag_branches(owner: Subschema, found: dict[str, Any]) -> None:

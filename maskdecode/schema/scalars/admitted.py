@@ -18,6 +18,7 @@ from maskdecode.automata.dfa import (
     intersect,
     is_within,
 )
+from maskdecode.automata.grammar import compile_grammar
 from maskdecode.automata.nfa import concatenate, unite
 from maskdecode.automata.regex import UnsupportedPattern, compile_pattern, counted_form
 from maskdecode.schema.limits import MAX_COUNT
@@ -28,6 +29,7 @@ from maskdecode.schema.scalars.lengths import text_shape
 from maskdecode.schema.scalars.numbers import MAX_MULTIPLE, Bound, is_between, number_shape, number_spellings
 from maskdecode.schema.scalars.string_formats import UNMASKED, format_shape
 from maskdecode.schema.shapes import Literals, Number, Shape, Strings, Text
+from maskdecode.spec.grammars import Grammar
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "notEnum")
 _STRING_RULES = ("format", "pattern", "notFormat", "notPattern")
@@ -176,6 +178,8 @@ def _text(
                 relaxed.append((keyword, value, found))
             else:
                 text = text and found and intersect_texts(text, found)
+                if isinstance(value, Grammar) and (nests := compile_grammar(value).nests):
+                    relaxed.append((keyword, value, nests))
         except TooManyStates as reason:
             relaxed.append((keyword, value, f"with the keywords beside it, {reason}"))
     return text, tuple(relaxed)
@@ -183,6 +187,12 @@ def _text(
 
 def _rule_text(keyword: str, value: Any) -> Text | str | None:
     """The strings that one keyword admits, or the reason why it is left out."""
+    if isinstance(value, Grammar):
+        grammar = compile_grammar(value)
+        text = text_shape(grammar.language, grammar.min_length, grammar.max_length)
+        if keyword == "pattern":
+            return text
+        return grammar.nests or text_shape(complement(without_counter(text)) if text else ANY_TEXT)
     if keyword == "pattern":
         return pattern_text(value)
     if keyword in ("format", "notFormat") and value in UNMASKED:
