@@ -81,7 +81,7 @@ SAMPLES = {
         EDITS,
         EDITS,
         [
-            f"=== edits\ncreate a b.py\n+\n+{' ' * 20}print(\"é\\n\", '<tool')\n=== done",
+            f"=== edits\ncreate a b.py\n+\n+{' ' * 20}print(\"é\\n\" + '<tool')\n=== done",
             "=== edits\nremove x\nchange y\nas z\n@ 12\n-old\n new\n@ 3\n+\n=== done\n",
         ],
         ["", "=== edits\n=== done", "=== edits\nremove x\n=== done\n\n", " === edits\nremove x\n=== done"],
