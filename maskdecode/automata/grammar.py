@@ -22,10 +22,11 @@ from maskdecode.spec.grammars import Grammar
 from maskdecode.spec.recent import Recent
 from maskdecode_kernels.automata.subsets import MATCHED, NOWHERE
 
-MAX_GRAMMAR_LENGTH = 100_000
+MAX_GRAMMAR_LENGTH = 50_000
 
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MOST_NESTED_STATES = 3_000  # well under the cap, since a format's tags multiply them
+_RULE_COST = 20  # steps of an Effort, for each copy
 _EDGE_BYTES = 100  # with the tuples that Python reads them from
 _QUOTED = 30  # characters on each side of a fault
 
@@ -41,6 +42,7 @@ class CompiledGrammar(NamedTuple):
 
     def fault(self, text: str) -> str | None:
         """Why `text` does not fit the grammar itself."""
+        forced = ""
         if self.rules:
             try:
                 length, is_whole = fitting_length(self.rules, text)
@@ -49,13 +51,26 @@ class CompiledGrammar(NamedTuple):
         else:
             length, state = walk(self.language, text[: self.max_length])
             is_whole = length == len(text) and state in self.language.accepting
+            forced = _forced_text(self.language, state)
         if is_whole and is_within(len(text), self.min_length, self.max_length):
             return None
         before, rest = text[max(length - _QUOTED, 0) : length], text[length : length + _QUOTED]
-        if not rest:
-            return f"the text does not fit its grammar: more must follow {before!r}"
         place = f"follow {before!r}" if before else "come first"
-        return f"the text does not fit its grammar: {rest!r} cannot {place}"
+        if not rest:
+            problem = f"{forced!r} must {place}" if forced else f"more must {place}"
+        else:
+            problem = f"{rest!r} cannot {place}" + (f", where {forced!r} must" if forced else "")
+        return f"the text does not fit its grammar: {problem}"
+
+
+def _forced_text(language: Dfa, state: int) -> str:
+    text = ""
+    while len(text) < _QUOTED and state not in language.accepting:
+        (first, last, state), *others = language.edges[state]
+        if others or first != last:
+            break
+        text += chr(first)
+    return text
 
 
 _COMPILED: Recent[Grammar, CompiledGrammar] = Recent(32 << 20)
@@ -184,7 +199,7 @@ class _Inliner:
     """Writes one automaton."""
 
     def __init__(self, graph: _RuleGraph, effort: Effort) -> None:
-        self._graph, self._nfa = graph, Nfa(effort)
+        self._graph, self._effort, self._nfa = graph, effort, Nfa(effort)
         self._writer = NfaWriter(self._nfa, effort, self._refer)
         self._labels: dict[str, int] = {}
         self._network = _Network(None, 0)  # of the rule that is being written
@@ -231,6 +246,7 @@ class _Inliner:
 
     def _jump(self, network: _Network, name: str, then: int) -> int:
         if name not in network.ends:
+            self._effort.spend(_RULE_COST)
             network.ends[name] = self._nfa.loop(NOWHERE), self._nfa.loop(NOWHERE)
             self._unwritten.append((network, name))
         entry, exit = network.ends[name]

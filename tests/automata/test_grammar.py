@@ -92,6 +92,13 @@ def test_nesting_is_counted_as_far_as_it_fits_and_checked_beyond():
     assert grammar.fault("1+2)") == "the text does not fit its grammar: ')' cannot follow '1+2'"
 
 
+def test_a_fault_says_what_has_to_come():
+    grammar = compiled('start: "begin " /[a-z]/ " end"')
+    assert grammar.fault("x").endswith("'x' cannot come first, where 'begin ' must")
+    assert grammar.fault("begin a").endswith("' end' must follow 'begin a'")
+    assert grammar.fault("begin 1").endswith("'1' cannot follow 'begin '")
+
+
 def test_a_text_with_too_many_readings_is_not_passed_unchecked():
     assert "could not be checked" in compiled('start: start start | "a"').fault("a" * 400)
 
@@ -202,7 +209,7 @@ def test_a_grammar_of_no_text_is_refused(definition):
 @pytest.mark.parametrize(
     "definition",
     [
-        'start: "a"' + " " * 100_000,
+        'start: "a"' + " " * 50_000,
         'start: "ab"~999999999',
         "start: /[ab]*a[ab]{20}/",
         "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(60)) + 'r60: "a"',

@@ -1,4 +1,4 @@
-"""The benchmark's own arithmetic and checks. The peers are not needed."""
+"""The benchmark's own arithmetic and checks. Only the last test needs the peers."""
 
 import json
 import random
@@ -95,3 +95,15 @@ def test_scaling_compiles_only_tools_that_no_cache_has_seen(monkeypatch, capsys)
     scaling.main([])
     assert len(set(names)) == len(names) == 1 + 2 * 3 * (scaling.REPEATS + 1)
     assert capsys.readouterr().out.splitlines()[-1].startswith("| 3 | 1,000 | ")
+
+
+def test_the_patch_grammar_is_replayed_by_every_engine(tiny_tokenizer, tmp_path, capsys):
+    pytest.importorskip("xgrammar")
+    pytest.importorskip("llguidance")
+    from bench import grammars
+
+    tiny_tokenizer.save_pretrained(tmp_path)
+    grammars.main(["--tokenizer", str(tmp_path), "--rounds", "1", "--files", "1"])
+    header, _, *rows = capsys.readouterr().out.splitlines()
+    assert "| maskdecode | xgrammar | xgrammar-dynamic | llguidance |" in header
+    assert [(row.count("µs"), row.count("×")) for row in rows] == [(4, 1)] * 3
