@@ -27,6 +27,7 @@ from maskdecode.tokens.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from maskdecode.agent.conversation import Conversation
+    from maskdecode.models.backends.transformers.speculate import speculate
 
 __all__ = [
     "Batch",
@@ -56,6 +57,7 @@ __all__ = [
     "none",
     "required",
     "specified",
+    "speculate",
     "under",
 ]
 
@@ -63,4 +65,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "Conversation":  # loaded on first use, since asyncio is slow to import
         return importlib.import_module("maskdecode.agent.conversation").Conversation
+    if name == "speculate":  # and so is torch
+        return importlib.import_module("maskdecode.models.backends.transformers.speculate").speculate
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -66,9 +66,10 @@ def test_a_public_name_stands_for_one_class():
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
-def test_nothing_inspects_the_stack():
-    signs = ("_getframe", "currentframe", "inspect.stack")
-    assert [path for path, source in SOURCES.items() if any(sign in source for sign in signs)] == []
+def test_the_stack_is_inspected_only_for_what_generate_withholds():
+    signs = ("_getframe", "currentframe", "inspect.stack", "walk_stack")
+    found = [path for path, source in SOURCES.items() if any(sign in source for sign in signs)]
+    assert found == ["maskdecode/models/backends/transformers/speculate.py"]
 
 
 @pytest.mark.parametrize("path", [path for path, source in SOURCES.items() if ">>> " in source])

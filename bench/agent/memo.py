@@ -20,8 +20,6 @@ _GUESSES = {40: 8, 12: 6, 5: 4, 2: 2}  # how many tokens a guess goes by, and ho
 class MemoModel:
     """Stands in for a decoder's `CachedModel`."""
 
-    takes_drafts = True
-
     def __init__(self, model: Any, lane: Lane) -> None:
         self.model, self.ids = model, list[int]()
         self._real = lane
@@ -46,6 +44,9 @@ class MemoModel:
         text = "\n".join(f"{OPENING}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSING}" for call in calls)
         header = tokenizer.apply_chat_template(question.messages, add_generation_prompt=True, tokenize=False)
         self.learn(tokenizer.encode(header + text, add_special_tokens=False))
+
+    def room_for_draft(self, length: int) -> int:
+        return 0  # it guesses by itself
 
     def keep(self, length: int) -> None:
         del self.ids[length:]

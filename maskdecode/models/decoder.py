@@ -4,6 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
+from functools import partial
 from typing import Any
 
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
@@ -13,7 +14,9 @@ from maskdecode.models.libraries import open_backend
 from maskdecode.parser.parsing import Delta
 from maskdecode.prompts.chat import encode_rendered
 from maskdecode.runtime.cursor import Cursor
+from maskdecode.runtime.drafts.speculation import Speculation, lengths_for
 from maskdecode.runtime.reports.refusals import Judgement
+from maskdecode.runtime.respelling import in_listed_value
 from maskdecode.spec.checks import require_callback, token_ids, whole_number
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
@@ -130,11 +133,16 @@ class Decoder:
         self._current_turn = object()
         reused = self._cached.rewind(prompt[:-1])
         self._count(Stats(reused=reused, prefilled=len(prompt) - reused))
-        for cursors in self._write(prompt, cursor, room, choose):
-            for cursor in cursors:
-                if on_token:
-                    on_token(cursor)
-            chunk = [cursor.token for cursor in cursors]
+        first, sent = cursor, 0
+        for cursor in self._write(prompt, first, room, choose):
+            # A listed value may yet be spelled anew, so it is sent whole.
+            is_open = cursor.length < room and in_listed_value(cursor.matcher())
+            settled = [] if is_open else cursor.path(sent + 1)
+            sent += len(settled)
+            if on_token:
+                for each in settled:
+                    on_token(each)
+            chunk = [each.token for each in settled]
             _send(parser.feed(chunk), on_text, on_delta)
             yield chunk
         if not cursor.finished and room < max_new_tokens:
@@ -152,8 +160,8 @@ class Decoder:
     def rewrite(self, prompt: list[int], cursor: Cursor, room: int) -> Generator[None, None, Cursor]:
         """The latest turn from `cursor` on, by the model's likeliest tokens. Yields at each pass."""
         choose = self._sampling.turn(prompt, room, {"do_sample": False}, None)
-        for cursors in self._write(prompt, cursor, room, choose):
-            cursor = cursors[-1]
+        for behind in self._write(prompt, cursor, room, choose):
+            cursor = behind
             yield
         return cursor
 
@@ -186,25 +194,29 @@ class Decoder:
             self.require_room(len(encode_rendered(self.guide.engine.codec, text[:size], first=False)))
             size *= 2
 
-    def _write(self, prompt: list[int], cursor: Cursor, room: int, choose: Choose) -> Iterator[list[Cursor]]:
-        """The cursors behind the tokens of each pass. The last token is not fed: it goes in with the next."""
+    def _write(self, prompt: list[int], cursor: Cursor, room: int, choose: Choose) -> Iterator[Cursor]:
+        """The cursor behind each pass. The last token is not fed: it goes in with the next pass."""
         this_turn, cached, output = self._current_turn, self._cached, cursor.output
         cached.keep(shared_length(cached.ids, (prompt + output)[:-1]))
+        speculation = Speculation(cursor, prompt, lengths_for(self.model))
         while cursor.length < room and not cursor.finished:
             if self._current_turn is not this_turn:
                 raise MaskdecodeError("This decoder has begun another turn. Use one decoder per stream.")
-            draft = self._draft(cursor, room - cursor.length - 1)
-            seen = len(cached.ids)
+            seen, before = len(cached.ids), cursor.length
             unseen = prompt[seen:] + output[max(seen - len(prompt), 0) :]
-            logits = cached.feed(unseen + draft, last=len(draft) + 1)
-            cursors = _verified(cursor, output, draft, logits, choose)
-            cached.keep(len(prompt) + len(output) - 1)
-            self._count(Stats(forced=len(cursors) - 1, sampled=1, passes=1))
-            cursor = cursors[-1]
-            yield cursors
-
-    def _draft(self, cursor: Cursor, limit: int) -> list[int]:
-        return cursor.matcher().forced()[:limit] if self.jump_forward and self._cached.takes_drafts else []
+            limit = min(cached.room_for_draft(len(prompt) + before), room - before - 1)
+            draft = speculation.propose(
+                cursor, output, limit if self.jump_forward else 0, behind_prompt=len(unseen) > 1
+            )
+            logits = speculation.run(partial(cached.feed, unseen + draft, len(draft) + 1))
+            cursor = _verified(cursor, output, draft, logits, choose)
+            cached.keep(len(prompt) + cursor.length - 1)
+            speculation.settle(output, cursor.length - before)
+            self._count(Stats(forced=cursor.length - before - 1, sampled=1, passes=1))
+            if (anew := cursor.before and cursor.before.spelled_anew) and anew.length <= room:
+                cursor, output = anew, anew.output
+                cached.keep(shared_length(cached.ids, (prompt + output)[:-1]))
+            yield cursor
 
     def _count(self, more: Stats) -> None:
         self.stats = Stats(*map(operator.add, astuple(self.stats), astuple(more)))
@@ -220,19 +232,14 @@ class Decoder:
         return ids
 
 
-def _verified(
-    cursor: Cursor, output: list[int], draft: list[int], logits: Scores, choose: Choose
-) -> list[Cursor]:
+def _verified(cursor: Cursor, output: list[int], draft: list[int], logits: Scores, choose: Choose) -> Cursor:
     """Adds to `output` as if each token had a pass of its own. The draft decides how far `logits` hold."""
-    cursors = []
     for row, drafted in zip(logits, [*draft, None], strict=True):
-        token = choose(output, row, cursor)
-        cursor = cursor.accept([token])
-        output.append(token)
-        cursors.append(cursor)
-        if token != drafted:
+        output.append(token := choose(output, row, cursor))
+        before, cursor = cursor, cursor.accept([token])
+        if token != drafted or before.spelled_anew:
             break
-    return cursors
+    return cursor
 
 
 def _send(

@@ -134,7 +134,7 @@ class Trace:
     @property
     def end(self) -> Position:
         """The position behind `text`."""
-        return self._position(self._count - 1)
+        return self.at(len(self.text))
 
     def at(self, offset: int) -> Position:
         """The position before this byte. Behind the last byte it is `end`."""
@@ -150,6 +150,12 @@ class Trace:
             is_last = index + 1 == len(spans)
             stop = len(self.text) + 1 if is_last else int(spans[index + 1, SpanRow.START])
             yield self.at(start), start, stop
+
+    def whole_words(self, offset: int) -> Iterator[tuple[Position, int]]:
+        """Each word that ends behind `offset` and before the text does, with its stop."""
+        for index in range(self._index_at(offset), self._count - 1):
+            if self._spans[index, SpanRow.WORD]:
+                yield self._position(index), int(self._spans[index + 1, SpanRow.START])
 
     def _index_at(self, offset: int) -> int:
         return bisect_right(self._spans[: self._count, SpanRow.START], offset) - 1

@@ -11,6 +11,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from maskdecode.runtime.intent import is_prose, may_be_prose
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.reports.refusals import Judgement, judge
 from maskdecode.runtime.reports.steering import Review
-from maskdecode.runtime.respelling import in_listed_value, respelled
+from maskdecode.runtime.respelling import in_listed_value, respellings
 from maskdecode.runtime.scores import check_logits, is_on_cpu
 from maskdecode.runtime.watch import Watched, mask_and_watch, measure, read
 from maskdecode.spec.choice import Choice
@@ -35,7 +36,7 @@ from maskdecode_kernels.machine.layout import NO_TOKEN, State, set_words
 OUT_OF_THE_RUNNING = 30.0
 """A token whose score is lowered by this stays legal, and is not drawn."""
 
-_NO_SQUEEZE = BudgetEffect()
+_NO_EFFECT = BudgetEffect()
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class _Decision(NamedTuple):
     narrowed: _Place | None = None  # the same place under `Rules.answering`
     respelling: Sequence[int] = ()
     end: int = NO_TOKEN
+    spelled_anew: Cursor | None = None
 
 
 _UNDECIDED = _Decision()
@@ -99,7 +101,7 @@ class Cursor:
         self.watched: Watched | None = None  # of the scores for the next token
         self._onward: dict[int, Cursor] = {}
         self._place: _Place | None = None  # found when it is first needed
-        self._decision, self._effect = _UNDECIDED, _NO_SQUEEZE
+        self._decision, self._effect = _UNDECIDED, _NO_EFFECT
         self._is_narrowed = False
         self._owed: Sequence[int] = ()  # the rest of a respelling that was begun before
 
@@ -172,10 +174,10 @@ class Cursor:
             if not cursor._onward:
                 yield cursor
 
-    def path(self) -> list[Cursor]:
-        """From the beginning of the turn to here."""
+    def path(self, first: int = 0) -> list[Cursor]:
+        """From the cursor of that length to here."""
         cursors = [self]
-        while before := cursors[-1].before:
+        while (before := cursors[-1].before) and before.length >= first:
             cursors.append(before)
         return cursors[::-1]
 
@@ -195,7 +197,14 @@ class Cursor:
     @property
     def was_scored(self) -> bool:
         """Under a budget: whether scores for the next token have been seen."""
-        return self._effect is not _NO_SQUEEZE
+        return self._effect is not _NO_EFFECT
+
+    @property
+    def spelled_anew(self) -> Cursor | None:
+        """For a host that can go back: where the turn should stand, if this step's scores have shown that the
+        listed value so far is the start of another one's spelling, as `In` of `In Progress` is.
+        """
+        return self._decision.spelled_anew
 
     def matcher(self) -> Matcher:
         """A new one that stands here."""
@@ -235,8 +244,7 @@ class Cursor:
         (probabilities,) = read([watched])
         favourites = probabilities.favourites if probabilities else []
         if is_listed:
-            respelling = respelled(matcher, favourites[0]) if favourites else []
-            return _Decision(respelling=respelling) if respelling else _UNDECIDED
+            return self._respelling(matcher, favourites[0]) if favourites else _UNDECIDED
         written = [*self.rules.prefill, *self.output]
         if not any(is_prose(matcher, written, token) for token in favourites):
             return _UNDECIDED
@@ -244,6 +252,18 @@ class Cursor:
         if matcher.accept(end):
             return _Decision(end=end)
         return _Decision(narrowed=self._place_under(answering)) if answering else _UNDECIDED
+
+    def _respelling(self, matcher: Matcher, favourite: int) -> _Decision:
+        if respelling := next(respellings(matcher, [favourite]), None):
+            return _Decision(respelling=respelling)
+        first = self
+        while first.before and in_listed_value(first.before.matcher()):
+            first = first.before
+        wanted = [cursor.token for cursor in self.path(first.length)[1:]] + [favourite]
+        found = list(islice(respellings(first.matcher(), wanted), 2))
+        anew = first.follow(found[0]) if len(found) == 1 else None
+        is_new = anew is not None and anew.watched is None and anew.is_legal
+        return _Decision(spelled_anew=anew) if is_new else _UNDECIDED
 
     def _carry_out(self, scores: Any, masked: Any) -> None:
         if self._is_narrowed or self._decision.narrowed:
@@ -302,9 +322,9 @@ class Cursor:
 
     def review(self) -> Review:
         rules, (*steps, _), output = self.rules, self.path(), self.output
-        respellings = {step.length for step in steps if step._respells(output[step.length])}
+        respelled = {step.length for step in steps if step._respells(output[step.length])}
         probabilities = read([step.watched for step in steps])
-        return Review(rules.engine, rules.choice, rules.prefill, output, probabilities, respellings)
+        return Review(rules.engine, rules.choice, rules.prefill, output, probabilities, respelled)
 
     def verdict(self, reply: Reply | None = None) -> Judgement:
         """The turn up to here, with all that was measured. `reply` is that turn, if it has been parsed."""

@@ -25,12 +25,13 @@ def is_prose(matcher: Matcher, written: Sequence[int], token: int) -> bool:
         return False
     if _may_call_again(matcher):
         return spelling[0] not in _SIGNS_OF_MARKUP
-    text_only = none(max_thinking=matcher.position.choice.max_thinking)
     try:
-        writer = Matcher(engine, engine.start(text_only), written)
+        Matcher(engine, engine.start(none(max_thinking=matcher.position.choice.max_thinking)), written)
     except ChoiceError:  # a call has begun
         return False
-    return writer.accept(token) and writer.part != "thinking"
+    # A thought or a stray tag is no call either.
+    opening = engine.codec.format.opening.encode()
+    return not (spelling.startswith(opening) or opening.startswith(spelling))
 
 
 def _may_call_again(matcher: Matcher) -> bool:

@@ -12,16 +12,17 @@ import numpy as np
 
 from maskdecode.errors import ChoiceError, MaskdecodeError, MaskError
 from maskdecode.parser.trace import PARTS, Part
+from maskdecode.runtime.budget.stepper import MOST_FORCED_BYTES
+from maskdecode.runtime.drafts.drafter import Drafter
 from maskdecode.runtime.engine import Engine, Start
 from maskdecode.runtime.scores import type_name
-from maskdecode.spec.checks import token_id, whole_number
+from maskdecode.spec.checks import token_id, token_ids, whole_number
 from maskdecode_kernels.build.jit import unchecked
 from maskdecode_kernels.cpu.kernels import Verdict, accept, address_of_row, fill, forced_bytes
 from maskdecode_kernels.cpu.spans import part_of
 from maskdecode_kernels.machine.layout import Markup, Phase, State
 from maskdecode_kernels.machine.machine import enter_markup
 
-MOST_FORCED_BYTES = 1_024
 CHECKPOINT_GAP = 32
 """A rollback replays tokens from a saved state, and saves one this often for the rollbacks to come."""
 
@@ -36,6 +37,7 @@ class Matcher:
         "_accept",
         "_checkpoints",
         "_fill",
+        "_prefill",
         "_row",
         "_row_address",
         "_start",
@@ -52,7 +54,7 @@ class Matcher:
         self._accept = partial(unchecked(accept), *addresses)
         self._row: object = _NO_ROW  # the last one filled: while it is held, its address stays good
         self._row_address = 0
-        self._tokens = array("i")
+        self._prefill, self._tokens = prefill, array("i")
         if prefill:
             self._read_prefill(prefill)
         self._checkpoints = [self._state[: self._state[State.TOP]]]
@@ -126,6 +128,21 @@ class Matcher:
             settled = settled[len(spelling) :]
         return trial._tokens.tolist()
 
+    def draft(self, limit: int, *, context: Sequence[int] = ()) -> list[int]:
+        """At most `limit` tokens that are likely to come next. All are legal, and it accepts none.
+
+        `context` is the prompt's ids, with or without the turn so far. Names and values are guessed from it.
+
+        >>> tokenizer.decode(guide.matcher(md.required(max_calls=1)).draft(64))
+        '<tool_call>\\n{"name": "get_time", "arguments": {}}\\n</tool_call><|im_end|>'
+        """
+        limit, before = whole_number("limit", limit, least=0), token_ids("`context`", context)
+        output = self._tokens.tolist()
+        for own in (output, list(self._prefill)):
+            if own and before[-len(own) :] == own:
+                del before[-len(own) :]
+        return Drafter(self.engine, self._prefill, before).draft(self.position, output, limit).tokens
+
     def rollback(self, count: int) -> None:
         """Undo the last `count` accepted tokens.
 
@@ -155,6 +172,7 @@ class Matcher:
         >>> beams = [guide.matcher().fork() for _ in range(4)]
         """
         fork = self._copy()
+        fork._prefill = self._prefill
         fork._tokens, fork._checkpoints = self._tokens[:], self._checkpoints[:]
         return fork
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -22,13 +22,21 @@ def in_listed_value(matcher: Matcher) -> bool:
     return bool(position.program.tables[position.state[State.LEXEME] + Lexeme.LISTED])
 
 
-def respelled(matcher: Matcher, wanted: int) -> list[int]:
-    """The legal tokens that go as far through a listed value as the masked token `wanted`, if any do."""
+def respellings(matcher: Matcher, wanted: Sequence[int]) -> Iterator[list[int]]:
+    """Each legal way to go as far through a listed value as the tokens `wanted`, the fewest changes first."""
     vocabulary = matcher.engine.codec.vocabulary
-    if wanted in vocabulary.control:
-        return []
-    text = vocabulary.spell([wanted]).decode(errors="ignore")
-    return vocabulary.encode(next(_spellings(matcher, text), ""))
+    text = vocabulary.spell(wanted).decode(errors="replace")
+    if "\ufffd" in text or not vocabulary.control.isdisjoint(wanted):
+        return
+    seen = {""}
+    for spelling in _spellings(matcher, text):
+        if spelling not in seen:
+            seen.add(spelling)
+            yield vocabulary.encode(spelling)
+
+
+def begins_alike(start: str, text: str) -> bool:
+    return bool(start) and _folded(text).startswith(_folded(start).rstrip("-"))
 
 
 def is_respelling(wanted: Any, written: Any, listed: Collection[str]) -> bool:

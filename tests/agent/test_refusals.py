@@ -191,6 +191,23 @@ def test_a_repaired_key_goes_through(any_guide, wanted):
     assert ([list(each["arguments"]) for each in ran], reply.refused) == ([["room"]], [])
 
 
+def test_an_unknown_key_does_not_hand_its_value_to_an_optional_one(any_guide):
+    ran, reply, _ = run(any_guide, [call("delete_file", path="a", dry_run="yes"), "No."], md.auto())
+    assert ran == [] and "dry_run" in reply.refused[0].arguments
+
+
+def test_a_spelling_that_begins_like_another_value_goes_through(guide):
+    listed = ["in_progress", "Invalid"]
+    assert decoded(guide, '"In Progress"', md.answer({"enum": listed})).value == "in_progress"
+    reply = decoded(guide, call("lamp", room="In Progress"), md.auto(values={"lamp": {"room": listed}}))
+    assert pairs(reply.calls) == [call("lamp", room="in_progress")]
+
+
+def test_a_script_may_have_quotes_too_many_or_too_few(guide):
+    assert run(guide, [call("refund", amount="15"), "Done."], md.auto())[0] == [call("refund", amount=15)]
+    assert decoded(guide, "sales", md.answer(Literal["billing", "sales"])).value == "sales"
+
+
 def test_the_tool_that_a_forcing_choice_picked_goes_through(guide):
     conversation = md.Conversation(ScriptedModel([call("delete_file", path="a")]), guide)
     conversation.user("Go.")
@@ -209,8 +226,9 @@ def preferring(model, tokenizer, *texts):
     return model
 
 
-def test_prose_counts_for_the_answer_and_never_leads_to_a_call(tiny_tokenizer, guide):
-    model = preferring(random_model(tiny_tokenizer), tiny_tokenizer, "Sure", "<tool_call>")
+@pytest.mark.parametrize("prose", ["Sure", "<think>"])
+def test_prose_counts_for_the_answer_and_never_leads_to_a_call(tiny_tokenizer, guide, prose):
+    model = preferring(random_model(tiny_tokenizer), tiny_tokenizer, prose, "<tool_call>")
     choice = md.auto(answer=Outcome, max_thinking=0)
     reply = Decoder(model, guide).generate(guide.prompt(GO), choice, max_new_tokens=60, finish=True).reply
     assert (reply.calls, reply.refused, type(reply.value)) == ([], [], Outcome)
@@ -279,7 +297,7 @@ def test_arun_refuses_too_and_each_step_is_logged(guide, caplog):
     assert "refused=[('refund', {'amount': 250}" in first and "refused=[] hit_rate=0.9" in second
 
 
-@pytest.mark.parametrize("turns", ["Hello.", [], [3], {"name": "lamp"}])
+@pytest.mark.parametrize("turns", ["Hello.", [], [3], {"name": "lamp"}, [{"name": "lamp", "args": {}}]])
 def test_a_script_is_a_list_of_turns(turns):
     with pytest.raises(md.MaskdecodeError, match="script"):
         ScriptedModel(turns)

@@ -84,6 +84,7 @@ def test_only_what_the_model_meant_runs(tiny_tokenizer, framework, streams, refu
         [*[wanted] * refusals, call_text("write", path="todo.txt")], tiny_tokenizer, lambda _: choice, streams
     )
     gave_up = refusals == 3 and framework is not with_smolagents  # which asks again by itself
+    gave_up |= framework is with_langchain and "secret" in wanted  # which ends at an invalid call
     assert written == ([] if gave_up else ["todo.txt"])
 
 
@@ -93,6 +94,14 @@ def test_the_response_says_what_was_refused(tiny_tokenizer):
     assert (message.tool_calls, len(message.invalid_tool_calls)) == ([], 1)
     assert [call["name"] for call in message.response_metadata["refused"]] == ["erase"] * 3
     assert message.text == "erase: Not run: 'erase' may not be called in this turn"
+
+
+def test_a_refusal_beside_a_call_that_stands_is_told_in_the_text(tiny_tokenizer):
+    turn = call_text("write", path="a") + "\n" + call_text("erase", path="a")
+    model = LangChainModel(ScriptedModel([turn]), tiny_tokenizer)
+    message = model.bind_tools([write, erase], tool_choice=md.auto("write")).invoke("Go.")
+    assert (len(message.tool_calls), message.invalid_tool_calls) == (1, [])
+    assert message.text.startswith("erase: Not run")
 
 
 def test_a_typed_answer_is_a_value_and_is_only_reported(tiny_tokenizer):

@@ -97,6 +97,26 @@ def test_a_cache_gives_the_logits_of_a_pass_without_one(architecture):
     assert two_conversations(tiny(architecture)) == (15, 17 if can_be_cut else 0)
 
 
+@pytest.mark.parametrize("architecture", CACHED)
+def test_a_draft_that_is_taken_back_leaves_no_trace(architecture):
+    cached = CachedModel(tiny(architecture))
+    if not cached.room_for_draft(8):
+        assert TESTED[architecture] is Feeding.SINGLES
+        return
+    ids = IDS[:8]
+    cached.feed(ids[:-1])
+    for held in (2, 0, 4, 1):
+        draft = IDS[40 + held : 44 + held]
+        with torch.no_grad():
+            expected = cached.model(input_ids=torch.tensor([ids + draft]), use_cache=False).logits[0, -5:]
+        logits = cached.feed(ids[len(cached.ids) :] + draft, 5)
+        torch.testing.assert_close(logits, expected, atol=1e-3 * expected.std(), rtol=0)
+        ids = [*ids, *draft[:held], 3]
+        cached.keep(len(ids) - 1)
+        assert cached.ids == ids[:-1]
+    assert turn(cached, ids + IDS[60:70], [4]) == len(ids) - 1
+
+
 @pytest.mark.parametrize("architecture", UNCACHED)
 def test_a_cache_that_cannot_be_trusted_is_done_without(architecture):
     with pytest.warns(md.MaskdecodeWarning, match="right, but slow") as caught:

@@ -84,7 +84,7 @@ class Served(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
-    invalid: Sequence[md.Call] = ()  # the refused calls of the last attempt
+    invalid: Sequence[md.Call] = ()  # the refused calls of the last attempt, if it has no others
 
     @property
     def details(self) -> dict[str, Any]:
@@ -193,9 +193,11 @@ class LocalModel:
             ) as turn:
                 reply, invalid = yield from _until(() if choice.answer else ask.stop, turn)
             stats = self.decoder.stats - before
-        if invalid and not (reply.calls or reply.text):  # a framework would pass over an empty reply
-            reply = replace(reply, text="\n".join(f"{call.name}: {not_run(call)}" for call in invalid))
-            yield [{"content": reply.text}]
+        if invalid:  # the text is all that a framework keeps for the model to read
+            reasons = "\n".join(f"{call.name}: {not_run(call)}" for call in invalid)
+            added = f"\n\n{reasons}" if reply.text else reasons
+            reply, invalid = replace(reply, text=reply.text + added), [] if reply.calls else invalid
+            yield [{"content": added}]
         yield Served(reply, sum(map(len, prompts)), stats.reused, stats.forced + stats.sampled, invalid)
 
     def _compile(self, tools: str) -> md.Guide:

@@ -49,9 +49,8 @@ class Feeder(Protocol):
     def ids(self) -> list[int]:
         """The current sequence, as far as it has been fed."""
 
-    @property
-    def takes_drafts(self) -> bool:
-        """Whether it can drop the last tokens of a pass, and keep what came before them."""
+    def room_for_draft(self, length: int) -> int:
+        """How many tokens it can be fed behind a sequence of this length, and then take back."""
 
     def rewind(self, ids: Sequence[int]) -> int:
         """Make the longest cached start of `ids` the current sequence, and return how many tokens that is."""

@@ -24,6 +24,7 @@ from maskdecode_kernels.machine.layout import UNBOUNDED, Phase, State
 WANTED, SECOND_BEST = 60.0, 30.0
 
 _DELIMITER = re.compile(rb"""["',:}\])<>\n]""")
+_QUOTED_NUMBER = re.compile(rb'[": ]*"(?=-?[\d.]+")')
 _LONGEST_TOKEN = 64  # in bytes
 _MOST_SKIPPED = 64  # delimiters
 _WORDS = (Phase.NAME, Phase.KEY, Phase.RAW_KEY)
@@ -74,8 +75,6 @@ class _Line(NamedTuple):
 class _Actor:
     """Follows the script. Where the mask forbids that, it writes the least that lets it go on."""
 
-    takes_drafts = False
-
     def __init__(self, model: ScriptedModel, codec: Codec, sampling: ArraySampling) -> None:
         self._model, self._codec, self._sampling = model, codec, sampling
         self.ids: list[int] = []
@@ -87,6 +86,9 @@ class _Actor:
         self._prompt_length, self._lines = len(ids) + 1, []
         del self.ids[shared_length(self.ids, list(ids)) :]
         return len(self.ids)
+
+    def room_for_draft(self, length: int) -> int:
+        return 0
 
     def keep(self, length: int) -> None:
         del self.ids[length:]
@@ -135,6 +137,8 @@ class _Actor:
         """Another spelling of the script counts as its own."""
         if self._script.startswith(written, line.offset) and not line.is_astray:
             return _Line(line.offset + len(written))
+        if written.strip() == b'"' and self._script[line.offset : line.offset + 1].isalnum():
+            return line  # the mask has put a bare word in quotes
         signs = [b"" if sign in b" _-" else re.escape(bytes([sign])) for sign in written]
         spelling = re.compile(b"".join(b"[ _-]?" + sign for sign in signs), re.IGNORECASE)
         found = None if line.is_astray else spelling.match(self._script, line.offset)
@@ -142,6 +146,9 @@ class _Actor:
 
     def _way_back(self, cursor: Cursor, offset: int) -> int | None:
         """The first delimiter from which the script is legal to its end, or through the next name or key."""
+        quote = _QUOTED_NUMBER.match(self._script, offset)
+        if quote and cursor.after(self._token_at(quote.end())).is_legal:
+            return quote.end()
         for found in islice(_DELIMITER.finditer(self._script, offset), _MOST_SKIPPED):
             matcher, place, was_in_word = cursor.matcher(), found.start(), False
             while matcher.accept(token := self._token_at(place)):
@@ -167,6 +174,9 @@ def _read_call(call: Any, identity: str) -> WrittenCall:
     match call:
         case Call():
             return call.name, call.arguments, identity
-        case {"name": str(name)}:
+        case {"name": str(name)} if call.keys() <= {"name", "arguments"}:
             return name, call.get("arguments", {}), identity
-    raise MaskdecodeError(f'A scripted turn is text, or calls such as {{"name": "f"}}, not {call!r:.60}.')
+    raise MaskdecodeError(
+        f'A scripted turn is text, or calls such as {{"name": "f", "arguments": {{}}}}, not {call!r:.60}. '
+        "Write a typed answer as JSON text."
+    )

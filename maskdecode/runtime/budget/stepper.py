@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from array import array
 
+import numpy as np
+
 from maskdecode.runtime.engine import Engine, Start
 from maskdecode_kernels.build.jit import Words
-from maskdecode_kernels.cpu.kernels import Verdict, accept
+from maskdecode_kernels.cpu.kernels import Verdict, accept, forced_bytes
 from maskdecode_kernels.machine.layout import NO_TOKEN, State, Token
+
+MOST_FORCED_BYTES = 1_024
 
 Snapshot = bytes
 """A state's words, up to its top."""
@@ -58,6 +62,12 @@ class Stepper:
             if accept(*self._addresses, self._byte_tokens[byte]) != Verdict.ACCEPTED:
                 return None
         return snapshot_of(self._state)
+
+    def forced_text(self, at: Snapshot) -> bytes:
+        """What must come next, with the template's spacing."""
+        self._bytes[: len(at)] = at
+        buffer = np.empty(MOST_FORCED_BYTES, np.uint8)
+        return buffer[: forced_bytes(*self._addresses, buffer)].tobytes()
 
     def spell(self, text: bytes) -> tuple[int, bool]:
         """The token that spells `text`, or NO_TOKEN, and whether any token starts with it."""

@@ -11,7 +11,7 @@ from maskdecode.parser.arguments import answer_in
 from maskdecode.parser.trace import path_in, steps_in
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.reports.steering import Bend, Review, combined
-from maskdecode.runtime.respelling import is_respelling
+from maskdecode.runtime.respelling import begins_alike, is_respelling
 from maskdecode.schema.shapes import Object, Strings, Value, shapes_at
 from maskdecode.spec.choice import Choice, steerable
 from maskdecode.spec.reply import Call, Reply, Steered
@@ -132,11 +132,16 @@ class _Rules:
             return False
         if (start := bend.key_start) is None:
             return True
-        for shape in shapes_at(self.program.fragments[call.name].root, steps):
-            if isinstance(shape, Object):
-                has_key = any(key.startswith(start) and key not in written for key in shape.properties)
-                if has_key or shape.extras:
-                    return False
+        shapes = shapes_at(self.program.fragments[call.name].root, steps)
+        objects = [shape for shape in shapes if isinstance(shape, Object)]
+        for shape in objects:
+            has_key = any(key.startswith(start) and key not in written for key in shape.properties)
+            if has_key or shape.extras:
+                return False
+        # An optional key in its place would take its value, as `recursive` would that of `dry_run`.
+        for key in steps_in(written, bend.members[-1:]):
+            is_required = any(key in shape.required for shape in objects)
+            return is_required or begins_alike(start, str(key))
         return True
 
 

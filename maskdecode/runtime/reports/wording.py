@@ -33,6 +33,14 @@ class Wording:
         ends = (end for end in range(max(first, len(begun)), len(text)) if self._closes(text, end, word))
         return text[first : next(ends, None)] or rest[:1]
 
+    def unquoted(self, raw: bytes, *, is_whole: bool) -> bytes:
+        """A string, or as much as there is of it, without the markup before and behind."""
+        first = max(len(each) for each in (b"", *self._openings["string"]) if raw.startswith(each))
+        tags = [closing for closing in self._closings["string"] if len(closing) > 1]
+        ends = [end for tag in tags if (end := raw.find(tag, first)) >= 0]
+        text = raw[first : min(ends, default=None)]
+        return text.rstrip(b",)").removesuffix(b'"').removesuffix(b"'") if is_whole and not ends else text
+
     def key_start(self, text: bytes) -> bytes | None:
         """How the key begins that `text` leads to, as far as it tells. None if it closes the object."""
         if any(opening.startswith(text) for opening in self._openings["key"]):

@@ -15,6 +15,7 @@ import numpy as np
 
 from maskdecode.errors import MaskdecodeError
 from maskdecode.models.backends.interface import newest_within, shared_length
+from maskdecode.runtime.drafts.lengths import LONGEST_DRAFT
 
 _SEQUENCE = 0  # the only one that a `Llama` uses
 
@@ -45,11 +46,10 @@ class CachedLlama:
         self._prompt_length = 0
         self._aside: list[_Saved] = []  # the least recently used first
 
-    @property
-    def takes_drafts(self) -> bool:
+    def room_for_draft(self, length: int) -> int:
         model = self._llama.model
         is_hybrid = getattr(llama_cpp, "llama_model_is_hybrid", llama_cpp.llama_model_is_recurrent)
-        return not (llama_cpp.llama_model_is_recurrent(model) or is_hybrid(model))
+        return 0 if llama_cpp.llama_model_is_recurrent(model) or is_hybrid(model) else LONGEST_DRAFT
 
     def keep(self, length: int) -> None:
         self.ids = self.ids[:length]  # the next pass cuts the cache to this

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache
 
 from maskdecode.errors import MaskdecodeWarning
 from maskdecode.models.backends.interface import newest_within, shared_length
@@ -18,6 +18,7 @@ from maskdecode.models.backends.transformers.architectures import (
     is_attention_only,
     rope_switch,
 )
+from maskdecode.models.backends.transformers.rollback import expect_draft, keeps_all, longest_draft, take_back
 
 _MOST_SINGLES = 64
 """For more new tokens than this, one pass over the whole sequence is quicker than a pass for each."""
@@ -31,12 +32,8 @@ class _Track:
     ids: list[int]
     prompt_length: int = 0  # of its latest turn
     torn: bool = False  # after an interrupt, some layers may hold more than `ids`
+    drafted: int = 0  # how many of the last ids the cache is ready to take back
     size: int = 0  # in bytes, as of when it was put aside
-
-    @property
-    def can_be_cut(self) -> bool:
-        """Sliding-window and recurrent layers have forgotten what it takes to go back."""
-        return all(type(layer) is DynamicLayer for layer in self.cache.layers)
 
     def cut(self, length: int) -> "_Track":
         """Its start, on views of the same tensors. A layer grows by copying, so neither changes the other."""
@@ -66,6 +63,7 @@ class CachedModel:
             self._do_without_cache()
         self._track = self._empty()
         self._aside: list[_Track] = []  # the least recently used first
+        self._longest_draft = longest_draft(self.cache, model.config) if self._feeding is Feeding.RUNS else 0
         self._attention_only = is_attention_only(self.cache)
         # Attention reads positions off its cache, some of it with an offset. A recurrent layer has no length.
         self._needs_positions = "position_ids" in parameters and not self._attention_only
@@ -78,14 +76,22 @@ class CachedModel:
     def cache(self) -> DynamicCache:
         return self._track.cache
 
-    @property
-    def takes_drafts(self) -> bool:
-        return self._feeding is Feeding.RUNS and self._track.can_be_cut
+    def room_for_draft(self, length: int) -> int:
+        """One that crossed LongRoPE's switch would have every position encoded anew, too early."""
+        if self._rope_switch is not None and length <= self._rope_switch:
+            return min(self._longest_draft, self._rope_switch - length)
+        return self._longest_draft
 
     def keep(self, length: int) -> None:
-        track = self._track
-        if length < len(track.ids):
-            self._track = track.cut(length) if self.takes_drafts else self._empty()
+        track, count = self._track, len(self.ids) - length
+        if track.drafted and count <= track.drafted:
+            track.torn = True
+            take_back(track.cache, count)
+            del track.ids[length:]
+            track.torn, track.drafted = False, 0
+        elif count:
+            is_kept = self._feeding is not Feeding.NOTHING and keeps_all(track.cache)
+            self._track = track.cut(length) if is_kept else self._empty()
             self._track.prompt_length = track.prompt_length
 
     def rewind(self, ids: Sequence[int]) -> int:
@@ -124,7 +130,11 @@ class CachedModel:
                 options["position_ids"] = torch.arange(len(tokens), device=device)[None] + len(track.ids)
         if self._trims_logits:
             options["logits_to_keep"] = last
+        self.keep(len(track.ids))  # ends any recording that an interrupt left on
         track.torn = True
+        if last > 1 and self._longest_draft:
+            expect_draft(track.cache, last - 1)
+            track.drafted = last - 1
         logits = self.model(input_ids=torch.tensor([tokens], device=device), **options).logits
         track.ids += tokens
         if options["use_cache"] and self._attention_only and track.cache.get_seq_length() != len(track.ids):
@@ -135,7 +145,7 @@ class CachedModel:
     def _usable(self, track: _Track, shared: int, length: int) -> int:
         """How much of `track`, which has `shared` ids in common with it, a sequence of `length` can keep."""
         is_whole = shared == len(track.ids) and not track.torn
-        if self._feeding is Feeding.NOTHING or not (is_whole or track.can_be_cut):
+        if self._feeding is Feeding.NOTHING or not (is_whole or keeps_all(track.cache)):
             return 0
         if self._feeding is Feeding.SINGLES and length - shared > _MOST_SINGLES:
             return 0
@@ -149,7 +159,7 @@ class CachedModel:
         return _Track(DynamicCache(config=config), [], prompt_length)
 
     def _do_without_cache(self) -> None:
-        self._feeding = Feeding.NOTHING
+        self._feeding, self._longest_draft = Feeding.NOTHING, 0
         warnings.warn(
             f"The cache of {type(self.model).__name__} is not known to give the right logits here, so the "
             "whole sequence is read again for each token. That is right, but slow: for speed, use "

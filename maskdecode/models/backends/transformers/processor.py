@@ -109,6 +109,17 @@ class Processor(LogitsProcessor):
             return pipeline_replies(sequences, list(self._remembered))
         return [turn.verdict().with_refusals() for turn in self._returned(sequences)]
 
+    def first_cursor(self, prompt: list[int]) -> Cursor:
+        """For `speculate`, which drafts before there are scores. The next call is a new prompt."""
+        self.reset()
+        return Cursor.begin(self._engine, self._choices[0], prompt)
+
+    def cursor_behind(self, output: list[int]) -> Cursor:
+        """For `speculate`: where the one sequence stands, with what the scores so far have decided."""
+        if self._cursors:
+            return self._cursors[0].after(output[-1])
+        return next(iter(self._beginnings.values())).follow(output)
+
     def _returned(self, sequences: Any) -> list[Cursor]:
         """The end of each sequence's turn."""
         ids = _as_ids(sequences)
