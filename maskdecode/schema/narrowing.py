@@ -110,11 +110,9 @@ def narrowings_of(place: Place, rule: Rule) -> list[tuple[Place, Any]]:
     if isinstance(rule, list):
         return [(place, _enumeration(place, rule))]
     if isinstance(rule, Under):
-        # For an array, the rule is on its items. Any other type, null included, is no path.
-        paths = {"type": "array", "items": rule.schema}
-        if not place.items:
-            return [(place, rule.schema)]
-        return [(place, {"anyOf": [rule.schema, paths]} if "strings" in kinds_of(place.values) else paths)]
+        path = {"type": "string", "pattern": rule.pattern}  # any other type, null included, is no path
+        path_or_paths = path | {"type": ["string", "array"], "items": path}
+        return [(place, path_or_paths if place.items else path)]
     narrowings: list[tuple[Place, Any]] = [(place, rule)]
     for steps, schema in _subschemas(rule):
         inner = place.below(steps)

@@ -18,6 +18,7 @@ from maskdecode.schema.read.references import pointer
 from maskdecode.schema.scalars.admitted import admits, exact, identity, pattern_text
 from maskdecode.schema.scalars.string_formats import format_shape
 from maskdecode.schema.shapes import Array, Object, Value
+from maskdecode.spec.rules import mismatch
 from maskdecode_kernels.machine.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
@@ -241,7 +242,7 @@ def _checker_class() -> Any:
 
     def pattern(checker: Any, source: str, instance: Any, schema: Any) -> Iterator[Any]:
         if isinstance(instance, str) and _search(source, instance) is False:
-            yield ValidationError(f"{instance!r} does not match {source!r}")
+            yield ValidationError(mismatch(instance, source))
 
     def string_format(checker: Any, name: str, instance: Any, schema: Any) -> Iterator[Any]:
         if isinstance(instance, str) and not _has_format(instance, name):

@@ -16,8 +16,13 @@ Rule: TypeAlias = "list[Any] | dict[str, Any] | Under"
 # path, which makes ".. " a step up. So each step needs a character that is none of those, nor a dot.
 _BANNED = r"/\\\x00-\x1f"
 _STEP = rf"[. \x22']*[^.\s\x22'{_BANNED}][^{_BANNED}]*"
-_PLAIN_PATH = rf"^(\.?/)?{_STEP}(/{_STEP})*/?$"
-_RELATIVE = r"^[^/~$%\s\x22'][^/:]*(/|$)"  # no root, home, variable, quote, drive or scheme comes first
+_MORE_STEPS = f"(/{_STEP})*/?$"
+_INSIDE = f"/{_STEP}{_MORE_STEPS}"
+_OPTIONAL_DOT = r"(\./)?"
+
+# The first step of a relative path is no home, variable, drive or scheme.
+_FIRST_STEP = rf"(\.+[^.\s\x22':{_BANNED}]|[^.~$%\s\x22':{_BANNED}])[^:{_BANNED}]*"
+_RELATIVE_PATH = rf"^(\./{_STEP}|{_FIRST_STEP}){_MORE_STEPS}"
 
 
 class _Joinable:
@@ -37,15 +42,12 @@ class Under(_Joinable):
         return f"under({self.folder!r})"
 
     @property
-    def schema(self) -> dict[str, Any]:
-        """Two patterns, so that the error for a path elsewhere quotes little more than the folder."""
+    def pattern(self) -> str:
         if self.folder == ".":
-            start = _RELATIVE
-        else:
-            dot = r"(\./)?" if re.match(_RELATIVE, self.folder) else ""
-            folder = re.sub(r"[$()*+.?\[\]^{|}]", r"\\\g<0>", self.folder.rstrip("/"))
-            start = f"^{dot}{folder}/[^/]"
-        return {"type": "string", "allOf": [{"pattern": start}, {"pattern": _PLAIN_PATH}]}
+            return _RELATIVE_PATH
+        dot = _OPTIONAL_DOT if re.match(_RELATIVE_PATH, self.folder) else ""
+        folder = re.sub(r"[$()*+.?\[\]^{|}]", r"\\\g<0>", self.folder.rstrip("/"))
+        return f"^{dot}{folder}{_INSIDE}"
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,18 @@ def under(folder: str | os.PathLike[str]) -> Under:
             "Pass Path(folder).resolve(), or for a URL a schema with a `pattern`."
         )
     return Under(root + "/".join(steps) or ".")
+
+
+def mismatch(text: str, pattern: str) -> str:
+    """The error for a text that a pattern refuses. A model reads it, so that of `under` is put in words."""
+    if pattern == _RELATIVE_PATH:
+        folder = "."
+    elif pattern.endswith(_INSIDE):
+        escaped = pattern.removesuffix(_INSIDE).removeprefix("^").removeprefix(_OPTIONAL_DOT)
+        folder = escaped.replace("\\", "")
+    else:
+        return f"{text!r} does not match {pattern!r}"
+    return f"{text!r} is not allowed: only plain paths inside {folder + '/'!r} are, with no '..'"
 
 
 def read_rules(given: Any, place: str) -> list[Rule]:

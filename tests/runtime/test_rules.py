@@ -135,6 +135,17 @@ def test_a_folder_that_is_no_plain_path_is_refused(folder):
         md.under(folder)
 
 
+@pytest.mark.parametrize(
+    ("folder", "shown"), [("a.b", "a.b/"), ("/srv/n", "/srv/n/"), ("/", "/"), (".", "./")]
+)
+def test_the_error_names_the_folder_in_words(guide, folder, shown):
+    turn = turn_in(guide.engine.codec.wire, ("find", {"root": ["../a"]}))
+    (call,) = guide.parse(turn, md.auto(values={"find": {"root": md.under(folder)}})).calls
+    assert call.errors == [
+        f"/root/0: '../a' is not allowed: only plain paths inside {shown!r} are, with no '..'"
+    ]
+
+
 def test_an_escape_hides_no_step(guide):
     choice = md.required(values={"write": {"path": md.under("notes")}})
     turn = turn_in(guide.engine.codec.format, ("write", {"path": "notes/@/a"}))
