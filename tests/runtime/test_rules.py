@@ -139,7 +139,7 @@ def test_a_folder_that_is_no_plain_path_is_refused(folder):
     ("folder", "shown"), [("a.b", "a.b/"), ("/srv/n", "/srv/n/"), ("/", "/"), (".", "./")]
 )
 def test_the_error_names_the_folder_in_words(guide, folder, shown):
-    turn = turn_in(guide.engine.codec.wire, ("find", {"root": ["../a"]}))
+    turn = turn_in(guide.engine.codec.format, ("find", {"root": ["../a"]}))
     (call,) = guide.parse(turn, md.auto(values={"find": {"root": md.under(folder)}})).calls
     assert call.errors == [
         f"/root/0: '../a' is not allowed: only plain paths inside {shown!r} are, with no '..'"
