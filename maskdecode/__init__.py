@@ -59,8 +59,9 @@ __all__ = [
     "under",
 ]
 
+if not TYPE_CHECKING:  # or a type checker would take any misspelt name
 
-def __getattr__(name: str) -> Any:
-    if name == "Conversation":  # loaded on first use, since asyncio is slow to import
-        return importlib.import_module("maskdecode.agent.conversation").Conversation
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name == "Conversation":  # loaded on first use, since asyncio is slow to import
+            return importlib.import_module("maskdecode.agent.conversation").Conversation
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

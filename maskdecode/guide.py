@@ -23,7 +23,7 @@ from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.prefills import prefill_ids
 from maskdecode.runtime.reports.explanation import Explanation, explain
 from maskdecode.spec.checks import require_option
-from maskdecode.spec.choice import as_choice
+from maskdecode.spec.choice import ChoiceLike, as_choice
 from maskdecode.spec.reply import Reply
 from maskdecode.spec.tools import Tool, read_tools
 from maskdecode.templates.detection import choose_format, knows_thinking
@@ -34,6 +34,9 @@ from maskdecode.tokens.vocabulary import read_vocabulary
 
 if TYPE_CHECKING:
     from maskdecode.models.backends.transformers.processor import Processor
+
+# Not a Sequence, which any misspelt string is too.
+_Choices = list[Any] | tuple[ChoiceLike, ...]
 
 _SEE_UNENFORCED = "See `guide.unenforced`; `parse` checks calls in full."
 
@@ -59,7 +62,9 @@ def compile(
     """
     require_option("undeclared_keys", undeclared_keys, ("forbid", "allow"))
     require_option("key_order", key_order, ("any", "declared"))
-    catalog, vocabulary, template = read_tools(tools), read_vocabulary(tokenizer), ChatTemplate(tokenizer)
+    catalog = read_tools(tools)
+    vocabulary = read_vocabulary(tokenizer)
+    template = ChatTemplate(tokenizer)
     call_format = choose_format(format, template, vocabulary)
     thinks = knows_thinking(format, template, call_format)
     width = width_of(vocabulary, vocab_size)
@@ -81,7 +86,9 @@ class Guide:
     def __init__(self, codec: Codec, tokenizer: Any, strict: bool) -> None:
         self.engine, self.tokenizer = Engine(codec, strict), tokenizer
         self.tools, self.unenforced = codec.program.tools, codec.program.unenforced
-        self.format, self.vocab_size, self.eos_token_ids = codec.format.name, codec.vocab_size, codec.end_ids
+        self.format = codec.format.name
+        self.vocab_size = codec.vocab_size
+        self.eos_token_ids = codec.end_ids
         self._codec = codec
 
     def __repr__(self) -> str:
@@ -109,7 +116,7 @@ class Guide:
         report_unenforced(extended.unenforced[len(self.unenforced) :], self.engine.strict, _SEE_UNENFORCED)
         return Guide(replace(self._codec, program=extended), self.tokenizer, self.engine.strict)
 
-    def allowed(self, choice: Any) -> tuple[str, ...]:
+    def allowed(self, choice: ChoiceLike) -> tuple[str, ...]:
         """The names of the tools that `choice` lets the model call, in the catalog's order.
 
         >>> guide.allowed(md.specified("get_*"))
@@ -118,7 +125,7 @@ class Guide:
         choice = as_choice(choice)
         return self.engine.program_for(choice).allowed(choice)
 
-    def prefill(self, choice: Any) -> Prefill:
+    def prefill(self, choice: ChoiceLike) -> Prefill:
         """The text that steers a reply with no processor, and whether it alone pins the subset.
 
         >>> guide.prefill(md.required())
@@ -127,7 +134,7 @@ class Guide:
         choice = as_choice(choice)
         return prefill(self.engine.program_for(choice), choice)
 
-    def prompt(self, messages: Any, choice: Any = None, **template_options: Any) -> list[int]:
+    def prompt(self, messages: Any, choice: ChoiceLike = None, **template_options: Any) -> list[int]:
         """The chat template with all tools, and then the prefill of `choice`.
 
         >>> ids = guide.prompt([{"role": "user", "content": "What time is it?"}], md.required())
@@ -141,7 +148,7 @@ class Guide:
         return ids + prefill_ids(self.engine, choice, ids) if opens_turn else ids
 
     def processor(
-        self, choice: Any = None, *, finish_within: int | None = None, watch: bool = True
+        self, choice: ChoiceLike | _Choices = None, *, finish_within: int | None = None, watch: bool = True
     ) -> Processor:
         """A logits processor for `generate`, for one choice or a list with one for each prompt.
 
@@ -154,7 +161,7 @@ class Guide:
 
         return Processor(self, choice, finish_within, watch)
 
-    def parse(self, ids_or_text: Any, choice: Any = None) -> Reply:
+    def parse(self, ids_or_text: Any, choice: ChoiceLike = None) -> Reply:
         """The last assistant turn, with each call checked against its tool's whole schema.
 
         Given the turn's `choice`, it is checked against that too, and an answer becomes `reply.value`.
@@ -165,7 +172,7 @@ class Guide:
         choice = None if choice is None else as_choice(choice)
         return parse(self.engine.codec_for(choice), ids_or_text, choice)
 
-    def stream(self, *, after: Any = None, choice: Any = None) -> Stream:
+    def stream(self, *, after: Any = None, choice: ChoiceLike = None) -> Stream:
         """Parses one turn while it is being written. `after` is the prompt; `choice` is as in `parse`.
 
         >>> guide.stream().feed(tokenizer.encode("Noon."))
@@ -173,7 +180,7 @@ class Guide:
         """
         return self.engine.stream(None if choice is None else as_choice(choice), after)
 
-    def explain(self, ids_or_text: Any, choice: Any = None) -> Explanation | None:
+    def explain(self, ids_or_text: Any, choice: ChoiceLike = None) -> Explanation | None:
         """None if the mask passes this whole turn. Otherwise where it stops, why, and what may come there.
 
         >>> guide.explain('<tool_call>{"name": "get_tide", "arguments": {}}</tool_call>').rule
@@ -181,7 +188,7 @@ class Guide:
         """
         return explain(self.engine, ids_or_text, as_choice(choice))
 
-    def matcher(self, choice: Any = None, *, after: Any = None) -> Matcher:
+    def matcher(self, choice: ChoiceLike = None, *, after: Any = None) -> Matcher:
         """One sequence at the start of an assistant turn, or behind what the prompt `after` holds of one.
 
         >>> guide.matcher(md.required()).accept(guide.eos_token_ids[0])
@@ -190,7 +197,7 @@ class Guide:
         start = self.engine.start(as_choice(choice))
         return Matcher(self.engine, start, () if after is None else open_turn(self._codec, after))
 
-    def batch(self, choices: Sequence[Any], *, device: Any = "cpu", history: int = 1) -> Batch:
+    def batch(self, choices: Sequence[ChoiceLike], *, device: Any = "cpu", history: int = 1) -> Batch:
         """A sequence for each choice, kept on `device`. Each can be rolled back by `history` tokens.
 
         >>> logits = np.zeros((2, guide.vocab_size), np.float32)

@@ -10,7 +10,7 @@ from contextlib import aclosing, closing
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, Unpack, overload
 
 from maskdecode.agent import notices, saved
 from maskdecode.agent.attempts import TurnResult, take_turn
@@ -24,19 +24,28 @@ from maskdecode.agent.writer import MessageWriter
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning
 from maskdecode.guide import Guide, require_guide
 from maskdecode.models.decoder import MAX_NEW_TOKENS, Decoder, Stats
+from maskdecode.models.options import CacheOptions, SeededOptions, TurnOptions
 from maskdecode.models.worker import off_loop
 from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message
 from maskdecode.spec.checks import require_callback, whole_number
-from maskdecode.spec.choice import Choice, as_choice
+from maskdecode.spec.choice import Choice, ChoiceLike, as_choice
 from maskdecode.spec.choice import answer as answer_choice
-from maskdecode.spec.reply import Call, Reply
+from maskdecode.spec.reply import AnswerT, Call, Reply
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Each step has a seed of its own, this far from the last. So the random state is the seed and the step."""
 _NOT_SAMPLING = inspect.signature(Decoder.stream).parameters.keys()
 
 Change = Callable[[ConversationState], ConversationState]
+
+
+class _RunOptions(TurnOptions, total=False):
+    approve: Callable[[Call], Any] | None
+    max_steps: int
+    run_cut_short: bool
+    on_call: Callable[[Call, Any], object] | None
+    choice: ChoiceLike
 
 
 class Conversation:
@@ -63,7 +72,7 @@ class Conversation:
         template_options: Mapping[str, Any] | None = None,
         jump_forward: bool = True,
         seed: int | None = None,
-        **sampling: Any,
+        **sampling: Unpack[CacheOptions],
     ) -> None:
         require_guide(guide)
         shared = isinstance(model, Decoder)
@@ -153,12 +162,12 @@ class Conversation:
 
     def step(
         self,
-        choice: Any = None,
+        choice: ChoiceLike = None,
         *,
         max_new_tokens: int = MAX_NEW_TOKENS,
         finish: bool = False,
         on_text: Callable[[str], object] | None = None,
-        **sampling: Any,
+        **sampling: Unpack[SeededOptions],
     ) -> Reply:
         """Let the model take one turn, under `choice` or else the policy's.
 
@@ -166,11 +175,11 @@ class Conversation:
 
         (call,) = conversation.step(md.required(max_calls=1)).calls
         """
-        require_callback("on_text", on_text := on_text or self._on_text)
+        on_text = on_text or self._on_text
+        require_callback("on_text", on_text)
         before, choice = self._state, self._choice(choice)
-        with closing(
-            self._turn(before, choice, max_new_tokens=max_new_tokens, finish=finish, **sampling)
-        ) as turn:
+        turn = self._turn(before, choice, max_new_tokens=max_new_tokens, finish=finish, **sampling)
+        with closing(turn):
             while isinstance(piece := next(turn), str):
                 if piece and on_text:
                     not_async("on_text", on_text(piece))
@@ -185,6 +194,26 @@ class Conversation:
             raise MaskdecodeError(f"observe takes one of reply.calls first, not a {type(call).__name__}.")
         self._change(partial(self._writer.result, call, result, failed=failed))
 
+    @overload
+    def run(
+        self,
+        task: str | None,
+        handlers: Handlers | None = None,
+        *,
+        answer: type[AnswerT],
+        **options: Unpack[_RunOptions],
+    ) -> Reply[AnswerT | None]: ...
+
+    @overload
+    def run(
+        self,
+        task: str | None,
+        handlers: Handlers | None = None,
+        *,
+        answer: Any = None,
+        **options: Unpack[_RunOptions],
+    ) -> Reply: ...
+
     def run(
         self,
         task: str | None,
@@ -195,7 +224,8 @@ class Conversation:
         max_steps: int = 10,
         run_cut_short: bool = False,
         on_call: Callable[[Call, Any], object] | None = None,
-        **step_options: Any,
+        choice: ChoiceLike = None,
+        **step_options: Unpack[TurnOptions],
     ) -> Reply:
         """Step and run the calls until the model answers, and return that reply with all that was refused.
 
@@ -207,12 +237,11 @@ class Conversation:
         """
         runner = Runner(handlers, self._provided, approve, run_cut_short)
         typed = _run_options(answer, max_steps, on_call)
-        given = step_options.pop("choice", None)
-        room = self._reply_room(given, **step_options)
+        room = self._reply_room(choice, **step_options)
         self._change(partial(self._writer.task, task, notices.answer_schema(typed)))
         refused: list[Call] = []
         for _ in range(max_steps):
-            reply = self.step(self._run_choice(given, typed), **step_options)
+            reply = self.step(self._run_choice(choice, typed), **step_options)
             refused += reply.refused
             reply = replace(reply, refused=list(refused))
             if not reply.calls and not self._state.notices:
@@ -225,6 +254,26 @@ class Conversation:
         _warn_of_limit(max_steps)
         return reply
 
+    @overload
+    async def arun(
+        self,
+        task: str | None,
+        handlers: Handlers | None = None,
+        *,
+        answer: type[AnswerT],
+        **options: Unpack[_RunOptions],
+    ) -> Reply[AnswerT | None]: ...
+
+    @overload
+    async def arun(
+        self,
+        task: str | None,
+        handlers: Handlers | None = None,
+        *,
+        answer: Any = None,
+        **options: Unpack[_RunOptions],
+    ) -> Reply: ...
+
     async def arun(
         self,
         task: str | None,
@@ -235,7 +284,8 @@ class Conversation:
         max_steps: int = 10,
         run_cut_short: bool = False,
         on_call: Callable[[Call, Any], object] | None = None,
-        **step_options: Any,
+        choice: ChoiceLike = None,
+        **step_options: Unpack[TurnOptions],
     ) -> Reply:
         """`run` for asyncio. Handlers and callbacks may be async, and a turn's calls run together.
 
@@ -245,13 +295,12 @@ class Conversation:
         """
         runner = Runner(handlers, self._provided, approve, run_cut_short)
         typed = _run_options(answer, max_steps, on_call)
-        given = step_options.pop("choice", None)
-        room = self._reply_room(given, **step_options)
+        room = self._reply_room(choice, **step_options)
         step_options["max_new_tokens"] = room
         await self._change_off_loop(partial(self._writer.task, task, notices.answer_schema(typed)))
         refused: list[Call] = []
         for _ in range(max_steps):
-            reply = await self._step_off_loop(self._run_choice(given, typed), **step_options)
+            reply = await self._step_off_loop(self._run_choice(choice, typed), **step_options)
             refused += reply.refused
             reply = replace(reply, refused=list(refused))
             if not reply.calls and not self._state.notices:
@@ -263,7 +312,7 @@ class Conversation:
     # A turn
 
     def _reply_room(
-        self, choice: Any, /, max_new_tokens: int = MAX_NEW_TOKENS, on_text: Any = None, **options: Any
+        self, choice: ChoiceLike, /, max_new_tokens: int = MAX_NEW_TOKENS, on_text: Any = None, **options: Any
     ) -> int:
         """Checks a run's options for its steps, so that a mistake in one does not leave the task appended."""
         self.guide.allowed(as_choice(choice))
@@ -271,12 +320,12 @@ class Conversation:
         self._decoder.require_settings({key: options[key] for key in options.keys() - _NOT_SAMPLING})
         return whole_number("max_new_tokens", max_new_tokens)
 
-    def _choice(self, given: Any) -> Choice:
+    def _choice(self, given: ChoiceLike) -> Choice:
         if not self.events:
             raise MaskdecodeError("There is nothing to answer yet. Call user(text) first.")
         return self._choose(self.events) if given is None else as_choice(given)
 
-    def _run_choice(self, given: Any, typed: Choice | None) -> Choice:
+    def _run_choice(self, given: ChoiceLike, typed: Choice | None) -> Choice:
         """A run's answer takes the place of any text."""
         choice = self._choice(given)
         return replace(choice, answer=typed.answer) if typed and choice.mode in ("auto", "none") else choice
@@ -307,10 +356,8 @@ class Conversation:
         state = state.with_attempt(
             last, transcript.close_turn(last.ids), unfinished=bool(complaint or said_nothing)
         )
-        yield (
-            replace(state.with_notices(complaint), noted_tools=allowed, steps=state.steps + 1),
-            outcome.reply,
-        )
+        state = replace(state.with_notices(complaint), noted_tools=allowed, steps=state.steps + 1)
+        yield state, outcome.reply
 
     def _reminders(self, state: ConversationState, allowed: tuple[str, ...]) -> Generator[str, None, None]:
         """What goes at the very end of the context, where the model attends most."""
@@ -326,7 +373,8 @@ class Conversation:
         return reply
 
     async def _step_off_loop(self, choice: Choice, on_text: Any = None, **options: Any) -> Reply:
-        require_callback("on_text", on_text := on_text or self._on_text)
+        on_text = on_text or self._on_text
+        require_callback("on_text", on_text)
         before = self._state
         async with aclosing(off_loop(self._turn(before, choice, **options))) as turn:
             while isinstance(piece := await anext(turn), str):

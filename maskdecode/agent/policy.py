@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
-from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.choice import Choice, ChoiceLike, answer, as_choice, auto, none, required, specified
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -74,7 +74,7 @@ class Event(_EventPair):
         return {name: value for name, value in details.items() if value is not None}
 
 
-Chooser = Callable[[Sequence[Event]], Any]
+Chooser = Callable[[Sequence[Event]], ChoiceLike]
 """From all the events so far to a choice. A `Policy` is one, and so is a plain function."""
 
 
@@ -107,7 +107,7 @@ class Policy:
 
     def __init__(
         self,
-        states: Mapping[str, Any],
+        states: Mapping[str, ChoiceLike | Chooser],
         transitions: Iterable[Sequence[str]] = (),
         start: str | None = None,
     ) -> None:

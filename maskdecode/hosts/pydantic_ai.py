@@ -17,7 +17,8 @@ from pydantic_ai.settings import ModelSettings, ToolOrOutput
 from pydantic_ai.usage import RequestUsage
 
 import maskdecode as md
-from maskdecode.hosts._shared.local import Ask, Chooser, Deltas, History, LocalModel, Served, decoding_options
+from maskdecode.agent.policy import Chooser
+from maskdecode.hosts._shared.local import Ask, Deltas, History, LocalModel, Served, decoding_options
 from maskdecode.models.worker import off_loop
 
 __all__ = ["MaskedModel"]

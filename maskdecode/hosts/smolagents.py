@@ -20,7 +20,8 @@ from smolagents.models import (
 )
 
 import maskdecode as md
-from maskdecode.hosts._shared.local import Ask, Chooser, History, LocalModel, Served, with_format
+from maskdecode.agent.policy import Chooser
+from maskdecode.hosts._shared.local import Ask, History, LocalModel, Served, with_format
 from maskdecode.models.worker import in_thread
 
 __all__ = ["MaskedModel"]

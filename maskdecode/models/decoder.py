@@ -4,18 +4,19 @@ import operator
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
-from typing import Any
+from typing import Any, Unpack
 
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
 from maskdecode.guide import Guide, require_guide
 from maskdecode.models.backends.interface import Choose, Scores, shared_length
 from maskdecode.models.libraries import open_backend
+from maskdecode.models.options import SamplingOptions, TurnOptions
 from maskdecode.parser.parsing import Delta
 from maskdecode.prompts.chat import encode_rendered
 from maskdecode.runtime.cursor import Cursor
 from maskdecode.runtime.reports.refusals import Judgement
 from maskdecode.spec.checks import require_callback, token_ids, whole_number
-from maskdecode.spec.choice import as_choice
+from maskdecode.spec.choice import ChoiceLike, as_choice
 from maskdecode.spec.reply import Reply
 
 MAX_NEW_TOKENS = 256
@@ -49,6 +50,11 @@ class Turn(Stats):
     verdict: Judgement = field(repr=False, compare=False)  # for the library's own layers
 
 
+class _StreamOptions(TurnOptions, total=False):
+    on_delta: Callable[[Delta], object] | None
+    guide: Guide | None
+
+
 class Decoder:
     """Decodes one turn at a time under a choice. It reuses whatever a prompt shares with the last sequence.
 
@@ -65,7 +71,7 @@ class Decoder:
         jump_forward: bool = True,
         seed: int | None = None,
         cache_bytes: int = 0,
-        **sampling: Any,
+        **sampling: Unpack[SamplingOptions],
     ) -> None:
         spare_bytes = whole_number("cache_bytes", cache_bytes, least=0)
         backend = open_backend(model, require_guide(guide), spare_bytes, sampling, seed)
@@ -76,7 +82,7 @@ class Decoder:
         self.lock = threading.RLock()  # for threads that take turns at this decoder
         self._current_turn = object()
 
-    def generate(self, prompt: Sequence[int], choice: Any, **options: Any) -> Turn:
+    def generate(self, prompt: Sequence[int], choice: ChoiceLike, **options: Unpack[_StreamOptions]) -> Turn:
         """The whole turn that follows `prompt`. The options are those of `stream`.
 
         calls = decoder.generate(guide.prompt(messages, md.auto()), md.required()).reply.calls
@@ -92,7 +98,7 @@ class Decoder:
     def stream(
         self,
         prompt: Sequence[int],
-        choice: Any,
+        choice: ChoiceLike,
         *,
         max_new_tokens: int = MAX_NEW_TOKENS,
         finish: bool = False,
@@ -102,7 +108,7 @@ class Decoder:
         answer_tools: Iterable[str] = (),
         guide: Guide | None = None,
         seed: int | None = None,
-        **sampling: Any,
+        **sampling: Unpack[SamplingOptions],
     ) -> Generator[list[int], None, Turn]:
         """Yield new ids as they come, and return the `Turn`.
 

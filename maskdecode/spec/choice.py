@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, cast, get_args
 
 from maskdecode.errors import ChoiceError
 from maskdecode.spec.checks import whole_number
@@ -46,8 +46,7 @@ class Choice:
         object.__setattr__(self, "steer", _steer(self.steer))
         object.__setattr__(self, "max_calls", _count("max_calls", self.max_calls, least=1))
         object.__setattr__(self, "max_thinking", _count("max_thinking", self.max_thinking, least=0))
-        if self.values is not None and not isinstance(self.values, Values):
-            object.__setattr__(self, "values", Values(self.values) or None)
+        object.__setattr__(self, "values", _values(self.values))
         if self.answer is not None:
             object.__setattr__(self, "answer", Answer.of(self.answer))
             if self.mode in ("required", "specified"):
@@ -73,12 +72,27 @@ class Choice:
         return f"{name}({', '.join(given)})"
 
 
+class _Model(Protocol):
+    """A `tool_choice` as an SDK's pydantic object."""
+
+    def model_dump(self, *, exclude_none: bool) -> dict[str, Any]: ...
+
+
+ChoiceLike: TypeAlias = (
+    Choice | Literal["auto", "required", "any", "none"] | Mapping[str, Any] | _Model | None
+)
+"""What `as_choice` reads."""
+
+ValuesLike: TypeAlias = Mapping[str, Mapping[str, Any]]
+"""By tool and then by argument: a list of values, a JSON Schema, or `under(folder)`."""
+
+
 def auto(
     *names: str,
     exclude: Iterable[str] = (),
     max_calls: int | None = None,
     max_thinking: int | None = None,
-    values: Any = None,
+    values: ValuesLike | None = None,
     answer: Any = None,
     steer: bool | Iterable[str] = False,
 ) -> Choice:
@@ -90,7 +104,9 @@ def auto(
     >>> md.auto("page_*", values={"page_click": {"id": ["ok", "cancel"]}}, answer=bool)
     auto('page_*', values={'page_click': {'id': ['ok', 'cancel']}}, answer=bool)
     """
-    return Choice("auto", names, _excluded(exclude), max_calls, max_thinking, values, answer, _steer(steer))
+    return Choice(
+        "auto", names, _excluded(exclude), max_calls, max_thinking, _values(values), answer, _steer(steer)
+    )
 
 
 def required(
@@ -98,14 +114,16 @@ def required(
     exclude: Iterable[str] = (),
     max_calls: int | None = None,
     max_thinking: int | None = None,
-    values: Any = None,
+    values: ValuesLike | None = None,
     steer: bool | Iterable[str] = False,
 ) -> Choice:
     """At least one call, to any tool.
 
     >>> choice = md.required(exclude="shell_*", values={"refund": {"amount": {"maximum": 80}}})
     """
-    return Choice("required", (), _excluded(exclude), max_calls, max_thinking, values, steer=_steer(steer))
+    return Choice(
+        "required", (), _excluded(exclude), max_calls, max_thinking, _values(values), steer=_steer(steer)
+    )
 
 
 def specified(
@@ -113,7 +131,7 @@ def specified(
     exclude: Iterable[str] = (),
     max_calls: int | None = None,
     max_thinking: int | None = None,
-    values: Any = None,
+    values: ValuesLike | None = None,
     steer: bool | Iterable[str] = False,
 ) -> Choice:
     """At least one call, to the named tools. A name may hold `*`.
@@ -121,7 +139,7 @@ def specified(
     >>> choice = md.specified("browser_*", max_calls=1)
     """
     return Choice(
-        "specified", names, _excluded(exclude), max_calls, max_thinking, values, steer=_steer(steer)
+        "specified", names, _excluded(exclude), max_calls, max_thinking, _values(values), steer=_steer(steer)
     )
 
 
@@ -144,7 +162,7 @@ def answer(schema: Any, *, max_thinking: int | None = None) -> Choice:
     return Choice("none", max_thinking=max_thinking, answer=Answer.of(schema))
 
 
-def as_choice(value: Any) -> Choice:
+def as_choice(value: ChoiceLike) -> Choice:
     """Reads a `Choice`, or an OpenAI or Anthropic `tool_choice`. As in those APIs, None means auto.
 
     >>> md.as_choice({"type": "tool", "name": "get_time"})
@@ -261,16 +279,20 @@ def _excluded(given: Any) -> tuple[str, ...]:
     return cast(tuple[str, ...], read_patterns(given))  # `&` joins exclusions with no Intersection
 
 
+def _values(given: ValuesLike | None) -> Values | None:
+    if given is None or isinstance(given, Values):
+        return given
+    return Values(given) or None
+
+
 def _steer(given: Any) -> bool | Patterns:
     return given if isinstance(given, bool) else read_patterns(given) or False
 
 
 def _count(keyword: str, value: Any, least: int) -> int | None:
-    return (
-        None
-        if value is None
-        else whole_number(keyword, value, least=least, most=MAX_COUNT, error=ChoiceError)
-    )
+    if value is None:
+        return None
+    return whole_number(keyword, value, least=least, most=MAX_COUNT, error=ChoiceError)
 
 
 def _named(reference: Any) -> str:

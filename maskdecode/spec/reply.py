@@ -2,7 +2,11 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
+
+AnswerT = TypeVar("AnswerT", default=Any)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Call:
 
 
 @dataclass
-class Reply:
+class Reply(Generic[AnswerT]):
     """An assistant turn. If it is `truncated`, `calls` holds those that were complete.
 
     A call in which the mask overruled the model is in `refused` instead, with `errors` that say why.
@@ -43,7 +47,8 @@ class Reply:
     calls: list[Call] = field(default_factory=list)
     truncated: bool = False
     refused: list[Call] = field(default_factory=list, kw_only=True)
-    value: Any = field(default=None, kw_only=True)  # the answer, if the choice has one and `errors` is empty
+    # The answer, if the choice has one and `errors` is empty.
+    value: AnswerT = field(default=cast(Any, None), kw_only=True)
     errors: list[str] = field(default_factory=list, kw_only=True)  # of the answer, or a missing call
     # In a turn without calls: the share of the model's probability that would have begun one, but was masked.
     steering: float | None = field(default=None, compare=False, kw_only=True)

@@ -1,7 +1,7 @@
 """What the agent frameworks share: one masked turn of a local model, from OpenAI-style messages."""
 
 import json
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
@@ -12,7 +12,7 @@ from maskdecode.agent import Decoder, Event
 from maskdecode.agent.attempts import take_turn
 from maskdecode.agent.notices import not_run
 from maskdecode.agent.observations import as_data
-from maskdecode.agent.policy import bind_policy, require_policy
+from maskdecode.agent.policy import Chooser, bind_policy, require_policy
 from maskdecode.agent.wanted import Attempt
 from maskdecode.hosts._shared.definitions import from_definition
 from maskdecode.runtime.reports.refusals import steerable_names
@@ -22,9 +22,6 @@ CATALOGS = 8
 
 CACHE_BYTES = 1 << 30
 """Unless told otherwise, what the KV caches of the conversations that wait for their turn may take."""
-
-Chooser = Callable[[Sequence[Event]], Any]
-"""A `Policy`, or a plain function in its place."""
 
 Deltas = list[dict[str, Any]]
 """What one token settles, as `guide.stream` gives it."""

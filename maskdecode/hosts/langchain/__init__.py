@@ -24,8 +24,9 @@ from typing_extensions import is_typeddict
 
 import maskdecode as md
 from maskdecode.agent.notices import answer_schema
+from maskdecode.agent.policy import Chooser
 from maskdecode.hosts._shared.definitions import to_definition
-from maskdecode.hosts._shared.local import Ask, Chooser, LocalModel, Served, decoding_options, with_format
+from maskdecode.hosts._shared.local import Ask, LocalModel, Served, decoding_options, with_format
 from maskdecode.hosts.langchain.messages import chunks, read_history, whole_message
 from maskdecode.models.worker import in_thread, off_loop
 from maskdecode.spec.checks import require_option
