@@ -6,8 +6,9 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
+from maskdecode.agent.events import reply_events, result_event
 from maskdecode.agent.notices import NOT_RUN, not_run
-from maskdecode.agent.policy import Event, Kind
+from maskdecode.agent.policy import Event
 from maskdecode.agent.transcript import Transcript
 from maskdecode.agent.wanted import Attempt
 from maskdecode.guide import Guide
@@ -55,13 +56,12 @@ class ConversationState:
             self,
             transcript=transcript,
             messages=(*self.messages, attempt.written.to_message()),
-            events=(*self.events, *_reply_events(standing, is_text=not (calls or unfinished))),
+            events=(*self.events, *reply_events(standing, is_text=not (calls or unfinished))),
             open_calls=deepcopy(tuple(calls)),  # a handler may change the arguments that it is given
         )
         for call in attempt.refused:
             reason = not_run(call)
-            event = Event("failure", call.name, arguments=deepcopy(call.arguments), result=reason)
-            state = state.with_result(call, reason, event)
+            state = state.with_result(call, reason, result_event(call, reason, failed=True))
         return state
 
     def with_result(self, call: Call, text: str, event: Event) -> Self:
@@ -90,12 +90,11 @@ class ConversationState:
             if message["role"] == "user":
                 events.append(Event("user"))
             elif message["role"] == "assistant":
-                events += _reply_events(list(waiting.values()), is_text=True)
+                events += reply_events(list(waiting.values()))
             elif message.get("tool_call_id") in waiting and message["content"] != NO_RESULT:
                 call = waiting.pop(message["tool_call_id"])
                 has_failed = message.get("is_error") or message["content"].startswith(NOT_RUN)
-                kind: Kind = "failure" if has_failed else "success"
-                events.append(Event(kind, call.name, arguments=call.arguments, result=message["content"]))
+                events.append(result_event(call, message["content"], failed=has_failed))
         end = results_start(messages) if waiting else len(messages)
         held = [result for result in messages[end:] if result["content"] != NO_RESULT]
         state = replace(
@@ -131,11 +130,6 @@ def results_start(messages: Sequence[Message]) -> int:
     while start and messages[start - 1]["role"] == "tool":
         start -= 1
     return start
-
-
-def _reply_events(calls: Sequence[Call], *, is_text: bool) -> list[Event]:
-    events = [Event("call", call.name, arguments=deepcopy(call.arguments)) for call in calls]
-    return events or ([Event("text")] if is_text else [])
 
 
 def _call(written: Message) -> Call:

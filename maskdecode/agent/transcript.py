@@ -17,6 +17,7 @@ from maskdecode.prompts.chat import encode_rendered, render, traits_of
 from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message, missing_result
 from maskdecode.spec.tools import Tool
+from maskdecode.templates.prober import ASKED, QUESTION, TEXT, TOOL, Manner, said
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -24,11 +25,10 @@ if TYPE_CHECKING:
 Last = Literal["", "user", "tool", "assistant", "ended"]
 """What the ids end in: nothing, a message, a result, or the model's turn without or with its end token."""
 
-_MARK = "stand_in_mark"  # the last text of a stand-in
-_TOOL = Tool("stand_in_tool", "?", {"type": "object", "properties": {}})
-_QUESTION = {"role": "user", "content": "?"}
-_ANSWER = {"role": "assistant", "content": _MARK}
-_RESULT = {"role": "tool", "content": "?", "tool_call_id": "standin00", "name": _TOOL.name}
+_MARK = TEXT  # the last text of a stand-in
+_TOOL = Tool(TOOL, "?", {"type": "object", "properties": {}})
+_ANSWER = said("assistant", _MARK)
+_, _RESULT = Manner().exchange([(TOOL, {})])
 
 
 class Template:
@@ -44,7 +44,7 @@ class Template:
         self.ends = guide.eos_token_ids
         # Hermes, for one, keeps a second template for chats with tools. So the stand-in has a tool too.
         self._tools, self._trailer = [_TOOL] if guide.tools else [], ""
-        if _TOOL.name in self._behind([_QUESTION, _ANSWER, _QUESTION]):  # Mistral moves them to each question
+        if TOOL in self._behind([ASKED, _ANSWER, ASKED]):  # Mistral moves them to each question
             self._tools = []
         self._traits = traits_of(self._codec, bool(self._tools), options)
 
@@ -53,11 +53,11 @@ class Template:
         self._headers = {"user": header, "tool": self._ending(_stand_in("tool"))[1]}
 
         # What closes a chat's last turn, if it is text and if it is calls
-        self._last_answer = self._behind([_QUESTION, _ANSWER])
+        self._last_answer = self._behind([ASKED, _ANSWER])
         endings = self._last_answer, self._behind(_calls([_RESULT]))
         self._last_closers = [text.removeprefix(self._within_turn(text)) for text in endings]
-        before_user, before_result = self._behind_turn([_QUESTION]), self._behind_turn([_RESULT])
-        if not before_user.partition("?")[0].strip():
+        before_user, before_result = self._behind_turn([ASKED]), self._behind_turn([_RESULT])
+        if not before_user.partition(QUESTION)[0].strip():
             raise TokenizerError(
                 "A Conversation needs a chat template that closes each assistant turn with an end token or "
                 "opens the next message with a marker. Use Decoder with guide.prompt."
@@ -77,11 +77,11 @@ class Template:
             text = self._behind_message(last, messages)
         else:
             text = self._behind_turn(messages, _earlier_calls(first_index(self._codec, ids)))
-        return self._encode(self._unclosed(text, messages[-1]))[last == "ended" :]
+        return self._encode_behind(last, self._unclosed(text, messages[-1]))
 
     def header(self, last: Last) -> list[int]:
         """What opens the model's turn."""
-        return self._encode(self._headers.get(last, self._closer + self._headers["user"]))[last == "ended" :]
+        return self._encode_behind(last, self._headers.get(last, self._closer + self._headers["user"]))
 
     def with_gaps_filled(self, ids: Sequence[int], results: Mapping[int, Message]) -> list[Message]:
         """`results` by the places of their calls in the turn that `ids` end in."""
@@ -94,7 +94,7 @@ class Template:
         count = next((n for n, message in enumerate(messages) if message["role"] != "tool"), len(messages))
         if count > 1 and self._traits.writes_calls and not self._traits.parallel_calls:
             return self._behind_turn(messages[:1], earlier) + self._behind_message("tool", messages[1:])
-        turn = [*earlier, *_calls(messages[:count])] if count else [_QUESTION, _ANSWER]
+        turn = [*earlier, *_calls(messages[:count])] if count else [ASKED, _ANSWER]
         own = self._within_turn(self._behind(turn) if count else self._last_answer)  # a call's id is in it
         text = self._behind([*turn, *messages])
         shared, closing = self._shared(own, text), self._codec.format.closing.strip()
@@ -112,11 +112,10 @@ class Template:
 
     def _unclosed(self, text: str, last: Message) -> str:
         """Less what closes an assistant's message at its end, since that depends on what follows."""
-        return (
-            text.removesuffix(self._last_closers["tool_calls" in last])
-            if last["role"] == "assistant"
-            else text
-        )
+        if last["role"] != "assistant":
+            return text
+        of_text, of_calls = self._last_closers
+        return text.removesuffix(of_calls if "tool_calls" in last else of_text)
 
     def _ending(self, messages: list[Message]) -> tuple[str, str]:
         """What only a closed chat ends in, and what only an open one does."""
@@ -158,6 +157,11 @@ class Template:
 
     def _encode(self, text: str) -> list[int]:
         return encode_rendered(self._codec, text, first=False)
+
+    def _encode_behind(self, last: Last, text: str) -> list[int]:
+        """Without the end token that `text` begins with, if the model has written it."""
+        ids = self._encode(text)
+        return ids[1:] if last == "ended" else ids
 
 
 @dataclass(frozen=True)
@@ -203,7 +207,7 @@ class Transcript:
 def _stand_in(last: str) -> list[Message]:
     """A chat that ends in a message of this role."""
     if last == "user":
-        return [_QUESTION | {"content": _MARK}]
+        return [said("user", _MARK)]
     return [*_calls([_RESULT], "?"), _RESULT | {"content": _MARK}]
 
 
@@ -211,13 +215,13 @@ def _calls(results: Sequence[Message], last_value: str = _MARK) -> list[Message]
     """A question, and a turn that `results` can follow."""
     calls = [{"id": result["tool_call_id"], "name": result["name"]} for result in results]
     calls[-1]["arguments"] = {"key": last_value}
-    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
+    return [ASKED, {"role": "assistant", "content": "", "tool_calls": calls}]
 
 
 def _earlier_calls(count: int) -> list[Message]:
     """Cohere and Kimi number calls through the whole chat, and a result has the number of its call."""
     results = [_RESULT | {"tool_call_id": f"earlier{n}"} for n in range(count)]
-    return [*_calls(results, "?"), results[0], _ANSWER | {"content": "?"}] if count else []
+    return [*_calls(results, "?"), results[0], said("assistant", "?")] if count else []
 
 
 def _canonical(tool: Tool) -> Tool:

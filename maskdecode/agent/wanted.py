@@ -9,11 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from maskdecode.agent.notices import not_run
 from maskdecode.compiler.program import compile_program
 from maskdecode.errors import ToolError
 from maskdecode.guide import Guide
 from maskdecode.models.decoder import Decoder, Turn
 from maskdecode.parser.trace import path_in, steps_in
+from maskdecode.prompts.results import Message, result_message
 from maskdecode.runtime.cursor import Cursor
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.reports.refusals import listed_at, value_at
@@ -36,6 +38,11 @@ class Attempt:
     written: Reply
     refused: list[Call]
     stopped_in_call: bool
+
+    def to_messages(self) -> list[Message]:
+        """The turn, and why each refused call did not run."""
+        refusals = [result_message(call.id, call.name, not_run(call)) for call in self.refused]
+        return [self.written.to_message(), *refusals]
 
 
 def as_wanted(

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from maskdecode.agent import notices
+from maskdecode.agent.events import result_event
 from maskdecode.agent.observations import Variation, as_data, as_text, is_failure
-from maskdecode.agent.policy import Event
 from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.agent.workspace import Workspace
@@ -81,9 +81,8 @@ class MessageWriter:
                 f"This call of {given.name!r} is not waiting for a result. Observe each call of the latest "
                 "reply once, before the next step or user message."
             )
-        text, data = as_text(result), as_data(result)
-        failed = failed or is_failure(result)
-        event = Event("failure" if failed else "success", call.name, arguments=call.arguments, result=data)
+        text = as_text(result)
+        event = result_event(call, as_data(result), failed=failed or is_failure(result))
         if self.workspace:
             text = self.workspace.shorten(text)
         if self.variation:

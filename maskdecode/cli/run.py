@@ -9,7 +9,6 @@ from typing import Any
 import maskdecode
 from maskdecode.agent import Decoder
 from maskdecode.agent.attempts import ATTEMPTS, TurnResult, take_turn
-from maskdecode.agent.notices import not_run
 from maskdecode.agent.wanted import Attempt
 from maskdecode.cli.files import load_answer, load_tools
 from maskdecode.cli.models import Loaded, load
@@ -59,9 +58,7 @@ def _reply(
 
     def prompt_behind(attempt: Attempt) -> list[int]:
         _note_refusals(attempt.refused)
-        messages.append(attempt.written.to_message())
-        for call in attempt.refused:
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": not_run(call)})
+        messages.extend(attempt.to_messages())
         prompt = guide.prompt(messages, choice)
         if trace:
             trace.begin(prompt)
@@ -143,9 +140,8 @@ def show(reply: Reply, choice: Choice) -> int:
     _note_faults("the reply", [] if reply.truncated else reply.errors, reply.steered)
     if reply.truncated:
         note("the reply ran out of tokens. Raise --max-new-tokens, or set --max-calls or --max-thinking.")
-    return int(
-        bool(reply.truncated or reply.errors or reply.refused or any(call.errors for call in reply.calls))
-    )
+    has_invalid_call = any(call.errors for call in reply.calls)
+    return 1 if reply.truncated or reply.errors or reply.refused or has_invalid_call else 0
 
 
 def _print_json(value: Any) -> None:

@@ -80,7 +80,7 @@ def _new_gaps(narrowed: Fragment, original: Fragment) -> Iterator[Unenforced]:
     """That values leave a key or a branch unsatisfiable is what they are for."""
     for gap in narrowed.unenforced:
         is_own = gap.path.startswith(NARROWING_PATH)
-        if is_own and gap.reason.startswith("malformed"):
+        if is_own and gap.kind == "malformed":
             raise ChoiceError(
                 f"The values for {gap.tool!r} have {gap.keyword!r} at {gap.path!r}: {gap.reason}."
             )

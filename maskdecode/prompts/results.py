@@ -38,8 +38,12 @@ def with_results_in_place(messages: Sequence[tuple[str, Message]]) -> list[Messa
     return [each for message, pairs in turns for each in (message, *_results(pairs))]
 
 
+def result_message(identity: str, name: str, text: str) -> Message:
+    return {"role": "tool", "content": text, "tool_call_id": identity, "name": name}
+
+
 def missing_result(identity: str, name: str) -> Message:
-    return {"role": "tool", "content": NO_RESULT, "tool_call_id": identity, "name": name}
+    return result_message(identity, name, NO_RESULT)
 
 
 def _pairs(calls: Sequence[Message], turn: int) -> list[_Pair]:

@@ -7,8 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from maskdecode.automata.dfa import ANY_TEXT, Dfa
+
+GapKind = Literal["relaxed", "malformed", "dangling"]
+"""A keyword is beyond the mask, has a value of the wrong form, or refers to what is not there."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Unenforced:
     path: str
     keyword: str
     reason: str
+    kind: GapKind = "relaxed"
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ class Surroundings:
         before, _, after = self.body(self.text_turn).partition(TEXT)
         self.text = Markers(before, after.rstrip(SPACING)) if before.strip() else None
         self._no_content: str | None = ""
-        self.margin, self.preamble = "", self._preamble(self.text, call) if self.text else None
+        self.margin = ""
+        self.preamble = self._preamble(self.text, call) if self.text else None
 
     def whole(self, rendered: str) -> str:
         """A turn without its header and its end token."""

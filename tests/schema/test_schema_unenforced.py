@@ -161,3 +161,20 @@ def test_a_tool_that_nothing_satisfies_is_reported_and_never_offered(parameters,
     guide = guide_for(parameters, tiny_tokenizer)
     assert gaps(guide) == [("", "schema")]
     assert guide.allowed(md.required()) == ("spare",)
+
+
+@pytest.mark.parametrize(
+    ("schema", "kind"),
+    [
+        ({"type": "array", "uniqueItems": True}, "relaxed"),
+        ({"$ref": "https://example.com/malformed"}, "relaxed"),
+        ({"type": "string", "minLength": "many"}, "malformed"),
+        ({"$ref": "#/nowhere"}, "dangling"),
+        ({"$ref": "#/type"}, "dangling"),
+    ],
+)
+def test_an_entry_says_whether_the_schema_is_at_fault(tiny_tokenizer, schema, kind):
+    tool = {"name": "f", "parameters": {"type": "object", "properties": {"x": schema}}}
+    with pytest.warns(md.MaskdecodeWarning):
+        (entry,) = md.compile([tool], tiny_tokenizer).unenforced
+    assert entry.kind == kind

@@ -76,6 +76,22 @@ def test_an_invented_templates_turns_pass(name):
     TemplateTurns(vocabulary).check(guide)
 
 
+def test_calls_may_always_have_a_block_of_text_before_them():
+    vocabulary = stand_in(
+        "{% for m in messages %}<|from|>{{ m.role }}<|says|>{% if m.role != 'assistant' %}{{ m.content }}"
+        "{% elif m.tool_calls %}<|aside|>{{ m.content or '' }}<|shut|>"
+        + each_call("<|zap|>NAME<|with|>JSON<|paz|>")
+        + "{% else %}<|final|>{{ m.content }}<|shut|>{% endif %}<|over|>{% endfor %}"
+        "{% if add_generation_prompt %}<|from|>assistant<|says|>{% endif %}"
+    )
+    guide, said = compiled(vocabulary)
+    assert said == []
+    assert guide.prefill(md.required()).text == "<|aside|><|shut|><|zap|>"
+    TemplateTurns(vocabulary).check(guide)
+    reply = guide.parse("<|aside|>Wait.<|shut|><|zap|>nothing<|with|>{}<|paz|><|over|>")
+    assert (reply.text, [call.name for call in reply.calls]) == ("Wait.", ["nothing"])
+
+
 def test_a_turn_may_start_behind_results_with_no_token():
     vocabulary = stand_in(
         "{% for m in messages %}{% if m.role == 'tool' %}<results>{{ m.content }}</results>\n\n"

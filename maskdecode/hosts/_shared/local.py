@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import maskdecode as md
 from maskdecode.agent import Decoder, Event
 from maskdecode.agent.attempts import take_turn
+from maskdecode.agent.events import reply_events, result_event
 from maskdecode.agent.notices import not_run
 from maskdecode.agent.observations import as_data
 from maskdecode.agent.policy import Chooser, bind_policy, require_policy
 from maskdecode.agent.wanted import Attempt
 from maskdecode.hosts._shared.definitions import from_definition
+from maskdecode.hosts._shared.stops import before_partial_stop, before_stop
+from maskdecode.prompts.results import result_message
 from maskdecode.runtime.reports.refusals import steerable_names
 
 CATALOGS = 8
@@ -49,18 +52,15 @@ class History:
     def assistant(self, reply: md.Reply) -> None:
         self.messages.append(reply.to_message())
         self._arguments |= {call.id: call.arguments for call in reply.calls}
-        calls = [Event("call", call.name, arguments=call.arguments) for call in reply.calls]
-        self.events += calls or [Event("text")]
+        self.events += reply_events(reply.calls)
 
     def result(self, calls: Sequence[md.Call], text: str, *, failed: bool, data: Any = None) -> None:
         """The outcome of one call, or the joint outcome of several. Of `calls`, ids and names are enough."""
-        self.messages.append(_result(calls[0], text))
-        kind: Any = "failure" if failed else "success"
+        self.messages.append(result_message(calls[0].id, calls[0].name, text))
         result = text if data is None else as_data(data)
-        self.events += [
-            Event(kind, call.name, arguments=self._arguments.get(call.id, {}), result=result)
-            for call in calls
-        ]
+        for call in calls:
+            written = replace(call, arguments=self._arguments.get(call.id, {}))
+            self.events.append(result_event(written, result, failed=failed))
 
 
 @dataclass(frozen=True)
@@ -177,8 +177,7 @@ class LocalModel:
             prompts = [guide.prompt(messages, prefilled, **self._template_options)]
 
             def prompt_behind(attempt: Attempt) -> list[int]:
-                messages.append(attempt.written.to_message())
-                messages.extend(_result(call, not_run(call)) for call in attempt.refused)
+                messages.extend(attempt.to_messages())
                 prompts.append(guide.prompt(messages, prefilled, **self._template_options))
                 return prompts[-1]
 
@@ -200,36 +199,30 @@ class LocalModel:
         return md.compile(definitions, self._tokenizer, **self._compile_options)
 
 
-def _result(call: md.Call, text: str) -> dict[str, Any]:
-    return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
-
-
 def _until(
     stop: Sequence[str], progress: Generator[Any, None, None]
 ) -> Generator[Deltas, None, tuple[md.Reply, list[md.Call]]]:
     """A stop sequence ends prose only: inside a call it is an argument's text. What may begin one waits."""
-    text, sent = "", 0
+    sent = waiting = ""
     while isinstance(deltas := next(progress), list):
         settled: Deltas = []
         for delta in deltas:
-            text += delta.get("content", "")
-            places = [place for sequence in stop if (place := text.find(sequence, sent)) >= 0]
-            end = min(places) if places else _start_of_partial(stop, text, sent)
-            settled += [{"content": text[sent:end]}] if end > sent else []
-            sent = end
-            if places:
+            if "content" not in delta:
+                settled.append(delta)
+                continue
+            waiting += delta["content"]
+            has_stopped = any(sequence in waiting for sequence in stop)
+            piece = before_stop(waiting, stop) if has_stopped else before_partial_stop(waiting, stop)
+            if piece:
+                settled.append({"content": piece})
+            sent += piece
+            waiting = waiting.removeprefix(piece)
+            if has_stopped:
                 yield settled
-                return md.Reply(text=text[:end]), []
-            settled += [] if "content" in delta else [delta]
+                return md.Reply(text=sent), []
         yield settled
-    yield [{"content": text[sent:]}] if text[sent:] else []
+    yield [{"content": waiting}] if waiting else []
     return deltas.reply, deltas.last.refused
-
-
-def _start_of_partial(stop: Sequence[str], text: str, first: int) -> int:
-    """Where the end of `text` could be the start of a stop sequence; or else its length."""
-    places = range(first, len(text))
-    return next((at for at in places if any(sequence.startswith(text[at:]) for sequence in stop)), len(text))
 
 
 def _both(guide: md.Guide, asked: md.Choice, policy: md.Choice, answer_tools: Collection[str]) -> md.Choice:

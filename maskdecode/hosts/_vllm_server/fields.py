@@ -1,7 +1,6 @@
 """The fields of a stock request, as the flat arguments that the processor reads. It needs no vLLM."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ CHARACTERS_A_TOKEN = 10
 """About twice what a tool's definition has, so that only a catalog that cannot fit is refused unread."""
 
 _EXTRAS = ("values", "exclude", "max_calls", "max_thinking", "format", "undeclared_keys", "key_order")
-_MALFORMED = re.compile("^malformed|points at (nothing|something that is not a schema)$")
 
 
 def carry(raw: bytes) -> bytes:
@@ -97,7 +95,7 @@ class Fields(NamedTuple):
         is_strict = {tool["name"]: tool.get("strict") for tool in self.tools}
         for gap in guide.unenforced:
             place = f"{gap.keyword!r} at '#{gap.path}' of tool {gap.tool!r} ({gap.reason})"
-            if gap.tool in is_strict and _MALFORMED.search(gap.reason):
+            if gap.tool in is_strict and gap.kind in ("malformed", "dangling"):
                 raise md.SchemaError(f"Correct the schema: {place}.")
             if is_strict.get(gap.tool):
                 raise md.SchemaError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import maskdecode as md
+from maskdecode.hosts._shared.stops import before_partial_stop, before_stop
 
 
 class InvalidTurn(Exception):
@@ -51,13 +52,10 @@ class Relay:
 
     def _take_text(self, finished: bool) -> str:
         """The tokens include the stop string that ended the turn, which the text must not."""
-        text = self._text
-        if finished:
-            end = min((text.index(stop) for stop in self._stops if stop in text), default=len(text))
-        else:
-            end = max(len(text) - max(map(len, self._stops), default=0), 0)
-        self._text = text[end:]
-        return text[:end]
+        cut = before_stop if finished else before_partial_stop
+        text = cut(self._text, self._stops)
+        self._text = self._text.removeprefix(text)
+        return text
 
 
 def _check(reply: md.Reply) -> None:

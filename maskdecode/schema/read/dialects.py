@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.read.discriminators import Family, read_family
-from maskdecode.schema.read.references import References, Unresolved, pointer
+from maskdecode.schema.read.references import Dangling, References, Unresolved, pointer
 from maskdecode.schema.scalars.string_formats import spells_out_a_time
+from maskdecode.schema.shapes import GapKind
 
 Types = frozenset[str]
 """JSON Schema's type names. "number" is the numbers that are not whole, so that sets combine plainly."""
@@ -51,6 +52,7 @@ class Gap(NamedTuple):
     path: str
     keyword: str
     reason: str
+    kind: GapKind = "relaxed"
 
 
 class Malformed(Exception):
@@ -71,7 +73,7 @@ class Subschema:
         """The constraints, well formed and with Subschemas for children. Annotations are left out."""
         raw = self.raw
         if not isinstance(raw, dict):
-            self.faults.append(self.gap("schema", "malformed: a schema is an object, true or false"))
+            self.faults.append(self.malformed("schema", "a schema is an object, true or false"))
             return {}
         if "$ref" in raw and self.document.draft <= 7:  # where `$ref` hides the keywords beside it
             raw = {keyword: raw[keyword] for keyword in ("$ref", "nullable") if keyword in raw}
@@ -83,7 +85,9 @@ class Subschema:
             try:
                 found[keyword] = reader(self, keyword, value)
             except Malformed as right_form:
-                self.faults.append(self.gap(keyword, f"malformed: its value must be {right_form}"))
+                self.faults.append(self.malformed(keyword, f"its value must be {right_form}"))
+            except Dangling as reason:
+                self.faults.append(self.gap(keyword, str(reason), "dangling"))
             except Unresolved as reason:
                 self.faults.append(self.gap(keyword, str(reason)))
         if not _REWRITTEN.isdisjoint(found):
@@ -111,11 +115,14 @@ class Subschema:
         path = f"{self.path}/{keyword}"
         return self.document.at(raw, path if step is None else pointer(path, step))
 
-    def gap(self, keyword: str, reason: str) -> Gap:
+    def gap(self, keyword: str, reason: str, kind: GapKind = "relaxed") -> Gap:
         """Names `keyword` as the tool's author spelled it."""
         if isinstance(self.raw, dict) and keyword not in self.raw:
             keyword = _SPELLINGS.get(keyword, keyword)
-        return Gap(self.path, keyword, reason)
+        return Gap(self.path, keyword, reason, kind)
+
+    def malformed(self, keyword: str, problem: str) -> Gap:
+        return self.gap(keyword, f"malformed: {problem}", "malformed")
 
 
 class Document:
@@ -246,7 +253,7 @@ def _read_schema_map(owner: Subschema, keyword: str, value: Any) -> dict[str, Su
     if not isinstance(value, dict):
         raise Malformed("an object of schemas")
     if keyword == "dependentSchemas" and not all(isinstance(item, dict | bool) for item in value.values()):
-        owner.faults.append(owner.gap(keyword, "malformed: each of its values must be a schema"))
+        owner.faults.append(owner.malformed(keyword, "each of its values must be a schema"))
         value = {name: item for name, item in value.items() if isinstance(item, dict | bool)}
     return {name: _shared(item) or owner.child(item, keyword, name) for name, item in value.items()}
 
@@ -276,7 +283,7 @@ def _read_reference(owner: Subschema, keyword: str, value: Any) -> Subschema:
     document = owner.document
     target, path = document.references.resolve(value, owner.path, dynamic=keyword != "$ref")
     if not isinstance(target, dict | bool):
-        raise Unresolved(f"{value!r} points at something that is not a schema")
+        raise Dangling(f"{value!r} points at something that is not a schema")
     if isinstance(target, dict) and "discriminator" in target:
         family = document.family(target, path)
         if family and id(owner.raw) in family.heirs:

@@ -16,6 +16,10 @@ class Unresolved(Exception):
     """A reference has no target here; the message says why."""
 
 
+class Dangling(Unresolved):
+    """It has none anywhere, so the schema is at fault."""
+
+
 def pointer(path: str, step: str | int) -> str:
     """`path` one step further down, as a JSON pointer."""
     return f"{path}/{str(step).replace('~', '~0').replace('/', '~1')}"
@@ -49,7 +53,7 @@ class References:
             path = self._resources[uri] + fragment if is_pointer else self._anchors[uri, fragment]
             return self._follow(path), path
         except (LookupError, ValueError):
-            raise Unresolved(f"{reference!r} points at nothing") from None
+            raise Dangling(f"{reference!r} points at nothing") from None
 
     def _follow(self, path: str) -> Any:
         found = self._root
