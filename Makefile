@@ -12,10 +12,20 @@ FILES_SERVER_VERSION := 2026.8.31
 FILES_SERVER := build/mcp-filesystem
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 
-.PHONY: demo test test-engines test-models test-langchain test-mcp test-local test-vllm lint bench bench-llama bench-gpu gpu-kit cuda-kernels
+# What the rest stands on, and the public API from end to end, in the files that cost least.
+QUICK_TESTS := $(addprefix tests/, test_guide.py test_promise.py test_structure.py \
+	spec/test_choice.py spec/test_tools.py schema/test_schema_keywords.py schema/test_schema_unenforced.py \
+	compiler/test_invariants.py tokens/test_plain.py formats/test_formats.py parser/test_parsing.py \
+	prompts/test_messages.py runtime/test_matcher.py runtime/test_modes.py runtime/test_values.py \
+	agent/test_policy.py hosts/test_serve.py)
+
+.PHONY: demo test-quick test test-engines test-models test-langchain test-mcp test-local test-vllm lint bench bench-llama bench-gpu gpu-kit cuda-kernels
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
+
+test-quick: $(VENV)/.test
+	$(BIN)/python -m pytest $(QUICK_TESTS) $(ARGS)
 
 # A file's tests stay on one worker, so that its fixtures are built once.
 test: $(VENV)/.test
