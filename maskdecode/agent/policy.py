@@ -3,11 +3,13 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
 from maskdecode.spec.choice import Choice, ChoiceLike, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.reply import Call
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -72,6 +74,17 @@ class Event(_EventPair):
     def _details(self) -> dict[str, Any]:
         details = {"arguments": self.arguments, "result": self.result}
         return {name: value for name, value in details.items() if value is not None}
+
+
+def reply_events(calls: Sequence[Call], *, is_text: bool = True) -> list[Event]:
+    if calls:
+        return [Event("call", call.name, arguments=deepcopy(call.arguments)) for call in calls]
+    return [Event("text")] if is_text else []
+
+
+def result_event(call: Call, result: Any, *, failed: bool | None) -> Event:
+    arguments = deepcopy(call.arguments)
+    return Event("failure" if failed else "success", call.name, arguments=arguments, result=result)
 
 
 Chooser = Callable[[Sequence[Event]], ChoiceLike]

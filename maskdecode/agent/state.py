@@ -6,9 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
-from maskdecode.agent.events import reply_events, result_event
 from maskdecode.agent.notices import NOT_RUN, not_run
-from maskdecode.agent.policy import Event
+from maskdecode.agent.policy import Event, reply_events, result_event
 from maskdecode.agent.transcript import Transcript
 from maskdecode.agent.wanted import Attempt
 from maskdecode.guide import Guide

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from maskdecode.agent import notices
-from maskdecode.agent.events import result_event
 from maskdecode.agent.observations import Variation, as_data, as_text, is_failure
+from maskdecode.agent.policy import result_event
 from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.agent.workspace import Workspace

@@ -24,6 +24,7 @@ from maskdecode.guide import require_guide
 from maskdecode.runtime.cursor import Cursor, mask_rows
 from maskdecode.runtime.scores import check_width
 from maskdecode.spec.checks import token_ids
+from maskdecode.spec.choice import ChoiceLike
 
 __all__ = ["MaskedManager"]
 
@@ -78,7 +79,7 @@ class MaskedManager(ContinuousBatchingManager):
         input_ids: Sequence[int],
         *arguments: Any,
         guide: md.Guide | None = None,
-        choice: Any = None,
+        choice: ChoiceLike = None,
         finish_within: int | None = None,
         watch: bool = True,
         **options: Any,

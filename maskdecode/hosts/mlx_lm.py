@@ -6,7 +6,6 @@ from maskdecode.spec.dependencies import require_installed
 require_installed(__name__, "mlx_lm", extra="mlx-lm")
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +14,7 @@ import maskdecode as md
 from maskdecode.guide import require_guide
 from maskdecode.runtime.cursor import Cursor
 from maskdecode.spec.checks import token_ids
+from maskdecode.spec.choice import ChoiceLike
 
 __all__ = ["MaskProcessor"]
 
@@ -31,7 +31,7 @@ class MaskProcessor:
     def __init__(
         self,
         guide: md.Guide,
-        choice: Any,
+        choice: ChoiceLike,
         prompt: Sequence[int],
         *,
         finish_within: int | None = None,

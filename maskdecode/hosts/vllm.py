@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProc
 
 import maskdecode as md
 from maskdecode.hosts._request import Admitted, Catalog, Guides, check_request, read_request
-from maskdecode.hosts._shared.devices import mask_device
+from maskdecode.runtime.batches.devices import mask_device
 
 __all__ = ["ToolCallProcessor"]
 
@@ -161,7 +161,7 @@ class ToolCallProcessor(LogitsProcessor):
                 self._shared_batches.remove(shared)
 
     def _place(self, guide: md.Guide, choice: md.Choice, **turn: list[int]) -> _Placement:
-        slots, device = self._requests.max_num_reqs, mask_device(self._requests.device, guide)
+        slots, device = self._requests.max_num_reqs, mask_device(self._requests.device, guide.engine)
         alike = [
             shared
             for shared in self._shared_batches
@@ -185,5 +185,5 @@ class ToolCallProcessor(LogitsProcessor):
         """Reads the tokenizer and loads the kernels at start-up, before any request has to wait."""
         device = self._requests.device
         guide = self.guides.of(Catalog("[]", ()))
-        batch = guide.batch([md.none()], device=mask_device(device, guide))
+        batch = guide.batch([md.none()], device=mask_device(device, guide.engine))
         batch.step(torch.zeros(1, self._requests.vocab_size, device=device))

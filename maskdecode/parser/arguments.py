@@ -7,9 +7,9 @@ from typing import Any
 
 from maskdecode.schema.instances import admits_instance
 from maskdecode.schema.normalise.unions import value_at
-from maskdecode.schema.read.references import pointer
 from maskdecode.schema.scalars.admitted import admits
 from maskdecode.schema.shapes import Array, Literals, Number, Object, Shape, Strings, Text, Value
+from maskdecode.spec.pointers import pointer
 
 Arguments = dict[str, Any]
 Validate = Callable[[Arguments], list[str]]

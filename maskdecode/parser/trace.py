@@ -6,7 +6,6 @@ Steering, `explain` and the parser all ask here, so none of them can read a turn
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from maskdecode.compiler.markup import Body
 from maskdecode.compiler.program import Program
 from maskdecode.compiler.tables import bit_set
-from maskdecode.schema.read.references import pointer
+from maskdecode.spec.pointers import pointer_to
 from maskdecode_kernels.cpu.spans import Progress, SpanRow, write_spans
 from maskdecode_kernels.machine.layout import (
     UNBOUNDED,
@@ -197,4 +196,4 @@ def steps_in(value: Any, members: Sequence[int]) -> list[str | int]:
 
 def path_in(value: Any, members: Sequence[int]) -> str:
     """The same as a JSON pointer."""
-    return reduce(pointer, steps_in(value, members), "")
+    return pointer_to(steps_in(value, members))

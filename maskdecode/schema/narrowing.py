@@ -7,15 +7,15 @@ from maskdecode.errors import ChoiceError
 from maskdecode.schema.diagnostics.ineffective import (
     LIMITED_KIND,
     kinds_of,
-    nearest,
     refuse_other_kinds,
     refuse_unknown_keywords,
 )
 from maskdecode.schema.instances import admits_instance
 from maskdecode.schema.normalise.builder import any_value
 from maskdecode.schema.normalise.unions import value_at
-from maskdecode.schema.read.references import pointer
 from maskdecode.schema.shapes import Array, Object, Value
+from maskdecode.spec.patterns import hint
+from maskdecode.spec.pointers import pointer, steps_of
 from maskdecode.spec.rules import Rule, Under
 
 WHOLE = ""  # the JSON pointer to the arguments object itself
@@ -82,9 +82,7 @@ def find_place(tool: str, root: Value, argument: str) -> Place:
     if argument == WHOLE:
         return Place(f"the arguments of {tool!r}", (), [root])
     is_key = not argument.startswith("/") or argument in _declared_keys([root])
-    words = (
-        [argument] if is_key else [w.replace("~1", "/").replace("~0", "~") for w in argument.split("/")[1:]]
-    )
+    words = [argument] if is_key else steps_of(argument)
     steps: list[Step] = []
     values = [root]
     for word in words:
@@ -235,6 +233,6 @@ def _items(value: Value, index: int | None) -> list[Value]:
 
 def _advice(word: str, values: list[Value]) -> str:
     if keys := list(dict.fromkeys(_declared_keys(values))):
-        return nearest(word, keys) or f" There it has {', '.join(map(repr, keys[:8]))}."
+        return hint(word, keys) or f" There it has {', '.join(map(repr, keys[:8]))}."
     is_array = any(_items(value, None) for value in values)
     return f" For every item of an array, write {EVERY_ITEM} as the step." if is_array else ""

@@ -14,10 +14,10 @@ from maskdecode.errors import LimitError
 from maskdecode.schema.normalise.normal import read_document
 from maskdecode.schema.normalise.unions import value_at
 from maskdecode.schema.read.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
-from maskdecode.schema.read.references import pointer
 from maskdecode.schema.scalars.admitted import admits, exact, identity, pattern_text
 from maskdecode.schema.scalars.string_formats import format_shape
 from maskdecode.schema.shapes import Array, Object, Value
+from maskdecode.spec.pointers import pointer, pointer_to
 from maskdecode_kernels.machine.layout import MAX_DEPTH
 
 _MAX_ERRORS = 20
@@ -66,12 +66,12 @@ class Validator:
         finally:
             _verdicts.reset(token)
         found = [
-            Fault(_pointer(error.absolute_path), error.validator or "schema", _shorten(error.message))
+            Fault(pointer_to(error.absolute_path), error.validator or "schema", _shorten(error.message))
             for error in errors
         ]
         if self._root:
             explained = {
-                _pointer(error.absolute_path)
+                pointer_to(error.absolute_path)
                 for error in errors
                 if error.validator in ("additionalProperties", "unevaluatedProperties")
                 or "propertyNames" in error.schema_path
@@ -90,10 +90,6 @@ class Validator:
 
 def _unchecked(cause: str) -> Fault:
     return Fault("", "schema", f"the arguments could not be checked{cause}")
-
-
-def _pointer(steps: Any) -> str:
-    return "".join(pointer("", step) for step in steps)
 
 
 def _shorten(message: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from maskdecode.errors import MaskdecodeWarning, ToolError
 from maskdecode.spec.json_copy import json_copy
+from maskdecode.spec.pointers import pointer
 from maskdecode.spec.signatures import is_function, stand_in_for, unbound
 
 _MAX_ERRORS = 20
@@ -135,7 +136,7 @@ def _located(error: Mapping[str, Any], value: Any) -> str:
         is_key = isinstance(value, dict) and step in value
         is_index = isinstance(value, list) and step in range(len(value))
         if is_key or is_index:
-            path += "/" + str(step).replace("~", "~0").replace("/", "~1")
+            path = pointer(path, step)
             value = value[step]
     is_missing = error["type"].startswith("missing")
     message = f"{error['loc'][-1]!r} is required" if is_missing and error["loc"] else error["msg"]

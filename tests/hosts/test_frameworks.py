@@ -86,7 +86,7 @@ def test_adapters_use_only_the_public_api(module):
     public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
     plumbing = ("maskdecode.models.worker", "maskdecode.agent.observations", "maskdecode.spec.dependencies")
     plumbing += tuple(f"maskdecode.agent.{name}" for name in ("attempts", "notices", "policy", "wanted"))
-    plumbing += ("maskdecode.runtime.reports.refusals",)
+    plumbing += ("maskdecode.runtime.reports.refusals", "maskdecode.runtime.batches.devices")
     for node in ast.walk(ast.parse((Path(md.__file__).parent / "hosts" / f"{module}.py").read_text())):
         match node:
             case ast.ImportFrom(module=source) if source.startswith("maskdecode"):

@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 import maskdecode as md
 from maskdecode.agent import Decoder, Event
 from maskdecode.agent.attempts import take_turn
-from maskdecode.agent.events import reply_events, result_event
 from maskdecode.agent.notices import not_run
 from maskdecode.agent.observations import as_data
-from maskdecode.agent.policy import Chooser, bind_policy, require_policy
+from maskdecode.agent.policy import Chooser, bind_policy, reply_events, require_policy, result_event
 from maskdecode.agent.wanted import Attempt
 from maskdecode.hosts._shared.definitions import from_definition
 from maskdecode.hosts._shared.stops import before_partial_stop, before_stop
-from maskdecode.prompts.results import result_message
 from maskdecode.runtime.reports.refusals import steerable_names
 
 CATALOGS = 8
@@ -56,7 +54,8 @@ class History:
 
     def result(self, calls: Sequence[md.Call], text: str, *, failed: bool, data: Any = None) -> None:
         """The outcome of one call, or the joint outcome of several. Of `calls`, ids and names are enough."""
-        self.messages.append(result_message(calls[0].id, calls[0].name, text))
+        first = calls[0]
+        self.messages.append({"role": "tool", "tool_call_id": first.id, "name": first.name, "content": text})
         result = text if data is None else as_data(data)
         for call in calls:
             written = replace(call, arguments=self._arguments.get(call.id, {}))

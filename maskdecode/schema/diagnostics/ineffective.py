@@ -1,12 +1,12 @@
 """Refuses the schemas of a choice that would limit nothing. JSON Schema ignores what does not apply."""
 
-import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from maskdecode.errors import ChoiceError
 from maskdecode.schema.read.dialects import KEYWORDS
 from maskdecode.schema.shapes import Array, Literals, Object, Shape, Strings, Text, Value
+from maskdecode.spec.patterns import hint
 
 LIMITED_KIND = {
     keyword: kind
@@ -31,7 +31,7 @@ def refuse_unknown_keywords(place: str, schema: dict[str, Any]) -> None:
         if keyword not in KEYWORDS and keyword not in _ANNOTATIONS:
             raise ChoiceError(
                 f"The values for {place} are a dict, which is read as a JSON Schema, but {keyword!r} is no "
-                f"keyword.{nearest(keyword, KEYWORDS) or ' To allow its keys, pass list(...).'}"
+                f"keyword.{hint(keyword, KEYWORDS) or ' To allow its keys, pass list(...).'}"
             )
 
 
@@ -62,11 +62,6 @@ def refuse_non_schema(answer: Any) -> None:
 
 def kinds_of(values: list[Value]) -> set[str]:
     return {_kind(shape) for value in values for shape in value.shapes}
-
-
-def nearest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def _kind(shape: Shape) -> str:

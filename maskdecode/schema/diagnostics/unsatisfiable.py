@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from maskdecode.schema.normalise.terms import Expander, Term
 from maskdecode.schema.normalise.unions import value_at
 from maskdecode.schema.read.dialects import ALL_TYPES, STRING, Gap, Subschema
-from maskdecode.schema.read.references import pointer
 from maskdecode.schema.shapes import Object, Value
+from maskdecode.spec.pointers import pointer
 
 _CHILDREN = ("additionalProperties", "items", "then", "else")
 _NAMED_CHILDREN = ("properties", "patternProperties", "dependentSchemas")

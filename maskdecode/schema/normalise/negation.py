@@ -31,6 +31,7 @@ from maskdecode.schema.read.dialects import (
 )
 from maskdecode.schema.scalars.admitted import identity
 from maskdecode.schema.scalars.string_formats import is_known_format
+from maskdecode.schema.shapes import GapKind
 
 Keywords = dict[str, Any]
 
@@ -57,8 +58,8 @@ class Derived(Subschema):
         super().__init__(negator.document, {}, negator.origin.path)
         self.negator = negator
 
-    def gap(self, keyword: str, reason: str) -> Gap:
-        return self.negator.origin._replace(reason=reason)
+    def gap(self, keyword: str, reason: str, kind: GapKind = "relaxed") -> Gap:
+        return self.negator.origin._replace(reason=reason, kind=kind)
 
 
 class _Negation(Derived):

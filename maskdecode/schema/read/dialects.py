@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from maskdecode.schema.limits import Budget
 from maskdecode.schema.read.discriminators import Family, read_family
-from maskdecode.schema.read.references import Dangling, References, Unresolved, pointer
+from maskdecode.schema.read.references import Dangling, References, Unresolved
 from maskdecode.schema.scalars.string_formats import spells_out_a_time
 from maskdecode.schema.shapes import GapKind
+from maskdecode.spec.pointers import pointer
 
 Types = frozenset[str]
 """JSON Schema's type names. "number" is the numbers that are not whole, so that sets combine plainly."""

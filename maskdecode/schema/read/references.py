@@ -4,6 +4,8 @@ from collections import Counter
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from maskdecode.spec.pointers import pointer, steps_of
+
 _ROOT_URI = "https://tool.invalid/parameters"  # only a base for relative `$id`s
 _DATA = frozenset({"const", "default", "enum", "example", "examples"})
 _MAPS = frozenset(
@@ -18,11 +20,6 @@ class Unresolved(Exception):
 
 class Dangling(Unresolved):
     """It has none anywhere, so the schema is at fault."""
-
-
-def pointer(path: str, step: str | int) -> str:
-    """`path` one step further down, as a JSON pointer."""
-    return f"{path}/{str(step).replace('~', '~0').replace('/', '~1')}"
 
 
 class References:
@@ -57,11 +54,11 @@ class References:
 
     def _follow(self, path: str) -> Any:
         found = self._root
-        for step in path.split("/")[1:]:
+        for step in steps_of(path):
             if isinstance(found, list) and step.isdecimal():
                 found = found[int(step)]
             elif isinstance(found, dict):
-                found = found[step.replace("~1", "/").replace("~0", "~")]
+                found = found[step]
             else:
                 raise LookupError(step)
         return found
