@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from maskdecode.errors import MaskdecodeError
+from maskdecode.models.backends.interface import shared_length
 
 _SYSTEM_ROLES = ("system", "developer")
 _UNCACHEABLE_BLOCKS = ("thinking", "redacted_thinking")
@@ -243,18 +244,13 @@ def _in_tools(before: Sequence[Any], after: Sequence[Any]) -> Difference | None:
     old, new = ([_dump(_unmarked(tool)) for tool in tools] for tools in (before, after))
     if old == new:
         return None
-    index = _shared_length(old, new)
+    index = shared_length(old, new)
     old_names, new_names = ([_name(json.loads(tool)) for tool in tools] for tools in (old, new))
     if old_names == new_names:
         return _in_text(f"tools[{index}]", old[index], new[index], otherwise="tool list")
     cause: Cause = "tool order" if sorted(old_names) == sorted(new_names) else "tool list"
     was, now = ("".join(names[index : index + 1]) for names in (old_names, new_names))
     return Difference(f"tools[{index}]", was, now, cause)
-
-
-def _shared_length(a: Sequence[str], b: Sequence[str]) -> int:
-    shortest = min(len(a), len(b))
-    return next((index for index in range(shortest) if a[index] != b[index]), shortest)
 
 
 def _name(tool: Any) -> str:
@@ -265,7 +261,7 @@ def _name(tool: Any) -> str:
 
 
 def _in_text(where: str, before: str, after: str, otherwise: Cause = "edit") -> Difference:
-    at = _shared_length(before, after)
+    at = shared_length(before, after)
     excerpt = slice(max(at - _EXCERPT, 0), at + _EXCERPT)
     cause = _cause(before, after, at) or otherwise
     return Difference(f"{where}, at character {at}", before[excerpt], after[excerpt], cause)

@@ -1,6 +1,5 @@
 """Which tools may be called now, as a function of what has happened so far."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
 from maskdecode.spec.choice import Choice, ChoiceLike, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.patterns import hint
 from maskdecode.spec.reply import Call
 
 if TYPE_CHECKING:
@@ -234,9 +234,8 @@ class Policy:
 
     def _known(self, name: str) -> str:
         if not isinstance(name, str) or name not in self._states:
-            nearest = difflib.get_close_matches(str(name), self._states, n=1)
-            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(self._states)}."
-            raise ChoiceError(f"The policy has no state {name!r}. {advice}")
+            advice = hint(name, map(str, self._states)) or f" It has {list(self._states)}."
+            raise ChoiceError(f"The policy has no state {name!r}.{advice}")
         return name
 
 

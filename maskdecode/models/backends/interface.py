@@ -90,7 +90,7 @@ def newest_within(capacity: int, items: list[Item], size: Callable[[Item], int])
     return items[too_old:]
 
 
-def shared_length(a: list[int], b: list[int]) -> int:
+def shared_length(a: Sequence[Item], b: Sequence[Item]) -> int:
     shortest = min(len(a), len(b))
     if a[:shortest] == b[:shortest]:
         return shortest
