@@ -1,13 +1,15 @@
 """Which tools may be called now, as a function of what has happened so far."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
-from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.choice import Choice, ChoiceLike, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.patterns import hint
+from maskdecode.spec.reply import Call
 
 if TYPE_CHECKING:
     from maskdecode.guide import Guide
@@ -74,7 +76,18 @@ class Event(_EventPair):
         return {name: value for name, value in details.items() if value is not None}
 
 
-Chooser = Callable[[Sequence[Event]], Any]
+def reply_events(calls: Sequence[Call], *, is_text: bool = True) -> list[Event]:
+    if calls:
+        return [Event("call", call.name, arguments=deepcopy(call.arguments)) for call in calls]
+    return [Event("text")] if is_text else []
+
+
+def result_event(call: Call, result: Any, *, failed: bool | None) -> Event:
+    arguments = deepcopy(call.arguments)
+    return Event("failure" if failed else "success", call.name, arguments=arguments, result=result)
+
+
+Chooser = Callable[[Sequence[Event]], ChoiceLike]
 """From all the events so far to a choice. A `Policy` is one, and so is a plain function."""
 
 
@@ -107,7 +120,7 @@ class Policy:
 
     def __init__(
         self,
-        states: Mapping[str, Any],
+        states: Mapping[str, ChoiceLike | Chooser],
         transitions: Iterable[Sequence[str]] = (),
         start: str | None = None,
     ) -> None:
@@ -221,9 +234,8 @@ class Policy:
 
     def _known(self, name: str) -> str:
         if not isinstance(name, str) or name not in self._states:
-            nearest = difflib.get_close_matches(str(name), self._states, n=1)
-            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(self._states)}."
-            raise ChoiceError(f"The policy has no state {name!r}. {advice}")
+            advice = hint(name, map(str, self._states)) or f" It has {list(self._states)}."
+            raise ChoiceError(f"The policy has no state {name!r}.{advice}")
         return name
 
 

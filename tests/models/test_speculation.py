@@ -170,5 +170,5 @@ def test_no_option_is_dropped_in_silence(tiny_tokenizer, guide, prompt):
     ]:
         with pytest.raises(ValueError, match=message):
             generate(model, guide, prompt, custom_generate=md.speculate, **options)
-    with pytest.raises(md.MaskdecodeError, match="guide.processor"):
+    with pytest.raises(md.MaskdecodeError, match="drafts from a mask"):
         model.generate(torch.tensor([prompt]), max_new_tokens=3, custom_generate=md.speculate)

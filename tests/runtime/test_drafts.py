@@ -47,7 +47,8 @@ def passes_for(guide, choice, context, turn):
     while left:
         passes += 1
         for drafted in [*matcher.draft(200, context=context), None]:
-            assert matcher.accept(token := left.pop(0))
+            token = left.pop(0)
+            assert matcher.accept(token)
             if token != drafted or not left:
                 break
     return passes

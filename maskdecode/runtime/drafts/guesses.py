@@ -1,4 +1,4 @@
-"""What a call is likely to hold, judged by the context and by the calls before it. No format is known here."""
+"""What a call is likely to hold, judged by the context and the calls before it. No format is known here."""
 
 import math
 import re
@@ -88,7 +88,7 @@ class Guesser:
                     yield Guess(key, "optional key")
 
     def values(self, shapes: Sequence[Shape], steps: Steps, written: Written) -> Iterator[Guess]:
-        """For a value that has not begun. The last is a filler, behind which the model shows what comes next."""
+        """For a value that has not begun. The last is a filler, behind which the model shows what follows."""
         twin = next((each.text for each in written.of_twin() if each.steps == steps), None)
         listed = _listed(shapes)
         for mention in self._unused(self._mentioned(listed), written):

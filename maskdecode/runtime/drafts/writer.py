@@ -19,7 +19,7 @@ SURE_COPY = 48
 """A copy that has matched this many bytes seldom stops."""
 
 HOPELESS = 0.015
-"""Below this chance nothing more is written. One filler stays above it, for what the model shows behind it."""
+"""Below this chance nothing more is written. One filler stays above it, for what the model shows next."""
 
 
 class Punctuation(NamedTuple):
@@ -210,9 +210,10 @@ class Writer:
         label = xml.types[JSON_TYPES.index(kind)] if xml and xml.types and len(steps) == 1 else ""
         sign = {"object": "{", "array": "[", "string": marks.quote}.get(kind, "")
         key_close = marks.key_close if steps and isinstance(steps[-1], str) else ""
-        if not self._trace.text.endswith((key_close + label + sign).encode()) or sign in ("{", "["):
-            if not self._complete(key_close + label + sign, "forced") and not place.in_scalar:
-                self._put(sign.encode(), "forced")
+        opening = key_close + label + sign
+        is_open = kind not in ("object", "array") and self._trace.text.endswith(opening.encode())
+        if not (is_open or self._complete(opening, "forced") or place.in_scalar):
+            self._put(sign.encode(), "forced")  # the model has its own spacing
 
     def _end_value(self, guess: Guess, quoting: Punctuation | None) -> bool:
         text = (quoting.escaped(guess.text) if quoting else guess.text).encode(errors="ignore")
@@ -249,7 +250,7 @@ class Writer:
         return any(self._put(text[length:], basis, later_basis) for length in overlaps)
 
     def _put(self, text: bytes, basis: str, later_basis: str = "forced") -> bool:
-        """Writes `text` if the mask takes it. The first byte holds the guess, and the others follow from it."""
+        """Writes `text` if the mask takes it. Its first byte holds the guess, and the rest follows."""
         if not text or (state := self._stepper.after_text(self._state, text)) is None:
             return False
         self._state, self._chance = state, self._chance * CHANCES[basis]

@@ -124,7 +124,7 @@ def _decode(
     stopping_criteria: StoppingCriteriaList,
     config: GenerationConfig,
 ) -> Any:
-    """Processors, criteria and the streamer see each token in its turn, and never one that was only drafted."""
+    """Processors, criteria and the streamer see each token in its turn, never one that was only drafted."""
     prompt, longest = sequence[0].tolist(), longest_draft(passes.cache, passes.model.config)
     cursor = processor.first_cursor(prompt)
     speculation = Speculation(cursor, prompt, lengths_for(passes.model))
