@@ -6,7 +6,6 @@ Steering, `explain` and the parser all ask here, so none of them can read a turn
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from maskdecode.compiler.markup import Body
 from maskdecode.compiler.program import Program
 from maskdecode.compiler.tables import bit_set
-from maskdecode.schema.read.references import pointer
+from maskdecode.spec.pointers import pointer_to
 from maskdecode_kernels.cpu.spans import Progress, SpanRow, write_spans
 from maskdecode_kernels.machine.layout import (
     UNBOUNDED,
@@ -136,7 +135,7 @@ class Trace:
     @property
     def end(self) -> Position:
         """The position behind `text`."""
-        return self._position(self._count - 1)
+        return self.at(len(self.text))
 
     def at(self, offset: int) -> Position:
         """The position before this byte. Behind the last byte it is `end`."""
@@ -152,6 +151,12 @@ class Trace:
             is_last = index + 1 == len(spans)
             stop = len(self.text) + 1 if is_last else int(spans[index + 1, SpanRow.START])
             yield self.at(start), start, stop
+
+    def whole_words(self, offset: int) -> Iterator[tuple[Position, int]]:
+        """Each word that ends behind `offset` and before the text does, with its stop."""
+        for index in range(self._index_at(offset), self._count - 1):
+            if self._spans[index, SpanRow.WORD]:
+                yield self._position(index), int(self._spans[index + 1, SpanRow.START])
 
     def _index_at(self, offset: int) -> int:
         return bisect_right(self._spans[: self._count, SpanRow.START], offset) - 1
@@ -199,4 +204,4 @@ def steps_in(value: Any, members: Sequence[int]) -> list[str | int]:
 
 def path_in(value: Any, members: Sequence[int]) -> str:
     """The same as a JSON pointer."""
-    return reduce(pointer, steps_in(value, members), "")
+    return pointer_to(steps_in(value, members))
