@@ -18,7 +18,7 @@ from maskdecode.automata.grammar_syntax import START, GrammarError, parse_gramma
 from maskdecode.automata.nfa import Nfa
 from maskdecode.automata.regex import NfaWriter, whole_matches
 from maskdecode.automata.regex_syntax import Alternatives, Node, Reference, Repeat, UnsupportedPattern
-from maskdecode.spec.grammars import Grammar
+from maskdecode.spec.grammars import GrammarSource
 from maskdecode.spec.recent import Recent
 from maskdecode_kernels.automata.subsets import MATCHED, NOWHERE
 
@@ -73,10 +73,10 @@ def _forced_text(language: Dfa, state: int) -> str:
     return text
 
 
-_COMPILED: Recent[Grammar, CompiledGrammar] = Recent(32 << 20)
+_COMPILED: Recent[GrammarSource, CompiledGrammar] = Recent(32 << 20)
 
 
-def compile_grammar(grammar: Grammar) -> CompiledGrammar:
+def compile_grammar(grammar: GrammarSource) -> CompiledGrammar:
     """Raises `GrammarError` or `TooManyStates`, whose message is the reason."""
     if (compiled := _COMPILED.get(grammar)) is None:
         compiled = _compile(*grammar)

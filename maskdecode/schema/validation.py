@@ -18,7 +18,7 @@ from maskdecode.schema.read.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_
 from maskdecode.schema.scalars.admitted import admits, exact, identity, pattern_text
 from maskdecode.schema.scalars.string_formats import format_shape
 from maskdecode.schema.shapes import Array, Object, Value
-from maskdecode.spec.grammars import Grammar
+from maskdecode.spec.grammars import GrammarSource
 from maskdecode.spec.pointers import pointer, pointer_to
 from maskdecode.spec.rules import mismatch
 from maskdecode_kernels.machine.layout import MAX_DEPTH
@@ -238,10 +238,10 @@ def _checker_class() -> Any:
     def unresolved(checker: Any, reason: str, instance: Any, schema: Any) -> Iterator[Any]:
         yield ValidationError(f"this value could not be checked: {reason}")
 
-    def pattern(checker: Any, source: str | Grammar, instance: Any, schema: Any) -> Iterator[Any]:
+    def pattern(checker: Any, source: str | GrammarSource, instance: Any, schema: Any) -> Iterator[Any]:
         if not isinstance(instance, str):
             return
-        if isinstance(source, Grammar):
+        if isinstance(source, GrammarSource):
             if fault := compile_grammar(source).fault(instance):
                 yield ValidationError(fault)
         elif _search(source, instance) is False:

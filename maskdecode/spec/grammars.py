@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from maskdecode.errors import ChoiceError, SchemaError
 from maskdecode.spec.declared import Declared
 
-GRAMMAR = "x-grammar"  # of a string: the fields of a Grammar
+GRAMMAR = "x-grammar"  # of a string: the fields of a GrammarSource
 CUSTOM = "x-custom"  # of arguments: they stand for a custom tool's text
 BARE = "x-bare"  # of an answer: it is written as it is, and not as JSON
 
@@ -20,7 +20,7 @@ _GBNF_RULE = re.compile(r"(?m)^[ \t]*[\w-]+\s*::=")
 _FLAGS = re.compile(r"\(\?[a-z]+[:)]")
 
 
-class Grammar(NamedTuple):
+class GrammarSource(NamedTuple):
     syntax: str  # one of SYNTAXES, where a regex is Rust's; or "ecmascript", for one as JSON Schema has it
     definition: str
 
@@ -37,14 +37,14 @@ def custom_tool(description: str, format: Any, where: str) -> tuple[str, Declare
     return description, Declared(shown, enforced)
 
 
-def _read_format(format: Any, where: str) -> Grammar | None:
+def _read_format(format: Any, where: str) -> GrammarSource | None:
     match format.model_dump(exclude_none=True) if hasattr(format, "model_dump") else format:
         case None | {"type": "text"}:
             return None
         case {"type": "grammar", "grammar": fields} | ({"type": "grammar"} as fields):
             match fields:
                 case {"syntax": str(syntax), "definition": str(definition)} if syntax in SYNTAXES:
-                    return Grammar(str.__str__(syntax), str.__str__(definition))
+                    return GrammarSource(str.__str__(syntax), str.__str__(definition))
     raise SchemaError(
         f'The format of {where} is {format!r:.80}. Write {{"type": "text"}}, or {{"type": "grammar", '
         '"syntax": ..., "definition": "..."} with the syntax "lark", "gbnf" or "regex".'
@@ -66,7 +66,7 @@ def bare_text(pattern: Any, grammar: Any, one_of: Any) -> dict[str, Any]:
         syntax = "regex" if _FLAGS.search(definition) else "ecmascript"
     else:
         syntax = "gbnf" if _GBNF_RULE.search(definition) else "lark"
-    return {"type": "string", GRAMMAR: Grammar(syntax, definition)._asdict(), BARE: True}
+    return {"type": "string", GRAMMAR: GrammarSource(syntax, definition)._asdict(), BARE: True}
 
 
 def is_bare(schema: Any) -> bool:

@@ -11,14 +11,14 @@ from support.grammars import SAMPLES, SUMS
 from maskdecode.automata.dfa import TooManyStates, accepts
 from maskdecode.automata.grammar import compile_grammar
 from maskdecode.automata.grammar_syntax import GrammarError
-from maskdecode.spec.grammars import Grammar
+from maskdecode.spec.grammars import GrammarSource
 
 LONGEST = 6
 WORDS = ["".join(letters) for length in range(LONGEST + 1) for letters in product("ab", repeat=length)]
 
 
 def compiled(definition, syntax=None):
-    return compile_grammar(Grammar(syntax or ("gbnf" if "::=" in definition else "lark"), definition))
+    return compile_grammar(GrammarSource(syntax or ("gbnf" if "::=" in definition else "lark"), definition))
 
 
 def joined(firsts, seconds):

@@ -330,6 +330,32 @@ def test_a_bad_text_choice_is_refused(guide, make):
         guide.matcher(make())
 
 
+@pytest.mark.parametrize(
+    ("choice", "turn", "start"),
+    [
+        (md.required(), turn_in(FORMATS["hermes"], ("write", {"input": PATCH})), '"input": "'),
+        (md.text(grammar=EDITS, max_thinking=0), PATCH, "=== edits"),
+        (md.text(one_of=["very good", "very bad"], max_thinking=0), "very bad", "very "),
+        (md.text(pattern="a[^a]{40,}"), "<think>Hm.</think>\n\na" + "é" * 40, ""),
+    ],
+    ids=["custom", "grammar", "listed", "counted"],
+)
+def test_drafts_are_legal_and_hold_what_a_grammar_forces(guide, choice, turn, start):
+    context = guide.prompt([{"role": "user", "content": f"Write this:\n{PATCH}"}])
+    matcher = guide.matcher(choice)
+    assert start.encode() in spell(guide, matcher.draft(64, context=context))
+    for token in encode(guide, turn):
+        assert all(map(matcher.fork().accept, matcher.draft(8, context=context)))
+        assert matcher.accept(token)
+
+
+def test_a_draft_of_bare_text_copies_from_the_context(guide):
+    matcher = guide.matcher(md.text(grammar=EDITS, max_thinking=0))
+    assert all(map(matcher.accept, encode(guide, PATCH[:20])))
+    context = guide.prompt([{"role": "user", "content": f"Write this:\n{PATCH}"}])
+    assert spell(guide, matcher.draft(10, context=context)).startswith(PATCH[20:30].encode())
+
+
 def test_cuda_follows_bare_text(vocabulary, device):
     guide = md.compile([], vocabulary, format=THINKING)
     twins = Twins(guide, [md.text(pattern=" ?aé*"), md.text(one_of=["<t", "no"])], device)

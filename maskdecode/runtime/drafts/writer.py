@@ -74,7 +74,9 @@ class Writer:
         first, length = len(self._trace.text), -1
         while length < len(self.bases) < self._room and self._chance > HOPELESS and not self.ends_turn:
             length, place = len(self.bases), self._trace.end
-            if place.part == "arguments":
+            if self._program.has_bare_answer and place.part != "thinking":
+                self._in_bare_text()
+            elif place.part == "arguments":
                 self._in_arguments(place)
             else:
                 self._in_markup(place)
@@ -93,6 +95,10 @@ class Writer:
             self._behind_call()
         elif place.part != "thinking":
             self._begin()
+
+    def _in_bare_text(self) -> None:
+        if not (self._put(self._stepper.forced_text(self._state), "forced") or self._copy_prose()):
+            self.ends_turn = self._trace.may_end
 
     def _copy_prose(self) -> bool:
         copy = self._evidence.copy(bytes(self._trace.text), self._room)

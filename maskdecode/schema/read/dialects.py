@@ -22,7 +22,7 @@ from maskdecode.schema.read.discriminators import Family, read_family
 from maskdecode.schema.read.references import Dangling, References, Unresolved
 from maskdecode.schema.scalars.string_formats import spells_out_a_time
 from maskdecode.schema.shapes import GapKind
-from maskdecode.spec.grammars import GRAMMAR, SYNTAXES, Grammar
+from maskdecode.spec.grammars import GRAMMAR, SYNTAXES, GrammarSource
 from maskdecode.spec.pointers import pointer
 
 Types = frozenset[str]
@@ -312,10 +312,10 @@ def _read_values(owner: Subschema, keyword: str, value: Any) -> list[Any]:
     return value
 
 
-def _read_grammar(owner: Subschema, keyword: str, value: Any) -> Grammar:
+def _read_grammar(owner: Subschema, keyword: str, value: Any) -> GrammarSource:
     match value:
         case {"syntax": str(syntax), "definition": str(definition)} if syntax in (*SYNTAXES, "ecmascript"):
-            grammar = Grammar(syntax, definition)
+            grammar = GrammarSource(syntax, definition)
         case _:
             raise Malformed("an object with a syntax and a definition")
     tool = owner.document.budget.tool
@@ -434,7 +434,7 @@ def _read_local_times(found: dict[str, Any]) -> None:
 
 
 def _read_grammar_as_pattern(owner: Subschema, found: dict[str, Any]) -> None:
-    """From here on, a `pattern` is a string or a Grammar."""
+    """From here on, a `pattern` is a string or a GrammarSource."""
     if "pattern" in found:
         pattern = owner.document.at({"pattern": found["pattern"]}, owner.path)
         found["allOf"] = [pattern, *found.get("allOf", ())]

@@ -29,7 +29,7 @@ from maskdecode.schema.scalars.lengths import text_shape
 from maskdecode.schema.scalars.numbers import MAX_MULTIPLE, Bound, is_between, number_shape, number_spellings
 from maskdecode.schema.scalars.string_formats import UNMASKED, format_shape
 from maskdecode.schema.shapes import Literals, Number, Shape, Strings, Text
-from maskdecode.spec.grammars import Grammar
+from maskdecode.spec.grammars import GrammarSource
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "notEnum")
 _STRING_RULES = ("format", "pattern", "notFormat", "notPattern")
@@ -178,7 +178,7 @@ def _text(
                 relaxed.append((keyword, value, found))
             else:
                 text = text and found and intersect_texts(text, found)
-                if isinstance(value, Grammar) and (nests := compile_grammar(value).nests):
+                if isinstance(value, GrammarSource) and (nests := compile_grammar(value).nests):
                     relaxed.append((keyword, value, nests))
         except TooManyStates as reason:
             relaxed.append((keyword, value, f"with the keywords beside it, {reason}"))
@@ -187,7 +187,7 @@ def _text(
 
 def _rule_text(keyword: str, value: Any) -> Text | str | None:
     """The strings that one keyword admits, or the reason why it is left out."""
-    if isinstance(value, Grammar):
+    if isinstance(value, GrammarSource):
         grammar = compile_grammar(value)
         text = text_shape(grammar.language, grammar.min_length, grammar.max_length)
         if keyword == "pattern":
