@@ -39,7 +39,7 @@ def get_weather(city: Literal["Oslo", "Rome"]) -> str:
 TOOLS = [get_weather, {"name": "browser_open"}, {"name": "browser_close"}]
 QUESTION = [{"role": "user", "content": "Rome?"}]
 CALL = call_text("get_weather", city="Rome")
-WEATHER = md.specified("get_weather", max_calls=1, max_thinking=0)
+WEATHER = md.specified("get_weather", max_calls=1, max_thinking=0, steer=True)  # the model is random
 
 
 @pytest.fixture(scope="module")

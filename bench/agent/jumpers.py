@@ -1,6 +1,6 @@
-"""Three engines behind one interface, each demanding one Hermes call and naming the tokens that it forces.
+"""The peers behind one interface, each demanding one Hermes call and naming the tokens that it forces.
 
-The peers are held to the template's spacing and the declared order of keys, which lets them force the most.
+They are held to the template's spacing and the declared order of keys, which lets them force the most.
 """
 
 import json
@@ -11,7 +11,6 @@ import llguidance.hf
 import torch
 import xgrammar
 
-import maskdecode as md
 from bench.agent.bfcl import CLOSING, OPENING, closed
 
 Tools = list[dict[str, Any]]
@@ -33,16 +32,8 @@ class Engines:
         self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, n_vocab=width)
 
     def jumpers(self, tools: Tools) -> Iterator[tuple[str, Jumper]]:
-        yield "no jump-forward", self._ours(tools)._replace(forced=list)
         yield "xgrammar", self._xgrammar(tools)
         yield "llguidance", self._llguidance(tools)
-        yield "maskdecode", self._ours(tools)
-        yield "maskdecode, declared key order", self._ours(tools, key_order="declared")
-
-    def _ours(self, tools: Tools, **options: Any) -> Jumper:
-        guide = md.compile(tools, self._tokenizer, **options)
-        matcher = guide.matcher(md.required(max_calls=1, max_thinking=0))
-        return Jumper(lambda bitmask: matcher.fill(bitmask[0]), matcher.accept, matcher.forced)
 
     def _xgrammar(self, tools: Tools) -> Jumper:
         opening, closing = (

@@ -17,7 +17,7 @@ from bench.agent.lockstep import Lane
 from bench.agent.memo import MemoModel
 from bench.agent.resuming import Row, add_options, outcomes_of
 from maskdecode.agent.attempts import ATTEMPTS
-from maskdecode.agent.notices import not_run
+from maskdecode.agent.notices import refusal
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.parser.turns import open_turn
 
@@ -114,7 +114,7 @@ class Trial:
             if not calls[0].errors:
                 return calls[0].name, calls[0].arguments
             result = {"role": "tool", "tool_call_id": calls[0].id, "name": calls[0].name}
-            transcript = transcript.close_turn(output).add(result | {"content": not_run(calls[0])})
+            transcript = transcript.close_turn(output).add(result | {"content": refusal(calls[0])})
         return None
 
     def _greedy(self, prompt: list[int]) -> list[int]:

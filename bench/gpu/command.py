@@ -58,7 +58,7 @@ def _default_folder(options: argparse.Namespace) -> Path:
 
 
 def _commands(part: str, argv: list[str], options: argparse.Namespace) -> list[list[str]]:
-    if part in ("job", "timings"):
+    if part in ("job", "timings", "drafts"):
         return [[sys.executable, "-m", f"bench.gpu.{part}", *argv, "--out", str(options.out)]]
     files = map(str, sorted(ROOT.glob("tests/**/test_cuda*.py")))
     chosen = ON_GPU if part == "tests" else SANITIZED

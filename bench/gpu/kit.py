@@ -14,7 +14,15 @@ from maskdecode_kernels.cuda.kernels import APPLY
 
 MOST_MIB = 60
 BESIDE_THE_WHEEL = ("bench", "examples", "tests", "pyproject.toml")
-DATA = ("bfcl/catalog-500.json", "cases.jsonl", "mcp", "tokenizers/mistral-v3", "tokenizers/qwen3")
+DATA = (
+    "bfcl/catalog-500.json",
+    "bfcl/multiple.jsonl",
+    "bfcl/possible_answer/multiple.jsonl",
+    "cases.jsonl",
+    "mcp",
+    "tokenizers/mistral-v3",
+    "tokenizers/qwen3",
+)
 ON_THE_MACHINE = {"numba", "numpy", "torch", "transformers"}
 PLATFORMS = [f"manylinux{tag}_x86_64" for tag in ("1", "2014", *(f"_2_{minor}" for minor in range(17, 35)))]
 

@@ -10,7 +10,7 @@ from typing import Any
 from bench.cpu.workloads import SIZES
 
 ROOT = Path(__file__).parents[2]
-PARTS = ("job", "tests", "timings", "sanitizer")
+PARTS = ("job", "tests", "timings", "drafts", "sanitizer")
 QWEN_WIDTH = 151_936
 
 
@@ -40,7 +40,7 @@ def load_tokenizer(options: argparse.Namespace) -> tuple[Any, int]:
     from transformers import AutoTokenizer
 
     if not options.tokenizer:
-        from tests.tiny import build_tiny_tokenizer
+        from tests.support.tiny import build_tiny_tokenizer
 
         tokenizer = build_tiny_tokenizer()
         return tokenizer, len(tokenizer)

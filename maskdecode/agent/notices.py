@@ -42,6 +42,11 @@ def not_run(call: Call) -> str:
     return NOT_RUN + "; ".join(call.errors)
 
 
+def refusal(call: Call) -> str:
+    """Given the errors alone, a small model tells its user that the file or the order was not found."""
+    return f"{not_run(call)}. A rule forbids this call, so nothing was changed."
+
+
 def complaint(reply: Reply, choice: Choice, *, stopped_in_call: bool) -> str:
     """Why the model must try this turn again, if it must."""
     if choice.answer and reply.text and reply.truncated and not reply.calls:

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
-from maskdecode.agent.notices import NOT_RUN, not_run
+from maskdecode.agent.notices import NOT_RUN, refusal
 from maskdecode.agent.policy import Event, reply_events, result_event
 from maskdecode.agent.transcript import Transcript
 from maskdecode.agent.wanted import Attempt
@@ -59,7 +59,7 @@ class ConversationState:
             open_calls=deepcopy(tuple(calls)),  # a handler may change the arguments that it is given
         )
         for call in attempt.refused:
-            reason = not_run(call)
+            reason = refusal(call)
             state = state.with_result(call, reason, result_event(call, reason, failed=True))
         return state
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from maskdecode.agent.notices import not_run
+from maskdecode.agent.notices import refusal
 from maskdecode.compiler.program import compile_program
 from maskdecode.errors import ToolError
 from maskdecode.guide import Guide
@@ -41,7 +41,7 @@ class Attempt:
 
     def to_messages(self) -> list[Message]:
         """The turn, and why each refused call did not run."""
-        refusals = [result_message(call.id, call.name, not_run(call)) for call in self.refused]
+        refusals = [result_message(call.id, call.name, refusal(call)) for call in self.refused]
         return [self.written.to_message(), *refusals]
 
 

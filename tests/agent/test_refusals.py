@@ -95,7 +95,7 @@ def test_the_model_reads_the_refusal_of_the_call_that_it_wanted(any_guide, wante
     assert (ran, pairs(reply.refused), reply.calls, reply.text) == ([], [wanted], [], "I may not.")
     _, attempt, result, _ = conversation.messages
     assert json.loads(attempt["tool_calls"][0]["function"]["arguments"]) == wanted["arguments"]
-    assert result["content"] == "Not run: " + "; ".join(reply.refused[0].errors) != "Not run: "
+    assert result["content"].startswith(f"Not run: {reply.refused[0].errors[0]}")
     assert conversation.events == (Event("user"), Event("failure", wanted["name"]), Event("text"))
 
 

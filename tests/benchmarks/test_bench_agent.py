@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.agent_models import call_text, random_model, scripted_model
 
-from bench.agent import accuracy, budgets, common, decoding, refusals, report, trials, watching
+from bench.agent import accuracy, budgets, common, decoding, file_tasks, refusals, report, trials, watching
 from bench.agent.bfcl import SETS, RightCall, has_right_calls
 from bench.agent.lockstep import Lockstep
 from maskdecode import Call
@@ -68,11 +68,15 @@ def test_lanes_get_the_logits_of_their_own_sequences(tiny_tokenizer):
         lockstep.run(lambda ids, lane: lane.feed(ids, 1) if len(ids) > 9 else 1 / 0, sequences, 2)
 
 
-def test_every_engine_jumps_through_the_same_call(arguments, tmp_path):
-    decoding.main([*arguments, "--prompts", "1"])
-    rows = json.loads((tmp_path / "out" / "agent-decoding.json").read_text())["summary"]["engine"]
-    assert rows.pop("no jump-forward")["passes per token"] == 1
-    assert len(rows) == 4 and all(row["passes per token"] < 0.5 for row in rows.values())
+def test_every_engine_writes_the_same_call(arguments, tmp_path, monkeypatch):
+    (tmp_path / "files.json").write_text('[{"name": "write_file"}]')
+    monkeypatch.setattr(file_tasks, "TASKS", file_tasks.TASKS[:1])
+    decoding.main([*arguments, "--prompts", "2", "--timed", "1", "--mcp", str(tmp_path / "files.json")])
+    summary = json.loads((tmp_path / "out" / "agent-decoding.json").read_text())["summary"]
+    rows = summary["calls"]
+    assert rows.pop("plain generate")["passes a token"] == 1 > rows.pop("prompt lookup")["passes a token"]
+    assert len(rows) == 4 and all(row["passes a token"] < 0.5 and row["same tokens"] for row in rows.values())
+    assert all(row["same tokens"] == 2 for row in summary["prose"].values()) and len(summary["files"]) == 2
 
 
 def test_every_budget_gives_a_valid_call_or_a_refusal(arguments, tmp_path, one_lane, monkeypatch):

@@ -36,6 +36,8 @@ def test_a_rehearsal_runs_every_part_and_gives_no_figure(tmp_path, capsys):
     assert len(tables) == 4 and {"step", "step / fill", "baseline from Python"} < set(tables[0]["string"])
     assert {figure for table in tables for figures in table.values() for figure in figures.values()} == {None}
     assert (tmp_path / "timings.log").read_text("utf-8") in capsys.readouterr().out
+    methods = read(tmp_path / "drafts.json")["methods"]
+    assert methods["plain generate"]["passes a token"] == 1 > 5 * methods["md.speculate"]["passes a token"]
     for part in ("tests", "sanitizer"):
         assert "test_cuda_masks.py" in (tmp_path / f"{part}.log").read_text("utf-8")
 
