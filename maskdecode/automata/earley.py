@@ -30,7 +30,7 @@ def fitting_length(rules: Dfa, text: str) -> tuple[int, bool]:
         pending = list(items)
         while pending:
             state, rule, origin = pending.pop()
-            found = []
+            found: list[_Item] = []
             if state in rules.accepting:
                 found += callers[origin].get(rule, ())
                 if origin == offset:

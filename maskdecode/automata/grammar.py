@@ -139,7 +139,7 @@ class _RuleGraph:
         self.rules = rules
         uses = _in_postorder(rules)
         self.circles = _circles(uses)
-        inner = defaultdict(list)
+        inner: dict[str, list[_Use]] = defaultdict(list)
         for name, found in uses.items():
             circle = self.circles[name]
             inner[circle] += [use for use in found if self.circles[use.reference.name] == circle]

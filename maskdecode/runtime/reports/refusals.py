@@ -149,6 +149,7 @@ def _checked(bend: Bend, program: Program, reply: Reply) -> Bend:
     """A respelling is none if the model could as well have meant another of the listed values."""
     if not bend.is_respelling:
         return bend
+    value: Any
     if bend.call < len(reply.calls):
         call = reply.calls[bend.call]
         fragment, value = program.fragments[call.name], call.arguments
