@@ -88,10 +88,10 @@ def measure(name: str, engine: Engine, tag: int, files: int) -> Figures:
     tokens = [*engine.tokenizer.encode(patch(tag, files), add_special_tokens=False), engine.end]
     gc.collect()
 
-    began = time.perf_counter()
+    began = time.process_time()  # one lost time slice would be as long as the whole of it
     grammar = compile_grammar(LARK.format(tag=tag), GBNF.format(tag=tag))
     engine.fill_after(grammar, [])
-    first_mask = time.perf_counter() - began
+    first_mask = time.process_time() - began
     return Figures(first_mask, _replay(engine, grammar, tokens), _replay(engine, grammar, tokens))
 
 
@@ -111,7 +111,7 @@ def _replay(engine: Engine, grammar: Grammar, tokens: list[int]) -> float:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.grammars", description=__doc__)
     parser.add_argument("--tokenizer", default=TOKENIZER, help="a name or a folder (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=5, help="medians are reported (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="medians are reported (default: %(default)s)")
     parser.add_argument("--files", type=int, default=4, help="changed by the patch (default: %(default)s)")
     options = parser.parse_args(argv)
 
