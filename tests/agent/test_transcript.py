@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from support.agent_models import call_text, random_model, record_inputs, scripted_model, tool
-from support.samples import written
 from support.tiny import CHAT_TEMPLATE, CONTROL, TAGS, build_tiny_tokenizer
 
 import maskdecode as md
@@ -75,14 +74,14 @@ def test_every_format_only_appends_and_lists_the_tools_once(format):
         (call,) = conversation.step(md.specified(name, max_calls=1, steer=True)).calls
         conversation.observe(call, f"The {name} is on.")
         assert (call.name, call.arguments, call.errors) == (name, {"on": True}, [])
-        said += [f"Switch the {name} on.", written(format, [(name, {})])[:15], f"The {name} is on."]
+        said += [f"Switch the {name} on.", name, "true", f"The {name} is on."]
 
     fed, text = list(itertools.chain(*passes)), tokenizer.decode(conversation.ids)
     assert fed == conversation.ids[: len(fed)]
     assert text.count('"description"') == len(SWITCHES)
-    text = "".join(text.split())  # the spacing is the model's own
+    text = "".join(text.split()).lower()  # the spacing, and True or true, are the model's own
     for piece in said:
-        _, found, text = text.partition("".join(piece.split()))
+        _, found, text = text.partition("".join(piece.split()).lower())
         assert found
 
 
