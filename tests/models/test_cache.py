@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationMixin
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import maskdecode as md
@@ -122,6 +122,46 @@ def test_a_cache_that_cannot_be_trusted_is_done_without(architecture):
     with pytest.warns(md.MaskdecodeWarning, match="right, but slow") as caught:
         assert two_conversations(tiny(architecture)) == (0, 0)
     assert sum("right, but slow" in str(each.message) for each in caught) == 1
+
+
+class Adapted(torch.nn.Module):
+    """As PEFT wraps a model."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.base_model, self.config, self.device = model, model.config, model.device
+
+    def forward(self, *arguments, **options):
+        return self.base_model(*arguments, **options)
+
+
+@pytest.mark.filterwarnings("error::maskdecode.MaskdecodeWarning")
+@pytest.mark.parametrize(
+    "wrap", [Adapted, lambda model: torch.compile(model, backend=lambda graph, _: graph)]
+)
+def test_a_wrapped_model_keeps_its_cache_and_computes_only_the_last_logits(wrap):
+    model, rows = tiny("lfm2"), []
+    model.lm_head.register_forward_hook(lambda module, inputs, output: rows.append(output.shape[1]))
+    with torch.compiler.set_stance("force_eager"):
+        cached = CachedModel(wrap(model))
+        cached.feed(IDS[:20])
+        assert rows == [1] and turn(cached, IDS[:30]) == 20
+
+
+def test_the_images_of_an_earlier_generate_shift_no_position():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = ATTENTION | {"head_dim": 8, "rope_parameters": rope}
+    vision = {
+        "depth": 1,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_heads": 1,
+        "deepstack_visual_indexes": [],
+    }
+    config = AutoConfig.for_model("qwen3_vl", text_config=text, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    model.model.rope_deltas = torch.tensor([[-7]])  # as an image leaves it
+    assert two_conversations(model) == (15, 17)
 
 
 def test_every_trusted_architecture_is_tested():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support.hosts import STRATEGIES, TOOLS, chat, encode, finite, left_padded, legal_after, random_llama
+from support.tiny import build_tiny_tokenizer
 
 import maskdecode as md
 from maskdecode.models.backends.transformers.beam_tracker import WINDOW, BeamTracker
@@ -277,3 +278,14 @@ def test_smollm2(smol_model, smol_tokenizer, options):
     prompt = chat(guide, 'Reply with <tool_call>\n{"name": "browser_open", "arguments": {"tab": 2}}')
     (out,), _ = generate(smol_model, guide, guide.processor(BROWSER), [prompt], [BROWSER], **options)
     assert called(guide, out).startswith("browser_")
+
+
+def test_the_padding_of_a_finished_row_has_a_finite_score():
+    tokenizer = build_tiny_tokenizer(control=["<|pad|>", "<|im_start|>", "<|im_end|>"])
+    guide, model = md.compile(TOOLS, tokenizer), random_llama(tokenizer)
+    choices = [md.answer(bool, max_thinking=0), md.specified("browser_open", max_calls=1, max_thinking=0)]
+    ids = torch.tensor([chat(guide, "a")] * 2)
+    options = {"max_new_tokens": 40, "return_dict_in_generate": True, "output_scores": True}
+    out = model.generate(ids, logits_processor=[guide.processor(choices)], **options)
+    assert tokenizer.pad_token_id in out.sequences[0, ids.shape[1] :]
+    assert model.compute_transition_scores(out.sequences, out.scores, normalize_logits=True).isfinite().all()

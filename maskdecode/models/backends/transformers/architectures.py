@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache, DynamicLayer, PreTrainedModel
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 
@@ -30,6 +30,11 @@ TESTED = {
     # It keeps its state in its modules, where any other use of the model overwrites it.
     "recurrent_gemma": Feeding.NOTHING,
 }
+
+
+def unwrapped(model: Any) -> Any:
+    """PEFT and `torch.compile` pass every keyword on, but their own `forward` names none."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
 
 
 def is_attention_only(cache: DynamicCache) -> bool:

@@ -17,6 +17,7 @@ from maskdecode.models.backends.transformers.architectures import (
     feeding,
     is_attention_only,
     rope_switch,
+    unwrapped,
 )
 from maskdecode.models.backends.transformers.rollback import expect_draft, keeps_all, longest_draft, take_back
 
@@ -54,7 +55,7 @@ class CachedModel:
 
     def __init__(self, model: Any, spare_bytes: int = 0) -> None:
         self.model, self._spare_bytes = model, spare_bytes
-        parameters = inspect.signature(model.forward).parameters
+        parameters = inspect.signature(unwrapped(model).forward).parameters
         self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
         self._trims_logits = "logits_to_keep" in parameters
         self._rope_switch = rope_switch(model.config)
@@ -66,7 +67,9 @@ class CachedModel:
         self._longest_draft = longest_draft(self.cache, model.config) if self._feeding is Feeding.RUNS else 0
         self._attention_only = is_attention_only(self.cache)
         # Attention reads positions off its cache, some of it with an offset. A recurrent layer has no length.
-        self._needs_positions = "position_ids" in parameters and not self._attention_only
+        # A model of images, left to itself, adds what those of its last `generate` had shifted.
+        keeps_shift = any(hasattr(module, "rope_deltas") for module in model.modules())
+        self._needs_positions = "position_ids" in parameters and (keeps_shift or not self._attention_only)
 
     @property
     def ids(self) -> list[int]:

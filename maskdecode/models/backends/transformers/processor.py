@@ -71,6 +71,7 @@ class Processor(LogitsProcessor):
         self._tracker: BeamTracker | None = None
         self._prompts = np.empty((0, 0), np.int64)
         self._undoable = 0
+        self._ended: set[int] = set()  # rows
         self._cursors: list[Cursor] = []  # for each row, unless there is neither a budget nor a watch
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -173,8 +174,25 @@ class Processor(LogitsProcessor):
         if self._cursors:
             cursors = [self._cursors[parent] for parent in parents] if parents else self._cursors
             self._cursors = list(map(Cursor.after, cursors, tokens))
+        self._keep_padding(parents, tokens, scores, masked)
         self._recent.append(tokens[0])
         self._undoable = min(self._undoable + 1, self._history)
+
+    def _keep_padding(
+        self, parents: list[int] | None, tokens: list[int], scores: torch.Tensor, masked: torch.Tensor
+    ) -> None:
+        """`generate` pads a row that has ended, and `compute_transition_scores` reads that token's score."""
+        codec = self._engine.codec
+        padding = codec.vocabulary.pad_id
+        if len(tokens) == 1 or padding is None or padding in codec.end_ids or padding >= scores.shape[1]:
+            return
+        rows = enumerate(zip(parents or range(len(tokens)), tokens, strict=True))
+        self._ended = {
+            row for row, (parent, token) in rows if parent in self._ended or token in codec.end_ids
+        }
+        if self._ended:
+            ended = sorted(self._ended)
+            masked[ended, padding] = scores[ended, padding]
 
     def _step_back(self, input_ids: torch.Tensor, scores: torch.Tensor, masked: torch.Tensor) -> bool:
         """Serves a draft's jump: one row returns to where it has lately been, and adds a token."""
