@@ -73,6 +73,8 @@ class Answer:
     def of(cls, given: Any) -> "Answer":
         if isinstance(given, Answer):
             return given
+        if isinstance(getattr(given, "answer", None), Answer):
+            raise ChoiceError(f"{given!r} is a choice, and no schema. Pass it as the choice.")
         if given is None or isinstance(given, str | bytes | os.PathLike):
             raise ChoiceError(f"The answer is {given!r:.60}. Pass a JSON Schema as a dict, or a Python type.")
         try:

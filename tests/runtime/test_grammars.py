@@ -323,6 +323,7 @@ def test_texts_join_with_other_choices(guide):
         lambda: md.text(one_of=["<think>"]),
         lambda: md.text(pattern="a") & md.answer(str),
         lambda: md.auto(answer=md.text(pattern="a").answer),
+        lambda: md.auto(answer=md.text(pattern="a")),
     ],
 )
 def test_a_bad_text_choice_is_refused(guide, make):
