@@ -14,7 +14,7 @@ _BYTES_A_TOKEN = 6
 _GLIMPSE_TOKENS = 3
 
 
-class Draft(NamedTuple):
+class DraftTokens(NamedTuple):
     tokens: list[int]
     bases: list[str]  # for each token, the least sure guess in it
 
@@ -28,12 +28,12 @@ class Drafter:
         self._stepper: Stepper | None = None
         self._glimpses: dict[tuple[int, ...], int] = {}  # by the tokens before each
 
-    def draft(self, position: Start, output: Sequence[int], limit: int) -> Draft:
+    def draft(self, position: Start, output: Sequence[int], limit: int) -> DraftTokens:
         """At most `limit` legal tokens. `position` is where a matcher stands behind `output`."""
         if self._stepper is None or self._stepper.start.allowed is not position.allowed:
             self._stepper = Stepper(self._engine, position)
         stepper, turn = self._stepper, [*self._prefill, *output]
-        draft, state = Draft([], []), snapshot_of(position.state)
+        draft, state = DraftTokens([], []), snapshot_of(position.state)
         is_whole = False
         while not is_whole:
             planned = self._plan(stepper, state, turn + draft.tokens, limit - len(draft.tokens))
@@ -56,7 +56,7 @@ class Drafter:
         self._glimpses |= glimpses
 
     def _extend(
-        self, stepper: Stepper, state: Snapshot, draft: Draft, planned: Draft, turn: list[int]
+        self, stepper: Stepper, state: Snapshot, draft: DraftTokens, planned: DraftTokens, turn: list[int]
     ) -> tuple[Snapshot, bool]:
         """Adds the plan to `draft`, up to a glimpse that differs from it. Returns whether there was none."""
         for token, basis in zip(*planned, strict=True):
@@ -76,15 +76,15 @@ class Drafter:
                 return state, False
         return state, True
 
-    def _plan(self, stepper: Stepper, state: Snapshot, turn: list[int], limit: int) -> Draft:
+    def _plan(self, stepper: Stepper, state: Snapshot, turn: list[int], limit: int) -> DraftTokens:
         codec = self._engine.codec
         if limit <= 0 or (turn and turn[-1] in codec.end_ids):
-            return Draft([], [])
+            return DraftTokens([], [])
         trace = TokenTrace(self._engine, stepper.start.choice, turn)
         writer = Writer(stepper, state, trace, self._evidence, limit * _BYTES_A_TOKEN)
         text = writer.write()
         if text and text[0] & 0xC0 == 0x80:  # within a character there is no text to tokenize
-            return Draft([], [])
+            return DraftTokens([], [])
         tokens, bases, offset = codec.vocabulary.encode(text.decode(errors="ignore"), codec.tags), [], 0
         for token in tokens[:limit]:
             length = len(codec.vocabulary.spellings[token])
@@ -94,7 +94,7 @@ class Drafter:
             offset += length
         if writer.ends_turn:
             tokens, bases = [*tokens, codec.end_ids[0]], [*bases, "end"]
-        return Draft(tokens[:limit], bases[:limit])
+        return DraftTokens(tokens[:limit], bases[:limit])
 
 
 def _last_tokens(tokens: Sequence[int]) -> tuple[int, ...]:

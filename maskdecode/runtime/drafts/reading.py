@@ -7,7 +7,7 @@ from maskdecode.runtime.drafts.guesses import Scalar, Steps, Written
 from maskdecode.runtime.reports.wording import Wording
 
 
-class Reading:
+class TurnSoFar:
     def __init__(self, trace: Trace, format: Format) -> None:
         self._trace, self._wording = trace, Wording(format)
         self._names: list[str] = []

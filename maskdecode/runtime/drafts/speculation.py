@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from maskdecode.runtime.cursor import Cursor
-from maskdecode.runtime.drafts.drafter import Draft, Drafter
+from maskdecode.runtime.drafts.drafter import Drafter, DraftTokens
 from maskdecode.runtime.drafts.lengths import Lengths
 
 RESTS_IN_PROSE = 3
@@ -27,13 +27,13 @@ class Speculation:
         rules = first.rules
         self._drafter = Drafter(rules.engine, rules.prefill, prompt[: len(prompt) - len(rules.prefill)])
         self._ends, self._lengths = rules.engine.codec.end_ids, lengths
-        self._guess, self._length = Draft([], []), 0
+        self._guess, self._length = DraftTokens([], []), 0
         self._favourites: list[int] = []
         self._is_behind_prompt, self._rests = False, 0
 
     def propose(self, cursor: Cursor, output: Sequence[int], limit: int, *, behind_prompt: bool) -> list[int]:
         """The tokens to feed behind `output`. `behind_prompt`: the same pass reads more than one token."""
-        self._guess, self._length, self._is_behind_prompt = Draft([], []), 0, behind_prompt
+        self._guess, self._length, self._is_behind_prompt = DraftTokens([], []), 0, behind_prompt
         self._rests -= 1
         if limit <= 0 or self._rests >= 0 or not cursor.is_legal:
             return []

@@ -12,7 +12,7 @@ from maskdecode.runtime.budget.stepper import Snapshot, Stepper
 from maskdecode.runtime.drafts.evidence import Evidence
 from maskdecode.runtime.drafts.guesses import Guess, Guesser, Steps
 from maskdecode.runtime.drafts.lengths import CHANCES
-from maskdecode.runtime.drafts.reading import Reading
+from maskdecode.runtime.drafts.reading import TurnSoFar
 from maskdecode.schema.shapes import Array, Number, Object, Shape, Strings, Text, shapes_at
 
 SURE_COPY = 48
@@ -67,7 +67,10 @@ class Writer:
         self._stepper, self._state, self._trace, self._room = stepper, state, trace, room
         self._choice, self._program = stepper.start.choice, stepper.start.program
         self._format, self._evidence = self._program.format, evidence
-        self._reading, self._guesser = Reading(trace, self._format), Guesser(evidence, stepper.engine.program)
+        self._reading, self._guesser = (
+            TurnSoFar(trace, self._format),
+            Guesser(evidence, stepper.engine.program),
+        )
 
     def write(self) -> bytes:
         """Piece by piece, until there is enough or nothing more is known."""

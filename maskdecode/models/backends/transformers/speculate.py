@@ -120,17 +120,17 @@ def _decode(
     sequence: torch.Tensor,
     processor: Processor,
     streamer: Any,
-    logits_processor: LogitsProcessorList,
-    stopping_criteria: StoppingCriteriaList,
-    config: GenerationConfig,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    config: Any,
 ) -> Any:
     """Processors, criteria and the streamer see each token in its turn, never one that was only drafted."""
     prompt, longest = sequence[0].tolist(), longest_draft(passes.cache, passes.model.config)
     cursor = processor.first_cursor(prompt)
     speculation = Speculation(cursor, prompt, lengths_for(passes.model))
     output: list[int] = []
-    scores = () if config.return_dict_in_generate and config.output_scores else None
-    raw_logits = () if config.return_dict_in_generate and config.output_logits else None
+    scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    raw_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     is_done = False
     while not is_done:
         limit = min(longest, config.max_length - sequence.shape[1] - 1)
