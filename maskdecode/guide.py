@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from maskdecode.compiler.fragments import Settings, report_unenforced
-from maskdecode.compiler.program import compile_program
+from maskdecode.compiler.program import Absence, compile_program, with_tools
 from maskdecode.errors import MaskdecodeError
 from maskdecode.formats import Format
 from maskdecode.parser.codec import Codec
@@ -15,13 +15,16 @@ from maskdecode.parser.parsing import parse
 from maskdecode.parser.streaming import Stream
 from maskdecode.parser.turns import open_turn
 from maskdecode.prompts.chat import encode_rendered, render
+from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.prefills import Prefill, prefill
+from maskdecode.prompts.tool_changes import ToolChanges
 from maskdecode.runtime.batches.batch import Batch
 from maskdecode.runtime.batches.devices import new_batch
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.prefills import prefill_ids
 from maskdecode.runtime.reports.explanation import Explanation, explain
+from maskdecode.schema.shapes import Unenforced
 from maskdecode.spec.checks import require_option
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
@@ -78,11 +81,16 @@ class Guide:
     library's own layers, and may change in any release.
     """
 
-    def __init__(self, codec: Codec, tokenizer: Any, strict: bool) -> None:
+    def __init__(self, codec: Codec, tokenizer: Any, strict: bool, origin: Guide | None = None) -> None:
         self.engine, self.tokenizer = Engine(codec, strict), tokenizer
-        self.tools, self.unenforced = codec.program.tools, codec.program.unenforced
+        self.tools = codec.program.tools
         self.format, self.vocab_size, self.eos_token_ids = codec.format.name, codec.vocab_size, codec.end_ids
         self._codec = codec
+        self._origin = origin  # of a guide that `at` made: the one before any history
+
+    @property
+    def unenforced(self) -> tuple[Unenforced, ...]:
+        return self._codec.program.unenforced
 
     def __repr__(self) -> str:
         return f"<Guide of {len(self.tools)} tools, {self.format}, for {self._codec.template.owner}>"
@@ -96,7 +104,7 @@ class Guide:
     def __reduce__(self) -> Any:
         settings = self._codec.program.settings
         inputs = self.tools, self.tokenizer, settings, self.vocab_size, self.eos_token_ids, self.engine.strict
-        return _compile_again, inputs
+        return _compile_again, (*inputs, self._codec.program.masked, self._origin)
 
     def extend(self, tools: Any) -> Guide:
         """A new guide with these tools behind this one's. Only they are compiled.
@@ -104,10 +112,24 @@ class Guide:
         >>> guide.extend([{"name": "get_date"}]).allowed(md.auto("get_*"))
         ('get_time', 'get_date')
         """
-        program = self._codec.program
-        extended = compile_program(read_tools(tools, behind=self.tools), program.settings, program.fragments)
-        report_unenforced(extended.unenforced[len(self.unenforced) :], self.engine.strict, _SEE_UNENFORCED)
-        return Guide(replace(self._codec, program=extended), self.tokenizer, self.engine.strict)
+        return changed(self, read_tools(tools, behind=self.tools)[len(self.tools) :])
+
+    def at(self, messages: Any) -> Guide:
+        """The guide behind this history: with the tools that it added or loaded, and removed ones masked.
+
+        >>> removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "get_time"}}
+        >>> guide.at([{"role": "system", "content": [removal]}]).allowed(md.auto())
+        ()
+        """
+        origin = self._origin or self
+        changes = ToolChanges(origin.engine.program)
+        history = changes.replay(messages)
+        if history != []:
+            read_messages(history)  # a change in a message that cannot be read must not pass unseen
+        guide = changed(origin, list(changes.defined.values()), changes.masked)
+        if guide is not origin:
+            guide._origin = origin
+        return guide
 
     def allowed(self, choice: Any) -> tuple[str, ...]:
         """The names of the tools that `choice` lets the model call, in the catalog's order.
@@ -128,17 +150,17 @@ class Guide:
         return prefill(self.engine.program_for(choice), choice)
 
     def prompt(self, messages: Any, choice: Any = None, **template_options: Any) -> list[int]:
-        """The chat template with all tools, and then the prefill of `choice`.
+        """The chat template with all tools that are not deferred, and then the prefill of `choice`.
 
         >>> ids = guide.prompt([{"role": "user", "content": "What time is it?"}], md.required())
         """
-        choice = as_choice(choice)
-        self.allowed(choice)  # a choice that does not fit is refused even where no prefill follows
+        choice, guide = as_choice(choice), self.at(messages)
+        guide.allowed(choice)  # a choice that does not fit is refused even where no prefill follows
         opens_turn = template_options.setdefault(
             "add_generation_prompt", not template_options.get("continue_final_message")
         )
-        ids = encode_rendered(self._codec, render(self._codec, messages, **template_options))
-        return ids + prefill_ids(self.engine, choice, ids) if opens_turn else ids
+        ids = encode_rendered(self._codec, render(self.at([])._codec, messages, **template_options))
+        return ids + prefill_ids(guide.engine, choice, ids) if opens_turn else ids
 
     def processor(
         self, choice: Any = None, *, finish_within: int | None = None, watch: bool = True
@@ -199,6 +221,20 @@ class Guide:
         return new_batch(self.engine, choices, device, history)
 
 
+def changed(guide: Guide, tools: Sequence[Tool], masked: Mapping[str, Absence] | None = None) -> Guide:
+    """`guide` with these tools, new or in the place of its own, and then with only those `masked`."""
+    program, strict = guide.engine.program, guide.engine.strict
+    if tools:
+        program = with_tools(program, tools)
+        unenforced = [gap for tool in tools for gap in program.fragments[tool.name].unenforced]
+        report_unenforced(unenforced, strict, _SEE_UNENFORCED)
+    if masked is not None and masked != program.masked:
+        program = replace(program, masked=dict(masked), linked=program.tables)
+    if program is guide.engine.program:
+        return guide
+    return Guide(guide.engine.codec.under(program), guide.tokenizer, strict)
+
+
 def require_guide(guide: Any) -> Guide:
     if not isinstance(guide, Guide):
         raise MaskdecodeError(
@@ -214,8 +250,12 @@ def _compile_again(
     width: int,
     ends: tuple[int, ...],
     strict: bool,
+    masked: Mapping[str, Absence],
+    origin: Guide | None,
 ) -> Guide:
     """Unpickles a guide. Its warnings were given when it was first compiled."""
-    program, vocabulary = compile_program(tools, settings), read_vocabulary(tokenizer)
-    codec = Codec(program, vocabulary, ChatTemplate(tokenizer), width, ends, generation_prompt)
-    return Guide(codec, tokenizer, strict)
+    program = replace(compile_program(tools, settings), masked=masked)
+    codec = Codec(
+        program, read_vocabulary(tokenizer), ChatTemplate(tokenizer), width, ends, generation_prompt
+    )
+    return Guide(codec, tokenizer, strict, origin)

@@ -4,6 +4,7 @@ from maskdecode.agent.hosted import first_difference, routing_key, with_breakpoi
 from maskdecode.agent.mcp import mcp_tools
 from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Event, Policy
+from maskdecode.agent.tool_search import ToolSearch
 from maskdecode.agent.workspace import Plan, Workspace
 from maskdecode.models.decoder import Decoder
 
@@ -12,6 +13,7 @@ __all__ = [
     "Event",
     "Plan",
     "Policy",
+    "ToolSearch",
     "Variation",
     "Workspace",
     "first_difference",

@@ -5,7 +5,7 @@ import inspect
 import os
 import threading
 import warnings
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from copy import deepcopy
 from dataclasses import replace
@@ -18,6 +18,7 @@ from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.runner import Handlers, Runner, awaited, not_async, perform
 from maskdecode.agent.state import ConversationState
+from maskdecode.agent.tool_search import ToolSearch, search_handlers
 from maskdecode.agent.wanted import Attempt
 from maskdecode.agent.workspace import Plan, Workspace, provided_handlers
 from maskdecode.agent.writer import MessageWriter
@@ -27,6 +28,7 @@ from maskdecode.models.decoder import MAX_NEW_TOKENS, Decoder, Stats
 from maskdecode.models.worker import off_loop
 from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message
+from maskdecode.prompts.tool_changes import ToolChanges
 from maskdecode.spec.checks import require_callback, whole_number
 from maskdecode.spec.choice import Choice, as_choice
 from maskdecode.spec.choice import answer as answer_choice
@@ -57,6 +59,7 @@ class Conversation:
         policy: Chooser | None = None,
         workspace: Workspace | None = None,
         plan: Plan | None = None,
+        tool_search: ToolSearch | None = None,
         variation: Variation | None = None,
         note_tools: bool = False,
         on_text: Callable[[str], object] | None = None,
@@ -65,25 +68,28 @@ class Conversation:
         seed: int | None = None,
         **sampling: Any,
     ) -> None:
-        require_guide(guide)
+        guide = require_guide(guide).at([])  # only its own history changes its tools
         shared = isinstance(model, Decoder)
         self._decoder: Decoder = (
             model if shared else Decoder(model, guide, jump_forward=jump_forward, **sampling)
         )
         if variation is not None and not isinstance(variation, Variation):
             raise MaskdecodeError(f"Pass variation=maskdecode.agent.Variation(seed), not {variation!r}.")
-        self._choose = bind_policy(policy, guide)
+        changes = ToolChanges(guide.engine.program)
+        history = read_messages(changes.replay(messages)) if messages else []
         self._provided = provided_handlers({tool.name for tool in guide.tools}, workspace, plan)
+        self._provided |= search_handlers(tool_search, guide, lambda: self.guide)
         self._plan, self._note_tools, self._on_text = plan, note_tools, on_text
         self._sampling = sampling if shared else {}
         self._decoder.require_settings(self._sampling)
         self._seed = None if seed is None else whole_number("seed", seed, least=0)
-        system, history = _split_system(system, read_messages(messages) if messages else [])
+        system, history = _split_system(system, history)
         self._writer = MessageWriter(self._decoder, system, template_options or {}, workspace, variation)
-        self._state = self._writer.begin(guide, history)
+        self._state = self._writer.begin(guide, history, changes)
+        self._choose = bind_policy(policy, self.guide)
         self._lock = threading.Lock()
         given: dict[str, Any] = {"system": system, "seed": self._seed, "template_options": template_options}
-        given |= {"policy": policy, "workspace": workspace, "plan": plan}
+        given |= {"policy": policy, "workspace": workspace, "plan": plan, "tool_search": tool_search}
         self._saved_options = {name: value for name, value in given.items() if value is not None}
         self._saved_options |= {"note_tools": note_tools, "jump_forward": jump_forward, **sampling}
         self._saved_options.pop("cache_bytes", None)  # the memory of this process, not of the next
@@ -109,7 +115,7 @@ class Conversation:
 
     @property
     def guide(self) -> Guide:
-        """The guide that it was made with, and the tools added since."""
+        """The guide that it was made with, as its tools stand now."""
         return self._state.guide
 
     @property
@@ -147,9 +153,20 @@ class Conversation:
     def add_tools(self, tools: Any) -> None:
         """Extend the guide, and announce the tools at the end of the context, behind any open calls' results.
 
+        A name in the list loads a deferred tool, or brings a removed one back.
+
         conversation.add_tools([get_date])
         """
-        self._change(partial(self._writer.tools, tools))
+        tools = list(tools) if isinstance(tools, Iterator) else tools  # a change may be made twice
+        self._change(partial(self._writer.add_tools, tools))
+
+    def remove_tools(self, names: str | Iterable[str]) -> None:
+        """Mask these tools under every choice, and say so at the end of the context.
+
+        conversation.remove_tools(["get_date"])
+        """
+        names = list(names) if isinstance(names, Iterator) else names
+        self._change(partial(self._writer.remove_tools, names))
 
     def step(
         self,
@@ -316,7 +333,7 @@ class Conversation:
         """What goes at the very end of the context, where the model attends most."""
         if self._plan and state.steps and state.steps % self._plan.every == 0:
             yield self._plan.recite()
-        everything = tuple(sorted(tool.name for tool in state.guide.tools))
+        everything = tuple(sorted(tool.name for tool in state.guide.engine.program.listed))
         if self._note_tools and allowed != (everything if state.noted_tools is None else state.noted_tools):
             yield notices.tool_note(allowed, len(everything))
 

@@ -1,12 +1,10 @@
 """What the loop itself tells the model."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.reply import Call, Reply
-from maskdecode.spec.tools import Tool
 
 _CUT_OFF = "Your last call was cut off by the token limit and did not run. Call again with shorter arguments."
 NOT_RUN = "Not run: "
@@ -19,15 +17,6 @@ def tool_note(allowed: tuple[str, ...], total: int) -> str:
     if len(allowed) == total:
         return "Every tool is available now."
     return f"Tools available now: {', '.join(allowed)}."
-
-
-def new_tools(tools: Sequence[Tool]) -> str:
-    """Laid out as many templates list tools. A small model passes over bare definitions."""
-    definitions = (
-        {"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools
-    )
-    listing = "\n".join(_json({"type": "function", "function": each}) for each in definitions)
-    return f"You may now also call these tools, in the same way as the others:\n<tools>\n{listing}\n</tools>"
 
 
 def answer_schema(choice: Choice | None) -> str:

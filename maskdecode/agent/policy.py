@@ -4,13 +4,11 @@ import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
+from maskdecode.guide import Guide, changed
 from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
-
-if TYPE_CHECKING:
-    from maskdecode.guide import Guide
 
 Kind = Literal["user", "text", "call", "success", "failure"]
 
@@ -139,13 +137,14 @@ class Policy:
             state = self._after(state, event)
         return state
 
-    def bind(self, guide: "Guide") -> Self:
+    def bind(self, guide: Guide) -> Self:
         """Check the policy against a catalog: every tool exists, and every state can be reached.
 
         A state that is a function is not called, and is taken to allow anything.
 
         policy = md.Policy({"look": md.specified("read_*")}).bind(guide)
         """
+        guide = changed(guide, (), masked={})  # a deferred tool may be loaded by the time that it is needed
         choices = {
             name: state if isinstance(state, Choice) else auto() for name, state in self._states.items()
         }
@@ -227,7 +226,7 @@ class Policy:
         return name
 
 
-def bind_policy(policy: Chooser | None, guide: "Guide") -> Callable[[Sequence[Event]], Choice]:
+def bind_policy(policy: Chooser | None, guide: Guide) -> Callable[[Sequence[Event]], Choice]:
     """A `Policy`, a plain function or None (always auto) as a function that returns a `Choice`.
 
     Under a policy a turn has one call unless its choice gives `max_calls`: a second one would be judged by
@@ -274,7 +273,7 @@ def _read_state(name: str, state: Any) -> Choice | Chooser:
         raise ChoiceError(f"In the policy's state {name!r}: {error}") from None
 
 
-def _allowed(guide: "Guide", choice: Choice, where: str) -> Sequence[str]:
+def _allowed(guide: Guide, choice: Choice, where: str) -> Sequence[str]:
     try:
         return guide.allowed(choice)
     except ChoiceError as error:

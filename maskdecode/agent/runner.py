@@ -67,6 +67,8 @@ class Runner:
     def _job(self, call: Call, guide: Guide) -> Job | Exception:
         if call.errors:
             return ValueError(not_run(call))
+        if absence := guide.engine.program.absence(call.name):  # since the call was written
+            return LookupError(f"Not run: {absence}.")
         if call.cut_short and not self._run_cut_short:
             return ValueError(_CUT_SHORT)
         function = {**self._provided, **(self._handlers or {})}.get(call.name)

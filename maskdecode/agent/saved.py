@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from maskdecode.agent.policy import Event
 from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Transcript
 from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError, ToolError
-from maskdecode.guide import Guide
+from maskdecode.guide import Guide, changed
+from maskdecode.prompts.tool_changes import ToolChanges, definition_text
 from maskdecode.spec.checks import token_ids, whole_number
 from maskdecode.spec.reply import Call, Steered
+from maskdecode.spec.tools import Tool, read_tools
 
 FORMAT, VERSION = "maskdecode.conversation", 1
 
@@ -37,8 +39,10 @@ def write(
         "format": FORMAT,
         "version": VERSION,
         "vocabulary": _vocabulary_digest(state.guide),
-        "tools": _definitions(state.guide),
+        "tools": list(map(_definition, state.guide.tools)),
         "added_tools": state.added_tools,
+        "replaced_tools": state.replaced_tools,
+        "masked_tools": state.guide.engine.program.masked,
         "options": {name: value for name, value in options.items() if _is_json(value)},
         "unsaved_options": [name for name, value in options.items() if not _is_json(value)],
         "variation": variation and {"seed": variation.seed, "draws": variation.draws},
@@ -90,16 +94,19 @@ def read(path: str | os.PathLike[str]) -> Document:
 
 
 def matching_guide(path: str | os.PathLike[str], document: Document, guide: Guide) -> Guide:
-    """`guide`, with any tools of `add_tools` that it lacks, once it is known to be the file's own."""
+    """`guide`, with its tools as the conversation has left them, once it is known to be the file's own."""
     if document["vocabulary"] != _vocabulary_digest(guide):
         raise TokenizerError(
             f"{path} was saved with another tokenizer. Compile the guide with that one, or pass the file's "
             '"messages" to a new Conversation.'
         )
-    lacking = set(document["added_tools"]) - {tool.name for tool in guide.tools}
-    if lacking:
-        guide = guide.extend([tool for tool in document["tools"] if tool["name"] in lacking])
-    if difference := _catalog_difference(document["tools"], _definitions(guide)):
+    saved = {tool.name: tool for tool in read_tools(document["tools"])}
+    changes = ToolChanges(guide.engine.program)
+    lacking = [name for name in document["added_tools"] if name not in guide.engine.program.fragments]
+    for name in (*lacking, *document.get("replaced_tools", ())):
+        changes.define(saved[name])
+    guide = changed(guide, list(changes.defined.values()), document.get("masked_tools", {}))
+    if difference := _catalog_difference(saved.values(), guide.tools):
         raise ToolError(
             f"{path} was saved with another catalog: {difference}. Compile the guide from the same tools, "
             'which the file has under "tools". For more, call add_tools after loading.'
@@ -147,6 +154,7 @@ def read_state(document: Document, empty: ConversationState) -> ConversationStat
         noted_tools=None if noted is None else tuple(noted),
         notices=tuple(document["notices"]),
         added_tools=tuple(document["added_tools"]),
+        replaced_tools=tuple(document.get("replaced_tools", ())),
     )
     return state.with_results_held()
 
@@ -174,17 +182,13 @@ def _vocabulary_digest(guide: Guide) -> str:
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
-def _definitions(guide: Guide) -> list[Document]:
-    return [
-        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-        for tool in guide.tools
-    ]
+def _definition(tool: Tool) -> Document:
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return fields | {"defer_loading": True} if tool.defer_loading else fields
 
 
-def _catalog_difference(saved: Sequence[Document], given: Sequence[Document]) -> str | None:
-    old, new = (
-        {tool["name"]: (tool["description"], tool["parameters"]) for tool in each} for each in (saved, given)
-    )
+def _catalog_difference(saved: Iterable[Tool], given: Iterable[Tool]) -> str | None:
+    old, new = ({tool.name: definition_text(tool) for tool in each} for each in (saved, given))
     for name in old | new:
         if name not in new:
             return f"the guide lacks {name!r}"

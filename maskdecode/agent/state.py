@@ -10,8 +10,9 @@ from maskdecode.agent.notices import NOT_RUN, not_run
 from maskdecode.agent.policy import Event, Kind
 from maskdecode.agent.transcript import Transcript
 from maskdecode.agent.wanted import Attempt
-from maskdecode.guide import Guide
+from maskdecode.guide import Guide, changed
 from maskdecode.prompts.results import NO_RESULT, Message
+from maskdecode.prompts.tool_changes import ToolChanges
 from maskdecode.spec.reply import Call
 
 _OPENAI_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id")
@@ -28,11 +29,24 @@ class ConversationState:
     noted_tools: tuple[str, ...] | None = None  # those that the latest step allowed
     notices: tuple[str, ...] = ()  # what the model is to be told before its next turn
     added_tools: tuple[str, ...] = ()  # the names of those that `guide` did not begin with
+    replaced_tools: tuple[str, ...] = ()  # and of those whose definitions have changed since
 
     @property
     def prompt_length(self) -> int:
         """Of a turn that began now."""
         return len(self.transcript.open_turn().ids)
+
+    def with_changes(self, changes: ToolChanges) -> Self:
+        """Only the guide follows them. What they have to tell the model is for the caller to write."""
+        known = self.guide.engine.program.fragments
+        added = [name for name in changes.defined if name not in known]
+        replaced = [name for name in changes.defined if name in known and name not in self.replaced_tools]
+        return replace(
+            self,
+            guide=changed(self.guide, list(changes.defined.values()), changes.masked),
+            added_tools=(*self.added_tools, *added),
+            replaced_tools=(*self.replaced_tools, *replaced),
+        )
 
     def with_user(self, text: str) -> Self:
         return replace(self._with_text(text), events=(*self.events, Event("user")))

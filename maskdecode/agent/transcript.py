@@ -43,7 +43,7 @@ class Template:
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.ends = guide.eos_token_ids
         # Hermes, for one, keeps a second template for chats with tools. So the stand-in has a tool too.
-        self._tools, self._trailer = [_TOOL] if guide.tools else [], ""
+        self._tools, self._trailer = [_TOOL] if self._codec.program.listed else [], ""
         if _TOOL.name in self._behind([_QUESTION, _ANSWER, _QUESTION]):  # Mistral moves them to each question
             self._tools = []
         self._traits = traits_of(self._codec, bool(self._tools), options)
@@ -68,8 +68,8 @@ class Template:
         self._closer = self._closer_in(before_user)
 
     def opening(self, messages: Sequence[Message]) -> list[int]:
-        """The system prompt, every tool and the first messages. Some templates mix them."""
-        tools = list(map(_canonical, sorted(self._guide.tools, key=lambda tool: tool.name)))
+        """The system prompt, the listed tools and the first messages. Some templates mix them."""
+        tools = list(map(_canonical, sorted(self._codec.program.listed, key=lambda tool: tool.name)))
         return encode_rendered(self._codec, self._unclosed(self._render(messages, tools), messages[-1]))
 
     def following(self, ids: Sequence[int], last: Last, messages: Sequence[Message]) -> list[int]:

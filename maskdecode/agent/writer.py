@@ -1,7 +1,7 @@
 """What users and tools add to a conversation, as functions from one state to the next."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +13,14 @@ from maskdecode.agent.policy import Event
 from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.agent.workspace import Workspace
-from maskdecode.errors import ContextError, MaskdecodeError, MaskdecodeWarning
+from maskdecode.errors import ContextError, MaskdecodeError, MaskdecodeWarning, ToolError
 from maskdecode.guide import Guide
 from maskdecode.models.decoder import Decoder
+from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message
+from maskdecode.prompts.tool_changes import ToolChanges, is_reference
 from maskdecode.spec.reply import Call
+from maskdecode.spec.tools import read_tools
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,13 @@ class MessageWriter:
     workspace: Workspace | None
     variation: Variation | None
 
-    def begin(self, guide: Guide, history: Sequence[Message] = ()) -> ConversationState:
+    def begin(self, guide: Guide, history: Sequence[Message], changes: ToolChanges) -> ConversationState:
+        """`changes` are those that `history` has as text."""
         calls = [call["function"] for message in history for call in message.get("tool_calls", ())]
         parts = [self.system, *(each["content"] for each in history), *(each["arguments"] for each in calls)]
         self.decoder.require_room_for("".join(as_text(part) for part in parts if part))
-        state = ConversationState(guide, Transcript(Template(guide, self.system, self.template_options)))
+        state = ConversationState(guide, self._empty_transcript(guide))
+        state = state.with_changes(changes)
         return self._with_room(state.with_history(history)) if history else state
 
     def user(self, text: str, state: ConversationState) -> ConversationState:
@@ -53,17 +58,41 @@ class MessageWriter:
             return state
         return state if notice in state.notices else state.with_notices(notice)
 
-    def tools(self, tools: Any, state: ConversationState) -> ConversationState:
-        guide = state.guide.extend(tools)
-        added = guide.tools[len(state.guide.tools) :]
-        names = (*state.added_tools, *(tool.name for tool in added))
-        if not state.transcript.ids:  # nothing is written yet, so they join the others
-            return replace(self.begin(guide), added_tools=names)
-        if not added:
+    def add_tools(self, tools: Any, state: ConversationState) -> ConversationState:
+        program = state.guide.engine.program
+        names: list[str] = []
+        if isinstance(tools, list | tuple):
+            names = [each for each in tools if isinstance(each, str)]
+            tools = [each for each in tools if not isinstance(each, str)]
+        listed = tuple(program.listed)  # a name that is in use is not taken over
+        changes = ToolChanges(program)
+        for tool in read_tools(tools, behind=listed)[len(listed) :]:
+            changes.define(tool)
+            if tool.defer_loading:
+                changes.masked[tool.name] = "deferred"
+            else:
+                names.append(tool.name)
+        return self._announced(changes.add(names), changes, state)
+
+    def remove_tools(self, names: Any, state: ConversationState) -> ConversationState:
+        names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        if not all(isinstance(name, str) for name in names):
+            raise ToolError(f"remove_tools takes the names of tools, not {names!r:.60}.")
+        changes = ToolChanges(state.guide.engine.program)
+        return self._announced(changes.remove(names), changes, state)
+
+    def _announced(self, notice: str, changes: ToolChanges, state: ConversationState) -> ConversationState:
+        state = state.with_changes(changes)
+        if not state.transcript.ids:  # nothing is written yet, so the list at the top can still change
+            return replace(state, transcript=self._empty_transcript(state.guide))
+        if not notice:
             return state
-        state = replace(state, guide=guide, added_tools=names).with_notices(notices.new_tools(added))
+        state = state.with_notices(notice)
         written = self._with_room(state.with_notices_written())
         return state if state.open_calls else written
+
+    def _empty_transcript(self, guide: Guide) -> Transcript:
+        return Transcript(Template(guide, self.system, self.template_options))
 
     def result(
         self,
@@ -84,6 +113,8 @@ class MessageWriter:
         text, data = as_text(result), as_data(result)
         failed = failed or is_failure(result)
         event = Event("failure" if failed else "success", call.name, arguments=call.arguments, result=data)
+        if isinstance(result, list | tuple) and any(map(is_reference, result)):
+            return self._loaded(call, result, event, state, must_go_on=reply_room is not None)
         if self.workspace:
             text = self.workspace.shorten(text)
         if self.variation:
@@ -94,6 +125,20 @@ class MessageWriter:
             return self._fitted(text, showing, window - min(reply_room, half), window - half)
         self.decoder.require_room_for(text)
         return self._with_room(showing(text))
+
+    def _loaded(
+        self, call: Call, blocks: Sequence[Any], event: Event, state: ConversationState, *, must_go_on: bool
+    ) -> ConversationState:
+        """A result that refers to tools. Their definitions go in whole, or else none of them is loaded."""
+        changes = ToolChanges(state.guide.engine.program)
+        try:
+            (message,) = read_messages([{"role": "tool", "content": changes.result(blocks)}])
+            text = as_text(message["content"])
+            return self._with_room(state.with_changes(changes).with_result(call, text, event))
+        except MaskdecodeError as error:
+            if not must_go_on:
+                raise
+            return self.result(call, error, state)
 
     def _fitted(
         self, text: str, showing: Callable[[str], ConversationState], most: int, most_if_cut: int

@@ -1,11 +1,12 @@
 """Links tools' fragments into the tables that the kernels read. Nothing here depends on token ids."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,6 +24,12 @@ from maskdecode_kernels.machine.machine import enter_markup
 
 _TOOL_WORDS = Member.SIZE + Need.SIZE
 
+Absence = Literal["deferred", "removed"]
+_ABSENCES: dict[Absence, str] = {"deferred": "is not loaded yet", "removed": "was removed"}
+
+_Spelled = tuple[str, str]
+"""A tool's name as the format writes it, and the name itself."""
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -31,10 +38,27 @@ class Program:
     tools: tuple[Tool, ...] = field(repr=False)
     settings: Settings
     markup: CompiledMarkup = field(repr=False)
-    tables: np.ndarray = field(repr=False)  # read-only int64: prelude, fragments, names, and a Member each
     fragments: Mapping[str, Fragment] = field(repr=False)  # by name, in the catalog's order
-    leaves: Mapping[str, int]  # by name: the tools that can be satisfied, and their places in Header.NAMES
+    spelled: Sequence[_Spelled] = field(repr=False)  # the tools that can be satisfied, sorted
+    masked: Mapping[str, Absence] = field(repr=False)  # the tools that no choice allows
+    linked: np.ndarray | None = field(default=None, repr=False)  # the tables, unless they wait to be needed
     answer: Fragment | None = field(default=None, repr=False)
+
+    @cached_property
+    def tables(self) -> np.ndarray:
+        """Read-only int64: prelude, fragments, names, and a Member for each tool."""
+        tables = _link_tools(self) if self.linked is None else self.linked
+        return vars(self).setdefault("tables", tables)  # kernels hold its address, so threads must agree
+
+    @cached_property
+    def leaves(self) -> Mapping[str, int]:
+        """By name: the tools that can be satisfied, and their places in Header.NAMES."""
+        return {name: leaf for leaf, (_, name) in enumerate(self.spelled)}
+
+    @property
+    def listed(self) -> list[Tool]:
+        """The tools at the top of a prompt."""
+        return [tool for tool in self.tools if tool.name not in self.masked]
 
     @property
     def format(self) -> Format:
@@ -59,13 +83,22 @@ class Program:
     def allowed(self, choice: Choice) -> tuple[str, ...]:
         """The tools that `choice` lets the model call, in the catalog's order."""
         chosen = [self.tools[index].name for index in select(choice, self.indices)]
-        offered = tuple([name for name in chosen if self.fragments[name].words])
+        offered = tuple([name for name in chosen if self.fragments[name].words and name not in self.masked])
         if chosen and not offered and choice.mode != "auto":
+            if absence := self.absence(chosen[0]):
+                raise ChoiceError(
+                    f"{choice!r} demands a call, but {absence}, and it allows no other tool that can be "
+                    "called. Allow another, or use guide.at(messages) for a history that adds this one."
+                )
             raise ChoiceError(
                 f"{choice!r} demands a call, but no arguments satisfy {chosen[0]!r}, nor any other tool that "
                 "it allows. See `guide.unenforced`."
             )
         return offered
+
+    def absence(self, name: str) -> str | None:
+        """Why no choice allows this tool, if it is masked."""
+        return f"{name!r} {_ABSENCES[self.masked[name]]}" if name in self.masked else None
 
     def may_think(self, choice: Choice) -> bool:
         """Whether a turn under `choice` may open a think block. One that its prompt has opened goes on."""
@@ -73,6 +106,8 @@ class Program:
 
     def errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
         """What the tool's whole schema finds wrong with a call, or else what its Python types do."""
+        if absence := self.absence(name):
+            return [absence]
         found = self.fragments[name].validator.errors(arguments)
         declared = self.tools[self.indices[name]].declared
         return declared.errors(arguments) if declared and not found else found
@@ -91,27 +126,52 @@ class Program:
         return {name: index for index, name in enumerate(self.fragments)}
 
 
-def compile_program(
-    tools: Sequence[Tool], settings: Settings, compiled: Mapping[str, Fragment] | None = None
-) -> Program:
-    """`compiled` has fragments of some of these tools, by name, which the cache may have dropped by now."""
-    prelude, compiled = prelude_of(settings), compiled or {}
-    fragments = {
-        tool.name: compiled.get(tool.name) or fragment_of(tool.name, tool.marshalled, prelude)
-        for tool in tools
-    }
-    format, markup = settings.format, prelude.markup
-    spelled = sorted(
+def compile_program(tools: Sequence[Tool], settings: Settings) -> Program:
+    program = with_tools(Program((), settings, prelude_of(settings).markup, {}, (), {}), tools)
+    return replace(program, linked=program.tables)
+
+
+def with_tools(base: Program, tools: Sequence[Tool]) -> Program:
+    """`base` with these behind its own, or in the place of those with their names.
+
+    The tables are linked when they are first needed, so a catalog that grows by steps pays for that once.
+    """
+    prelude, format, markup = prelude_of(base.settings), base.format, base.markup
+    fragments = {tool.name: fragment_of(tool.name, tool.marshalled, prelude) for tool in tools}
+    catalog, spelled, masked = (*base.tools, *tools), base.spelled, dict(base.masked)
+    if any(name in base.fragments for name in fragments):
+        catalog = tuple({tool.name: tool for tool in catalog}.values())
+        spelled = [each for each in spelled if each[1] not in fragments]
+    masked.update({tool.name: "deferred" for tool in tools if tool.defer_loading})
+    added = sorted(
         (written_name(name, format.middle) + markup.name_end, name)
         for name, fragment in fragments.items()
         if fragment.words
     )
-    _refuse_ambiguous_names(spelled, format, markup)
+    rivals = {rival for spelling, _ in added for rival in _rivals(spelling, spelled)} if spelled else set()
+    _refuse_ambiguous_names(sorted([*added, *rivals]), format, markup)
+    fragments = {**base.fragments, **fragments}
+    return Program(catalog, base.settings, markup, fragments, sorted([*spelled, *added]), masked)
+
+
+def _rivals(spelling: str, spelled: Sequence[_Spelled]) -> Iterator[_Spelled]:
+    """Those that `spelling` begins with, and those that begin with it."""
+    for end in range(1, len(spelling) + 1):
+        at = bisect_left(spelled, (spelling[:end],))
+        if at < len(spelled) and spelled[at][0] == spelling[:end]:
+            yield spelled[at]
+    while at < len(spelled) and spelled[at][0].startswith(spelling):
+        yield spelled[at]
+        at += 1
+
+
+def _link_tools(program: Program) -> np.ndarray:
+    prelude, spelled = prelude_of(program.settings), program.spelled
     names = leaf_lexeme([spelling for spelling, _ in spelled])
-    if markup.space_before_name and not any(name.startswith(" ") for _, name in spelled):
+    if program.markup.space_before_name and not any(name.startswith(" ") for _, name in spelled):
         names = with_optional_space(names)
 
-    placed = [fragments[name] for _, name in spelled]
+    placed = [program.fragments[name] for _, name in spelled]
     origin = len(prelude.tables.words)
     tables, members = _link(prelude.tables.words, origin, placed, names, bytes(8 * _TOOL_WORDS * len(placed)))
     tables[Header.TOOLS] = first_member = len(tables) - _TOOL_WORDS * len(placed)
@@ -119,8 +179,7 @@ def compile_program(
     tables[first_member:] = tables[members[:, None] + np.arange(_TOOL_WORDS)].ravel()
     _make_room(tables, prelude.tables.widest_frame, placed)
     tables.flags.writeable = False
-    leaves = {name: leaf for leaf, (_, name) in enumerate(spelled)}
-    return Program(tuple(tools), settings, markup, tables, fragments, leaves)
+    return tables
 
 
 def with_fragments(base: Program, narrowed: Mapping[str, Fragment], answer: Fragment | None) -> Program:
@@ -135,12 +194,12 @@ def with_fragments(base: Program, narrowed: Mapping[str, Fragment], answer: Frag
         tables[Header.ANSWER] = members[-1]
     _make_room(tables, base.frame_words, placed)
     tables.flags.writeable = False
-    return replace(base, tables=tables, fragments={**base.fragments, **narrowed}, answer=answer)
+    return replace(base, linked=tables, fragments={**base.fragments, **narrowed}, answer=answer)
 
 
 def with_only_an_answer(base: Program, answer: Fragment) -> Program:
     """For a turn that calls no tool. Its tables leave the tools out, so the catalog's size costs nothing."""
-    return with_fragments(replace(base, tables=_tables_of_no_tool(base.settings)), {}, answer)
+    return with_fragments(replace(base, linked=_tables_of_no_tool(base.settings)), {}, answer)
 
 
 @lru_cache(maxsize=32)
@@ -168,7 +227,7 @@ def _make_room(tables: np.ndarray, frame_words: int, fragments: list[Fragment]) 
     tables[Header.STATE_WORDS] = state_words(widest)
 
 
-def _refuse_ambiguous_names(spelled: list[tuple[str, str]], format: Format, markup: CompiledMarkup) -> None:
+def _refuse_ambiguous_names(spelled: list[_Spelled], format: Format, markup: CompiledMarkup) -> None:
     names = {spelling.encode(): name for spelling, name in spelled}
     if markup.name_end:
         pairs = [(shorter, longer) for shorter, longer in pairwise(names) if longer.startswith(shorter)]

@@ -10,6 +10,8 @@ def judge(reply: Reply, program: Program, choice: Choice) -> None:
     """Fills in errors and the value. `program` is that of the choice, and has checked each call's values."""
     allowed = set(program.allowed(choice)) if reply.calls else ()
     for count, call in enumerate(reply.calls, 1):
+        if call.name in program.masked:  # which its errors say already
+            continue
         if call.name in program.fragments and call.name not in allowed:
             call.errors.append(f"{call.name!r} may not be called in this turn")
         elif choice.max_calls and count > choice.max_calls:

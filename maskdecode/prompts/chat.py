@@ -15,6 +15,7 @@ from maskdecode.prompts.fitting import RESULT_CLOSE, fitted
 from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message
 from maskdecode.prompts.shield import shielded, unshield, with_arguments_unwrapped, wrapped_arguments
+from maskdecode.prompts.tool_changes import ToolChanges, shown
 from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
 from maskdecode.templates.prober import TOOLS, Render
@@ -28,15 +29,16 @@ _traits: Recent[tuple[str, str, bool], Traits] = Recent(capacity=1 << 22)  # cha
 
 
 def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, **options: Any) -> str:
-    """The chat template's text, for `encode_rendered`. `tools` are the guide's unless given.
+    """The chat template's text, for `encode_rendered`. `tools` are those that the guide lists, unless given.
 
     `options` go to the template, `add_generation_prompt` among them.
     """
-    tools = codec.program.tools if tools is None else tools
-    definitions = shielded([_definition(tool) for tool in tools], codec.vocabulary)
+    tools = codec.program.listed if tools is None else tools
+    definitions = shielded([shown(tool) for tool in tools], codec.vocabulary)
     traits = traits_of(codec, bool(definitions), options)
     options = _read_options(codec, options)
-    history = [_shielded_message(message, codec, traits) for message in read_messages(messages)]
+    history = read_messages(ToolChanges(codec.program).replay(messages))
+    history = [_shielded_message(message, codec, traits) for message in history]
     history = fitted(history, definitions, traits, codec.format)
     listed = definitions if traits.lists_tools else []
     needs = traits.text_as_parts, traits.needs_reasoning
@@ -98,11 +100,6 @@ def _with_arguments_as_dict(call: Message) -> Message:
     if isinstance(arguments := call["function"]["arguments"], str):
         return call | {"function": call["function"] | {"arguments": wrapped_arguments(arguments)}}
     return call
-
-
-def _definition(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
 
 
 def _closed_render(template: ChatTemplate, options: Mapping[str, Any]) -> Render:

@@ -83,6 +83,11 @@ def _read_message(given: Any, where: str) -> list[Message]:
     message["role"] = role = _ROLES.get(given["role"], given["role"])
     content = given.get("content")
     blocks: list[Any] = list(map(_unwrapped, content)) if isinstance(content, list | tuple) else [content]
+    if role == "assistant" and "tool_search_tool_result" in (kinds := list(map(_kind, blocks))):
+        at = kinds.index("tool_search_tool_result")  # the provider ran the search, in the middle of the turn
+        rest = blocks[at + 1 :]
+        later = _read_message({"role": role, "content": rest}, where) if rest else []
+        return [message | _read_turn(given, blocks[:at], where), _read_result(blocks[at], where), *later]
     if role == "assistant":
         return [message | _read_turn(given, blocks, where)]
     if given.get("tool_calls") or given.get("function_call"):

@@ -23,4 +23,4 @@ def prefill(program: Program, choice: Choice) -> Prefill:
     elif choice.mode == "specified":
         prefix = os.path.commonprefix(allowed)  # noqa: RUF071 - these are names, not paths
         text = format.margin + up_to_name(format, prefix)
-    return Prefill(text, pins=sum(tool.name.startswith(prefix) for tool in program.tools) == len(allowed))
+    return Prefill(text, pins=sum(tool.name.startswith(prefix) for tool in program.listed) == len(allowed))

@@ -14,6 +14,7 @@ from maskdecode.spec.json_copy import json_copy
 from maskdecode.spec.signatures import is_function, unbound
 
 MAX_NAME_LENGTH = 1_024
+SEARCH_TOOL = "tool_search"  # OpenAI's has a type and no name
 
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _RESULT_SCHEMA_KEYS = frozenset(
@@ -55,7 +56,7 @@ def read_definition(entry: Any, where: str) -> Definition:
             "leave it out, or describe it as a function."
         )
 
-    name = checked_name(fields, where)
+    name = SEARCH_TOOL if kind == SEARCH_TOOL else checked_name(fields, where)
     where = f"{where} ({name!r})"
     description = fields.get("description")
     if not isinstance(description, str | None):
@@ -70,6 +71,18 @@ def read_definition(entry: Any, where: str) -> Definition:
     if isinstance(schema, Declared):
         return Definition(name, description or "", json_copy(schema.shown, where), schema, function)
     return Definition(name, description or "", _checked_schema(schema, where), None, function)
+
+
+def is_deferred(entry: Any, where: str) -> bool:
+    """Both vendors write `defer_loading`. In a chat completion's tool it may stand on either level."""
+    if is_model(entry):
+        entry = vars(entry) | (getattr(entry, "model_extra", None) or {})
+    if not isinstance(entry, Mapping):
+        return False
+    flag = entry.get("defer_loading")
+    if not isinstance(flag, bool | None):
+        raise ToolError(f'The "defer_loading" of {where} is {flag!r:.60}. Write true or false.')
+    return flag or is_deferred(entry.get("function"), where)
 
 
 def is_model(value: Any) -> bool:

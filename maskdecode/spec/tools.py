@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from maskdecode.errors import LimitError, ToolError
 from maskdecode.spec.declared import Declared, if_it_pickles
-from maskdecode.spec.definitions import checked_name, read_definition
+from maskdecode.spec.definitions import checked_name, is_deferred, read_definition
 from maskdecode.spec.listings import entries
 from maskdecode.spec.recent import Recent
 
@@ -23,12 +23,14 @@ class Tool:
     """One tool. `parameters` is a private JSON copy of its schema, as given.
 
     One that was made from Python also has the `declared` types that judge a call, and may have a `function`,
-    which is run as `tool.function(**tool.convert(call.arguments))`.
+    which is run as `tool.function(**tool.convert(call.arguments))`. With `defer_loading` it is not in the
+    prompt, and is masked, until a history loads it.
     """
 
     name: str
     description: str
     parameters: Any = field(hash=False)
+    defer_loading: bool = field(default=False, kw_only=True)
     if TYPE_CHECKING:
         declared: Declared | None = None
         function: Callable[..., Any] | None = None
@@ -41,7 +43,8 @@ class Tool:
 
     def __reduce__(self) -> Any:
         function = if_it_pickles(self.function, f"The function of tool {self.name!r}", "need a handler")
-        return Tool, (self.name, self.description, self.parameters, self.declared, function)
+        fields = self.name, self.description, self.parameters, self.declared, function
+        return Tool, fields, {"defer_loading": self.defer_loading}
 
     def __copy__(self) -> "Tool":
         return replace(self)
@@ -87,6 +90,8 @@ def read_tools(tools: Any, behind: tuple[Tool, ...] = ()) -> tuple[Tool, ...]:
         if position >= MAX_TOOLS:
             raise LimitError(f"A catalog holds at most {MAX_TOOLS:,} tools. Split it into several guides.")
         tool = _recall_or_read(entry, position)
+        if entry.defer_loading if isinstance(entry, Tool) else is_deferred(entry, f"tools[{position}]"):
+            vars(tool)["defer_loading"] = True  # nobody else has it yet, and `replace` would copy its schema
         if prefix:
             tool = replace(tool, name=checked_name({"name": prefix + tool.name}, f"tools[{position}]"))
         if tool.name in found:

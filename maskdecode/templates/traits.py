@@ -41,7 +41,7 @@ class Traits(NamedTuple):
     parallel_calls: bool
     text_beside_calls: bool
     first_system: bool  # it writes a system message that comes first, whoever speaks last
-    later_system: bool
+    later_system: bool  # it writes a later one where it stands, and changes nothing before it
     repeats_roles: bool  # it takes two messages of one role in a row
     user_after_result: bool
     text_as_parts: bool  # it needs each text as a list of parts, as some of models that see images do
@@ -83,6 +83,8 @@ def probe(render: Render, has_tools: bool) -> Traits:
     two_calls = prober.chat(ASKED, *manner.exchange([_CALL, _CALL]))
     _, found_result, behind = prober.chat(ASKED, call if turn else answer, result).partition(RESULT)
     closer = re.match(r"\s*(</[\w:]+>)", behind)
+    top = prober.chat(ASKED, answer, other).partition(answer["content"])[0]
+    top_with_system = prober.chat(ASKED, answer, system, other).partition(answer["content"])[0]
     return Traits(
         lists_tools=TOOL in Prober(render).chat(ASKED),
         writes_calls=bool(turn),
@@ -94,7 +96,7 @@ def probe(render: Render, has_tools: bool) -> Traits:
         parallel_calls=two_calls.count(_KEY) >= 2 and two_calls.count(RESULT) >= 2,
         text_beside_calls=prober.writes(ASKED, with_text, result, answer, other),
         first_system=prober.writes(system, ASKED) and prober.writes(system, ASKED, answer),
-        later_system=prober.writes(ASKED, answer, system, other),
+        later_system=prober.writes(ASKED, answer, system, other) and top_with_system == top,
         repeats_roles=prober.writes(ASKED, other, answer, said("assistant", TEXT), said("user", "zqlast")),
         user_after_result=prober.writes(ASKED, call, result, other),
         text_as_parts=text_as_parts,

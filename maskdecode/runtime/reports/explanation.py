@@ -214,6 +214,8 @@ def _name_rule(matcher: Matcher, tool: str) -> _Rule:
     choice, program = matcher.position.choice, matcher.position.program
     if tool not in program.fragments:
         return _Rule(tool, None, "catalog", "there is no tool of this name")
+    if absence := program.absence(tool):
+        return _Rule(tool, None, "catalog", absence)
     if tool not in matcher.engine.program.leaves:
         return _Rule(tool, None, "catalog", "no arguments satisfy this tool's schema")
     if tool not in program.allowed(choice):
