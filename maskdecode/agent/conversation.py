@@ -14,7 +14,8 @@ from typing import Any, Self
 
 from maskdecode.agent import notices, saved
 from maskdecode.agent.attempts import TurnResult, take_turn
-from maskdecode.agent.observations import Variation
+from maskdecode.agent.mcp import ListFollower
+from maskdecode.agent.observations import Variation, collected
 from maskdecode.agent.policy import Chooser, Event, bind_policy
 from maskdecode.agent.runner import Handlers, Runner, awaited, not_async, perform
 from maskdecode.agent.state import ConversationState
@@ -84,8 +85,9 @@ class Conversation:
         self._decoder.require_settings(self._sampling)
         self._seed = None if seed is None else whole_number("seed", seed, least=0)
         system, history = _split_system(system, history)
-        self._writer = MessageWriter(self._decoder, system, template_options or {}, workspace, variation)
-        self._state = self._writer.begin(guide, history, changes)
+        self._writer = MessageWriter(self._decoder, system, template_options or {}, workspace)
+        self._state = replace(self._writer.begin(guide, history, changes), variation=deepcopy(variation))
+        self._lists = ListFollower()
         self._choose = bind_policy(policy, self.guide)
         self._lock = threading.Lock()
         given: dict[str, Any] = {"system": system, "seed": self._seed, "template_options": template_options}
@@ -111,7 +113,7 @@ class Conversation:
 
         conversation.run(task, on_call=lambda call, result: conversation.save("chat.json"))
         """
-        saved.write(path, self._state, self._saved_options, self._writer.variation)
+        saved.write(path, self._state, self._saved_options)
 
     @property
     def guide(self) -> Guide:
@@ -200,7 +202,7 @@ class Conversation:
         """
         if not isinstance(call, Call):
             raise MaskdecodeError(f"observe takes one of reply.calls first, not a {type(call).__name__}.")
-        self._change(partial(self._writer.result, call, result, failed=failed))
+        self._change(partial(self._writer.result, call, collected(result), failed=failed))
 
     def run(
         self,
@@ -268,6 +270,7 @@ class Conversation:
         await self._change_off_loop(partial(self._writer.task, task, notices.answer_schema(typed)))
         refused: list[Call] = []
         for _ in range(max_steps):
+            await self._lists.update(self)
             reply = await self._step_off_loop(self._run_choice(given, typed), **step_options)
             refused += reply.refused
             reply = replace(reply, refused=list(refused))

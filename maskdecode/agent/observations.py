@@ -3,8 +3,20 @@
 import dataclasses
 import json
 import random
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, KeysView, Mapping, ValuesView
+from itertools import islice
 from typing import Any
+
+MAX_ITEMS = 100_000  # of a generator, which may never end
+
+_MCP_KEYS = frozenset({"content", "structuredContent", "isError", "resultType", "_meta", "meta"})
+_MCP_SPELLINGS = {
+    "structured_content": "structuredContent",
+    "is_error": "isError",
+    "result_type": "resultType",
+}
+_MCP_BLOCKS = ("text", "image", "audio", "resource", "resource_link")
 
 _LAYOUTS = (
     "{result}",
@@ -32,6 +44,27 @@ class Variation:
         return self._previous.format(tool=tool, result=result)
 
 
+def collected(result: Any) -> Any:
+    """The items of a generator, whose work is not done until they are asked for. Anything else as it is."""
+    if not isinstance(result, Iterator):
+        return result
+    items = list(islice(result, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise OverflowError(f"the result has more than {MAX_ITEMS:,} items")
+    return items
+
+
+async def collected_async(result: Any) -> Any:
+    if not isinstance(result, AsyncIterator):
+        return result
+    items = []
+    async for item in result:
+        items.append(item)
+        if len(items) > MAX_ITEMS:
+            break
+    return collected(iter(items))
+
+
 def as_text(result: Any) -> str:
     """Text as it is, an exception as its type and message, an MCP result as its text, and others as JSON."""
     try:
@@ -50,10 +83,7 @@ def as_data(result: Any) -> Any:
     text = as_text(result)
     if isinstance(result, str | bytes | bytearray | BaseException):
         return text
-    try:
-        return json.loads(text, parse_constant=str)
-    except (ValueError, RecursionError):
-        return text
+    return _parsed(text)
 
 
 def is_failure(result: Any) -> bool:
@@ -64,10 +94,37 @@ def _mcp_result(result: Any) -> Mapping[str, Any] | None:
     """The fields of MCP's `CallToolResult` as the protocol spells them, from the SDK's object or a dict."""
     if hasattr(result, "model_dump") and (hasattr(result, "is_error") or hasattr(result, "isError")):
         result = result.model_dump(by_alias=True)
-    match result:
-        case {"isError": bool(), "content": [*blocks]} if all(isinstance(each, Mapping) for each in blocks):
-            return dict(result)
-    return None
+    if not isinstance(result, Mapping) or not isinstance(blocks := result.get("content", []), list | tuple):
+        return None
+    fields = {"content": blocks} | {_MCP_SPELLINGS.get(key, key): value for key, value in result.items()}
+    if "content" in result and isinstance(fields.get("isError"), bool):
+        return fields if all(isinstance(each, Mapping) for each in blocks) else None
+    # `isError` is optional. Without it, only a dict that has nothing but the protocol's fields is one.
+    has_content = bool(blocks) or "structuredContent" in fields
+    return fields if has_content and fields.keys() <= _MCP_KEYS and all(map(_is_block, blocks)) else None
+
+
+def _is_block(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.get("type") in _MCP_BLOCKS
+
+
+def _repeats(structured: Any, texts: list[str]) -> bool:
+    """Most servers send their data twice. Their SDKs wrap a value, or the blocks themselves, in one key."""
+    values = [structured]
+    if isinstance(structured, Mapping) and len(structured) == 1:
+        (inner,) = structured.values()
+        if isinstance(inner, list) and len(inner) == len(texts) and all(map(_is_block, inner)):
+            return True
+        values.append(inner)
+    parsed = list(map(_parsed, texts))
+    return any(value in (texts, parsed, *texts, *parsed) for value in values)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _block_text(block: Mapping[str, Any]) -> str:
@@ -82,9 +139,10 @@ def _block_text(block: Mapping[str, Any]) -> str:
 def _written(result: Any) -> str:
     if mcp := _mcp_result(result):
         structured = mcp.get("structuredContent")
-        return "\n".join(map(_block_text, mcp["content"])) or (
-            "" if structured is None else _written(structured)
-        )
+        texts = list(map(_block_text, mcp["content"]))
+        if structured is not None and not (texts and _repeats(structured, texts)):
+            texts.append(_written(structured))
+        return "\n".join(texts)
     if isinstance(result, BaseException):
         return f"{type(result).__name__}: {result}"
     if isinstance(result, bytes | bytearray):
@@ -104,4 +162,8 @@ def _plain(value: Any) -> Any:
         return value.model_dump(mode="json", exclude_none=True)
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)  # a set's own order differs between processes
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, ValuesView | KeysView | deque):
+        return list(value)
+    return str(value)

@@ -2,12 +2,13 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 from maskdecode.agent.notices import not_run
+from maskdecode.agent.observations import collected, collected_async
 from maskdecode.errors import MaskdecodeError
 from maskdecode.guide import Guide
 from maskdecode.spec.checks import require_callback
@@ -52,7 +53,7 @@ class Runner:
         if not isinstance(job, Job):
             return job
         try:
-            result = job.function(**job.arguments)
+            result = collected(job.function(**job.arguments))
         except Exception as error:
             return error
         return not_async(f"The handler of {call.name!r}", result)
@@ -88,7 +89,8 @@ async def perform(job: Job | Exception) -> Any:
     if not isinstance(job, Job):
         return job
     try:
-        return await _off_loop(job.function, **job.arguments)
+        result = await collected_async(await _off_loop(job.function, **job.arguments))
+        return await asyncio.to_thread(collected, result) if isinstance(result, Iterator) else result
     except Exception as error:
         return error
 
@@ -113,6 +115,7 @@ async def _off_loop(function: Callable[..., Any], /, *arguments: Any, **keywords
 def not_async(owner: str, value: Any) -> Any:
     if inspect.iscoroutine(value):
         value.close()
+    if inspect.iscoroutine(value) or inspect.isasyncgen(value):
         raise MaskdecodeError(f"{owner} is async, and run is not. Use `await conversation.arun(...)`.")
     return value
 

@@ -9,6 +9,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,9 @@ def write(
     path: str | os.PathLike[str],
     state: ConversationState,
     options: Mapping[str, Any],
-    variation: Variation | None,
 ) -> None:
     """The file is replaced in one step: whatever happens, it is the old one or the new one."""
+    variation = state.variation
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -64,15 +65,31 @@ def write(
 
 
 def _replace(target: Path, content: bytes) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=".maskdecode-", suffix=".tmp")
+    """It also clears away the drafts of this file that killed processes have left."""
+    prefix = f".maskdecode-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}-"
+    while not _replaced(target, content, prefix):
+        pass
+    for draft in target.parent.glob(f"{prefix}*.tmp"):
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _replaced(target: Path, content: bytes, prefix: str) -> bool:
+    """False if another save has ended meanwhile, and has taken this one's draft for a leftover."""
+    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=prefix, suffix=".tmp")
     try:
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
+    except FileNotFoundError:
+        if os.path.exists(draft):
+            raise
+        return False
     finally:
         Path(draft).unlink(missing_ok=True)
+    return True
 
 
 def read(path: str | os.PathLike[str]) -> Document:
@@ -102,10 +119,14 @@ def matching_guide(path: str | os.PathLike[str], document: Document, guide: Guid
         )
     saved = {tool.name: tool for tool in read_tools(document["tools"])}
     changes = ToolChanges(guide.engine.program)
-    lacking = [name for name in document["added_tools"] if name not in guide.engine.program.fragments]
+    masked = document.get("masked_tools", {})
+    removed = [name for name in masked if masked[name] == "removed"]
+    lacking = [
+        name for name in (*document["added_tools"], *removed) if name not in guide.engine.program.fragments
+    ]
     for name in (*lacking, *document.get("replaced_tools", ())):
         changes.define(saved[name])
-    guide = changed(guide, list(changes.defined.values()), document.get("masked_tools", {}))
+    guide = changed(guide, list(changes.defined.values()), masked)
     if difference := _catalog_difference(saved.values(), guide.tools):
         raise ToolError(
             f"{path} was saved with another catalog: {difference}. Compile the guide from the same tools, "
@@ -155,6 +176,7 @@ def read_state(document: Document, empty: ConversationState) -> ConversationStat
         notices=tuple(document["notices"]),
         added_tools=tuple(document["added_tools"]),
         replaced_tools=tuple(document.get("replaced_tools", ())),
+        variation=empty.variation,
     )
     return state.with_results_held()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from maskdecode.agent.notices import NOT_RUN, not_run
+from maskdecode.agent.observations import Variation
 from maskdecode.agent.policy import Event, Kind
 from maskdecode.agent.transcript import Transcript
 from maskdecode.agent.wanted import Attempt
@@ -30,6 +31,7 @@ class ConversationState:
     notices: tuple[str, ...] = ()  # what the model is to be told before its next turn
     added_tools: tuple[str, ...] = ()  # the names of those that `guide` did not begin with
     replaced_tools: tuple[str, ...] = ()  # and of those whose definitions have changed since
+    variation: Variation | None = None  # never drawn from: each result draws from a copy
 
     @property
     def prompt_length(self) -> int:

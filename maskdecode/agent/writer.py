@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from maskdecode.agent import notices
-from maskdecode.agent.observations import Variation, as_data, as_text, is_failure
+from maskdecode.agent.observations import as_data, as_text, is_failure
 from maskdecode.agent.policy import Event
 from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Template, Transcript
@@ -31,7 +32,6 @@ class MessageWriter:
     system: str | None
     template_options: Mapping[str, Any]
     workspace: Workspace | None
-    variation: Variation | None
 
     def begin(self, guide: Guide, history: Sequence[Message], changes: ToolChanges) -> ConversationState:
         """`changes` are those that `history` has as text."""
@@ -117,8 +117,9 @@ class MessageWriter:
             return self._loaded(call, result, event, state, must_go_on=reply_room is not None)
         if self.workspace:
             text = self.workspace.shorten(text)
-        if self.variation:
-            text = self.variation.lay_out(call.name, text)
+        if variation := deepcopy(state.variation):
+            text = variation.lay_out(call.name, text)
+            state = replace(state, variation=variation)
         showing = partial(state.with_result, call, event=event)
         if reply_room is not None and (window := self.decoder.window):
             half = max(window - state.prompt_length, 0) // 2

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 
+from maskdecode.agent.mcp import TIMEOUT
 from maskdecode.cli.check import check
 from maskdecode.cli.mcp import MAX_STEPS, run_with_server
 from maskdecode.cli.run import DEFAULT_PROMPT, run
@@ -47,9 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> int:
     if options.mcp is not None:
         return run_with_server(options)
-    if options.policy or options.max_steps or options.env or options.yes:
+    if options.policy or options.max_steps or options.env or options.timeout or options.yes:
         raise MaskdecodeError(
-            "--policy, --max-steps, --env and --yes need --mcp. Without it, no call is run."
+            "--policy, --max-steps, --env, --timeout and --yes need --mcp. Without it, no call is run."
         )
     return run(options)
 
@@ -81,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--mcp", metavar="COMMAND", help="start this stdio MCP server, and run calls until the model answers")
     add("--policy", metavar="FILE", help="with --mcp: a Policy as JSON, or from Python as FILE.py:NAME")
     add("--env", action="append", default=[], metavar="NAME[=VALUE]", help=_ENV_HELP)
+    add("--timeout", type=_at_least(1, int), metavar="SECONDS", help=f"with --mcp; default: {TIMEOUT:g}")
     add("--yes", action="store_true", help="with --mcp: run destructive calls without asking")
     add("--max-steps", type=_at_least(1, int), metavar="N", help=f"with --mcp; default: {MAX_STEPS}")
 

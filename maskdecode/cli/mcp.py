@@ -12,6 +12,7 @@ from typing import Any
 
 import maskdecode
 from maskdecode.agent import Event, Policy, mcp_tools
+from maskdecode.agent.mcp import TIMEOUT
 from maskdecode.agent.notices import NOT_RUN
 from maskdecode.agent.observations import as_text, is_failure
 from maskdecode.agent.policy import Chooser, bind_policy
@@ -46,8 +47,9 @@ def run_with_server(options: argparse.Namespace) -> int:
 async def _run(options: argparse.Namespace, policy: Chooser, answer: Answer | None) -> int:
     # Not `async with`: the client would wrap each error that passes through it in a group.
     connection = AsyncExitStack()
+    timeout = options.timeout or TIMEOUT
     try:
-        tools, harmless = await _connect(options.mcp, _environment(options.env), connection)
+        tools, harmless = await _connect(options.mcp, _environment(options.env), timeout, connection)
         approval = Approval(harmless, yes=options.yes)
         first = as_choice(policy([Event("user")]))
         select(first, {tool.name: at for at, tool in enumerate(tools)})  # before a download
@@ -89,7 +91,7 @@ def _environment(entries: list[str]) -> dict[str, str]:
 
 
 async def _connect(
-    command: str, environment: dict[str, str], connection: AsyncExitStack
+    command: str, environment: dict[str, str], timeout: float, connection: AsyncExitStack
 ) -> tuple[list[Tool], set[str]]:
     """The server's tools, and the names of those that it calls harmless."""
     from mcp import Client, StdioServerParameters
@@ -98,8 +100,9 @@ async def _connect(
         program, *arguments = shlex.split(command)
         server = StdioServerParameters(command=program, args=arguments, env=environment)
         with progress("waiting for the server"):
-            client = _HintReader(await connection.enter_async_context(Client(server)))
-            return await mcp_tools(client), client.harmless
+            unopened = Client(server, read_timeout_seconds=timeout)  # for the handshake too
+            client = _HintReader(await connection.enter_async_context(unopened))
+            return await mcp_tools(client, timeout=timeout), client.harmless
     except MaskdecodeError:
         raise
     except Exception as error:  # the SDK raises whatever its transport does, often in groups

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import pickle
 import threading
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field, field_validator
 from support.agent_models import call_text, random_model, record_inputs, scripted_model, tool
 
 import maskdecode as md
-from maskdecode.agent import Decoder, Event, mcp_tools
+from maskdecode.agent import Decoder, Event, Variation, mcp_tools
 from maskdecode.models import decoder as decoder_module
 
 TOOLS = [tool("read", path={"type": "string"}), tool("write", path={"type": "string"})]
@@ -364,3 +365,45 @@ def test_mcp_tools_reads_every_page():
     assert listed({None: "a", "a": "b", "b": None}) == ["on_None", "on_a", "on_b"]
     with pytest.raises(md.ToolError, match="never end"):
         listed({None: "a", "a": "a"})
+
+
+def test_a_handler_that_is_a_generator_gives_its_items(scripted, run):
+    def read(path):
+        yield from ("x", {"y": 1}.keys())
+
+    def write(path):
+        yield "begun"
+        raise OSError("full")
+
+    conversation = scripted(READ, WRITE, "Ok.")
+    run(conversation, "Go.", {"read": read, "write": write})
+    assert conversation.messages[2]["content"] == '["x", ["y"]]'
+    assert conversation.events[4] == Event("failure", "write", result="OSError: full")
+    conversation = scripted(READ, "Ok.")
+    run(conversation, "Go.", {"read": lambda path: itertools.count()})
+    assert conversation.events[2].kind == "failure" and "100,000 items" in conversation.events[2].result
+
+
+def test_an_async_generator_needs_arun(scripted):
+    async def read(path):
+        yield path
+
+    conversation = scripted(READ, "Ok.")
+    asyncio.run(conversation.arun("Go.", {"read": read}))
+    assert conversation.events[2].result == ["a"]
+    with pytest.raises(md.MaskdecodeError, match="is async"):
+        scripted(READ).run("Go.", {"read": read})
+
+
+def test_a_result_that_is_refused_does_not_move_the_variation_on(scripted):
+    def observed(refusals):
+        conversation = scripted(READ, window=2048, variation=Variation(1))
+        conversation.user("Go.")
+        (call,) = conversation.step().calls
+        for _ in range(refusals):
+            with pytest.raises(md.ContextError):
+                conversation.observe(call, "word " * 10_000)
+        conversation.observe(call, iter(["short"]))
+        return conversation.messages[-1]["content"]
+
+    assert observed(0) == observed(1) and '["short"]' in observed(0)

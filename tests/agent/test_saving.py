@@ -9,6 +9,7 @@ from support.agent_models import call_text, random_model, scripted_model, tool
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Variation
+from maskdecode.testing import ScriptedModel
 
 TOOLS = [tool("read", path={"type": "string"}), tool("write", path={"type": "string"})]
 BOTH = call_text("read", path="a") + "\n" + call_text("write", path="b")
@@ -212,3 +213,34 @@ def test_a_history_keeps_a_broken_call_as_written_and_a_call_without_a_result_op
     conversation.observe(conversation.open_calls[0], "The text.")
     context = tiny_tokenizer.decode(conversation.ids)
     assert context.index('"nu') < context.index("The text.") < context.index("Bad JSON.")
+
+
+def test_a_default_that_is_not_a_number_loads(tiny_tokenizer, path):
+    def plot(floor: float = float("nan")):
+        pass
+
+    model = ScriptedModel(["Ok."])
+    md.Conversation(model, md.compile([plot], tiny_tokenizer)).save(path)
+    guide = md.compile([plot], tiny_tokenizer)
+    assert md.Conversation.load(path, model, guide).guide is guide
+
+
+def test_a_save_clears_its_files_old_drafts_and_spoils_no_other_save(guide, path, monkeypatch):
+    conversation, other = md.Conversation(ScriptedModel(["Ok."]), guide), path.with_name("other.json")
+    with monkeypatch.context() as killed:  # the draft is neither moved nor removed
+        killed.setattr(os, "replace", lambda *paths: None)
+        killed.setattr(Path, "unlink", lambda *_, **__: None)
+        for each in (path, path, other):
+            conversation.save(each)
+    assert len(os.listdir(path.parent)) == 3
+
+    def save_meanwhile(descriptor):
+        monkeypatch.undo()
+        md.Conversation(ScriptedModel(["Ok."]), guide).save(path)
+
+    conversation.user("Go.")
+    monkeypatch.setattr(os, "fsync", save_meanwhile)
+    conversation.save(path)
+    assert json.loads(path.read_bytes())["ids"] == conversation.ids and len(os.listdir(path.parent)) == 2
+    conversation.save(other)
+    assert sorted(os.listdir(path.parent)) == [path.name, other.name]

@@ -16,6 +16,7 @@ pytest.importorskip("mcp")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SERVER = shlex.join([sys.executable, str(EXAMPLES / "mcp_server.py")])
+SILENT = shlex.join([sys.executable, "-c", "import sys; sys.stdin.read()"])
 POLICY = EXAMPLES / "files_policy.py"
 COUNT = call_text("stock_count", item="milk")
 
@@ -70,6 +71,7 @@ def test_a_demand_for_a_call_ends_with_a_success_and_a_run_with_no_answer_fails(
         (["--mcp", "", "Go."], "Cannot use the MCP server"),
         (["--mcp", str(EXAMPLES / "absent"), "Go."], "No such file"),
         (["--mcp", shlex.join([sys.executable, "-c", "pass"]), "Go."], "Cannot use the MCP server"),
+        (["--mcp", SILENT, "--timeout", "1", "Go."], "timed out"),
         (["--mcp", SERVER, "--policy", EXAMPLES / "tools.json", "Go."], "tools.json is no policy"),
         (["--mcp", SERVER, "--policy", EXAMPLES / "mcp_policy.json", "--mode", "none", "Go."], "Move --mode"),
         (["--tools", EXAMPLES / "tools.json", "--max-steps", "2"], "need --mcp"),

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from unittest.mock import Mock
 
 import pytest
 from support.samples import OPEN_SCHEMAS, SCHEMAS, record, tools_of
@@ -9,6 +10,7 @@ from support.walks import accepts, mask_row, random_walk
 
 import maskdecode as md
 from maskdecode.compiler import fragments
+from maskdecode.compiler import program as program_module
 from maskdecode.spec.recent import Recent
 
 TOOLS = tools_of(SCHEMAS | OPEN_SCHEMAS)
@@ -94,3 +96,22 @@ def test_a_cache_drops_what_was_used_longest_ago():
         cache.get("a")
     cache.put("huge", "huge", 11)
     assert [cache.get(key) for key in ("a", "b", "c", "huge")] == ["a", None, "c", None] and cache.size == 8
+
+
+def test_a_catalog_that_grows_by_steps_is_linked_once(tiny_tokenizer, monkeypatch):
+    tools = [{"name": f"tool_{number * 7 % 40}"} for number in range(40)]
+    whole, guide = md.compile(tools, tiny_tokenizer), md.compile([], tiny_tokenizer)
+    link = Mock(wraps=program_module.leaf_lexeme)
+    monkeypatch.setattr(program_module, "leaf_lexeme", link)
+    for tool in tools:
+        guide = guide.extend([tool])
+    assert guide.explain('<tool_call>{"name": "tool_9", "arguments": {}}</tool_call>') is None
+    assert link.call_count == 1 and (guide.engine.program.tables == whole.engine.program.tables).all()
+
+
+@pytest.mark.filterwarnings("ignore:The chat template")
+@pytest.mark.parametrize("names", [("a", "a>b"), ("a>b", "a")])
+def test_extend_refuses_a_name_that_the_format_cannot_tell_from_another(tiny_tokenizer, names):
+    guide = md.compile([{"name": name} for name in (names[0], "a0", "b")], tiny_tokenizer, format="qwen-xml")
+    with pytest.raises(md.ToolError, match="reads as a call to 'a'"):
+        guide.extend([{"name": names[1]}])
