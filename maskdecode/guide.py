@@ -28,7 +28,7 @@ from maskdecode.schema.shapes import Unenforced
 from maskdecode.spec.checks import require_option
 from maskdecode.spec.choice import as_choice
 from maskdecode.spec.reply import Reply
-from maskdecode.spec.tools import Tool, read_tools
+from maskdecode.spec.tools import MAX_TOOLS, Tool, read_tools
 from maskdecode.templates.detection import choose_format, knows_thinking
 from maskdecode.templates.traits import generation_prompt
 from maskdecode.tokens.logits import end_ids_of, width_of
@@ -112,7 +112,10 @@ class Guide:
         >>> guide.extend([{"name": "get_date"}]).allowed(md.auto("get_*"))
         ('get_time', 'get_date')
         """
-        return changed(self, read_tools(tools, behind=self.tools)[len(self.tools) :])
+        added, taken = read_tools(tools), self._codec.program.fragments
+        if len(taken) + len(added) > MAX_TOOLS or any(tool.name in taken for tool in added):
+            read_tools(added, behind=self.tools)  # which says what is wrong, but reads the whole catalog
+        return changed(self, added)
 
     def at(self, messages: Any) -> Guide:
         """The guide behind this history: with the tools that it added or loaded, and removed ones masked.

@@ -19,7 +19,7 @@ from maskdecode.guide import Guide
 from maskdecode.models.decoder import Decoder
 from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message
-from maskdecode.prompts.tool_changes import ToolChanges, is_reference
+from maskdecode.prompts.tool_changes import ToolChanges, is_reference, split_references
 from maskdecode.spec.reply import Call
 from maskdecode.spec.tools import read_tools
 
@@ -86,8 +86,8 @@ class MessageWriter:
         if not state.transcript.ids:  # nothing is written yet, so the list at the top can still change
             return replace(state, transcript=self._empty_transcript(state.guide))
         if not notice:
-            return state
-        state = state.with_notices(notice)
+            return self._with_room(state)
+        state = state.with_notices(as_text(notice))
         written = self._with_room(state.with_notices_written())
         return state if state.open_calls else written
 
@@ -130,12 +130,16 @@ class MessageWriter:
     def _loaded(
         self, call: Call, blocks: Sequence[Any], event: Event, state: ConversationState, *, must_go_on: bool
     ) -> ConversationState:
-        """A result that refers to tools. Their definitions go in whole, or else none of them is loaded."""
+        """A result that refers to tools. They are announced as added ones are, or else none is loaded."""
         changes = ToolChanges(state.guide.engine.program)
         try:
-            (message,) = read_messages([{"role": "tool", "content": changes.result(blocks)}])
-            text = as_text(message["content"])
-            return self._with_room(state.with_changes(changes).with_result(call, text, event))
+            rest, names = split_references(blocks)
+            notice = changes.load(names)
+            loaded = [name for name in names if name not in changes.masked]
+            summary = f"Loaded: {', '.join(loaded)}" if loaded else notice
+            (message,) = read_messages([{"role": "tool", "content": [*rest, summary]}])
+            shown = state.with_result(call, as_text(message["content"]), event)
+            return self._announced(notice if loaded else "", changes, shown)
         except MaskdecodeError as error:
             if not must_go_on:
                 raise

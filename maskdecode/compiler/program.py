@@ -1,7 +1,7 @@
 """Links tools' fragments into the tables that the kernels read. Nothing here depends on token ids."""
 
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -138,7 +138,7 @@ def with_tools(base: Program, tools: Sequence[Tool]) -> Program:
     """
     prelude, format, markup = prelude_of(base.settings), base.format, base.markup
     fragments = {tool.name: fragment_of(tool.name, tool.marshalled, prelude) for tool in tools}
-    catalog, spelled, masked = (*base.tools, *tools), base.spelled, dict(base.masked)
+    catalog, spelled, masked = base.tools + tuple(tools), list(base.spelled), dict(base.masked)
     if any(name in base.fragments for name in fragments):
         catalog = tuple({tool.name: tool for tool in catalog}.values())
         spelled = [each for each in spelled if each[1] not in fragments]
@@ -150,8 +150,9 @@ def with_tools(base: Program, tools: Sequence[Tool]) -> Program:
     )
     rivals = {rival for spelling, _ in added for rival in _rivals(spelling, spelled)} if spelled else set()
     _refuse_ambiguous_names(sorted([*added, *rivals]), format, markup)
-    fragments = {**base.fragments, **fragments}
-    return Program(catalog, base.settings, markup, fragments, sorted([*spelled, *added]), masked)
+    for each in added:
+        insort(spelled, each)
+    return Program(catalog, base.settings, markup, {**base.fragments, **fragments}, spelled, masked)
 
 
 def _rivals(spelling: str, spelled: Sequence[_Spelled]) -> Iterator[_Spelled]:

@@ -16,6 +16,7 @@ from maskdecode.spec.tools import Tool, read_tools
 
 NOTHING_FOUND = "No tool was found."
 
+_GO_ON = "None of them has run yet. If one fits the request, call it now."  # or a small model just answers
 _CHANGES = ("tool_reference", "tool_addition", "tool_removal")
 
 
@@ -51,7 +52,8 @@ class ToolChanges:
 
     def load(self, names: Iterable[str]) -> str:
         """What a search found. A result has no say over the caller, so a removed tool stays removed."""
-        return self.add(name for name in names if self.masked.get(name) != "removed") or NOTHING_FOUND
+        definitions = self.add(name for name in names if self.masked.get(name) != "removed")
+        return f"{definitions}\n{_GO_ON}" if definitions else NOTHING_FOUND
 
     def remove(self, names: Iterable[str]) -> str:
         removed = [self._declared(name).name for name in dict.fromkeys(names)]
@@ -80,22 +82,21 @@ class ToolChanges:
                 output = self.load(self._define_all(message.get("tools")))
                 return {"type": "function_call_output", "call_id": message.get("call_id"), "output": output}
             case {"role": "tool" | "function", "content": [*blocks]}:
-                return {**message, "content": self.result(blocks)}
+                return {**message, "content": self._result(blocks)}
             case {"role": role, "content": [*blocks]}:
                 return {**message, "content": [self._block(_plain(block), role) for block in blocks]}
         return message
 
-    def result(self, blocks: Sequence[Any]) -> list[Any]:
+    def _result(self, blocks: Sequence[Any]) -> list[Any]:
         """A result's blocks, with the definitions of all that it refers to as one text at the end."""
-        names = [_referred_name(_plain(block)) for block in blocks if is_reference(block)]
-        rest = [block for block in blocks if not is_reference(block)]
+        rest, names = split_references(blocks)
         return [*rest, _text_block(self.load(names))] if names else rest
 
     def _block(self, block: Any, role: Any) -> Any:
         is_system = role in ("system", "developer")
         match block:
             case {"type": "tool_result", "content": [*blocks]}:
-                return {**block, "content": self.result(blocks)}
+                return {**block, "content": self._result(blocks)}
             case {"type": "tool_addition", "tool": tool} if is_system:
                 return _text_block(self.add(self._added_names(_plain(tool))))
             case {"type": "tool_removal", "tool": tool} if is_system:
@@ -135,6 +136,12 @@ class ToolChanges:
             advice = nearest or " Put it in the catalog, or add its definition first."
             raise ToolError(f"The tool {name!r:.80} was never declared.{advice}")
         return tool
+
+
+def split_references(blocks: Sequence[Any]) -> tuple[list[Any], list[str]]:
+    """A result's other blocks, and the names of the tools that it refers to."""
+    rest = [block for block in blocks if not is_reference(block)]
+    return rest, [_referred_name(_plain(block)) for block in blocks if is_reference(block)]
 
 
 def is_reference(block: Any) -> bool:

@@ -77,7 +77,8 @@ def test_a_tool_is_refused_until_it_is_found_and_no_earlier_token_changes(start,
     assert "get_weather" not in tiny_tokenizer.decode(opening)
     reply = asyncio.run(conversation.arun(None))
     assert (reply.text, reply.refused[0].errors) == ("Sunny.", ["'get_weather' is not loaded yet"])
-    assert '"name": "get_weather"' in results(conversation)[1] and results(conversation)[2] == "sunny"
+    assert results(conversation)[1:] == ["Loaded: get_weather", "sunny"]
+    assert '"name": "get_weather"' in conversation.messages[5]["content"]
     assert conversation.ids[: len(opening)] == opening
     assert conversation.guide.allowed(md.auto()) == ("search_tools", "get_weather")
 
@@ -93,7 +94,7 @@ def test_definitions_are_not_shortened_and_a_policy_may_name_a_deferred_tool(tin
     model = ScriptedModel([searching("weather"), WEATHER, "Sunny."])
     conversation = md.Conversation(model, guide, policy=policy, workspace=workspace, tool_search=search)
     assert conversation.run("Go.", {"get_weather": get_weather}).text == "Sunny."
-    assert '"city"' in results(conversation)[0] and results(conversation)[1] == "sunny"
+    assert '"city"' in conversation.messages[3]["content"] and results(conversation)[1] == "sunny"
 
 
 def test_a_removed_tool_is_not_found_or_run_until_the_caller_brings_it_back(start):

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 from support.samples import OPEN_SCHEMAS, SCHEMAS, record, tools_of
+from support.templates import stand_in
 from support.walks import accepts, mask_row, random_walk
 
 import maskdecode as md
@@ -110,8 +111,9 @@ def test_a_catalog_that_grows_by_steps_is_linked_once(tiny_tokenizer, monkeypatc
 
 
 @pytest.mark.filterwarnings("ignore:The chat template")
-@pytest.mark.parametrize("names", [("a", "a>b"), ("a>b", "a")])
-def test_extend_refuses_a_name_that_the_format_cannot_tell_from_another(tiny_tokenizer, names):
-    guide = md.compile([{"name": name} for name in (names[0], "a0", "b")], tiny_tokenizer, format="qwen-xml")
+@pytest.mark.parametrize("names", [("a", "a[ARGS]b"), ("a[ARGS]b", "a")])
+def test_extend_refuses_a_name_that_the_format_cannot_tell_from_another(names):
+    vocabulary = stand_in("", markers=["[TOOL_CALLS]", "[ARGS]"])
+    guide = md.compile([{"name": name} for name in (names[0], "a0", "b")], vocabulary, format="mistral-v13")
     with pytest.raises(md.ToolError, match="reads as a call to 'a'"):
         guide.extend([{"name": names[1]}])

@@ -2,10 +2,15 @@
 
 import json
 
+import pytest
+
 import maskdecode as md
 from maskdecode.agent import ToolSearch
 
-SYSTEM = "You have many more tools than are shown. First call search_tools to load one, and then call it."
+# A model this small seldom searches unasked. Its query, and all that follows the search, are its own.
+SEARCH_FIRST = md.Policy(
+    {"search": md.specified("search_tools"), "work": md.auto()}, [("search", "success", "work")]
+)
 
 
 def test_granite_finds_and_calls_a_deferred_tool_and_reads_each_token_once(
@@ -18,8 +23,9 @@ def test_granite_finds_and_calls_a_deferred_tool_and_reads_each_token_once(
     ]
     assert len(tools) == 677
     search = ToolSearch(tools)
-    guide = md.compile(search.tools, granite_tokenizer)
-    conversation = md.Conversation(granite_model, guide, system=SYSTEM, tool_search=search)
+    with pytest.warns(md.MaskdecodeWarning, match="cannot enforce"):
+        guide = md.compile(search.tools, granite_tokenizer)
+    conversation = md.Conversation(granite_model, guide, policy=SEARCH_FIRST, tool_search=search)
     conversation.user("What is the current time in the timezone Asia/Tokyo?")
     assert len(conversation.ids) < 300
 
