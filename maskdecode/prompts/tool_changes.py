@@ -16,7 +16,7 @@ from maskdecode.spec.tools import Tool, read_tools
 
 NOTHING_FOUND = "No tool was found."
 
-_GO_ON = "None of them has run yet. If one fits the request, call it now."  # or a small model just answers
+_GO_ON = "Now call the one that fits, or search again."  # without it, a small model makes up an answer
 _CHANGES = ("tool_reference", "tool_addition", "tool_removal")
 
 
