@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError
 from maskdecode.guide import Guide, changed
 from maskdecode.prompts.tool_changes import ToolChanges, definition_text
 from maskdecode.spec.checks import token_ids, whole_number
+from maskdecode.spec.declared import Declared
 from maskdecode.spec.reply import Call, Steered
 from maskdecode.spec.tools import Tool, read_tools
 
@@ -117,7 +119,7 @@ def matching_guide(path: str | os.PathLike[str], document: Document, guide: Guid
             f"{path} was saved with another tokenizer. Compile the guide with that one, or pass the file's "
             '"messages" to a new Conversation.'
         )
-    saved = {tool.name: tool for tool in read_tools(document["tools"])}
+    saved = {fields["name"]: _tool(fields) for fields in document["tools"]}
     changes = ToolChanges(guide.engine.program)
     masked = document.get("masked_tools", {})
     removed = [name for name in masked if masked[name] == "removed"]
@@ -206,7 +208,18 @@ def _vocabulary_digest(guide: Guide) -> str:
 
 def _definition(tool: Tool) -> Document:
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return fields | {"defer_loading": True} if tool.defer_loading else fields
+    if tool.defer_loading:
+        fields["defer_loading"] = True
+    if tool.declared and tool.enforced != tool.parameters:
+        fields["enforced"] = tool.enforced
+    return fields
+
+
+def _tool(fields: Document) -> Tool:
+    (tool,) = read_tools([fields])
+    if "enforced" not in fields:
+        return tool
+    return replace(tool, declared=Declared(tool.parameters, fields["enforced"]))
 
 
 def _catalog_difference(saved: Iterable[Tool], given: Iterable[Tool]) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from maskdecode.agent import notices
 from maskdecode.agent.observations import as_data, as_text, is_failure
-from maskdecode.agent.policy import Event
+from maskdecode.agent.policy import Event, result_event
 from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.agent.workspace import Workspace
@@ -110,9 +110,8 @@ class MessageWriter:
                 f"This call of {given.name!r} is not waiting for a result. Observe each call of the latest "
                 "reply once, before the next step or user message."
             )
-        text, data = as_text(result), as_data(result)
-        failed = failed or is_failure(result)
-        event = Event("failure" if failed else "success", call.name, arguments=call.arguments, result=data)
+        text = as_text(result)
+        event = result_event(call, as_data(result), failed=failed or is_failure(result))
         if isinstance(result, list | tuple) and any(map(is_reference, result)):
             return self._loaded(call, result, event, state, must_go_on=reply_room is not None)
         if self.workspace:

@@ -82,7 +82,7 @@ def is_deferred(entry: Any, where: str) -> bool:
     flag = entry.get("defer_loading")
     if not isinstance(flag, bool | None):
         raise ToolError(f'The "defer_loading" of {where} is {flag!r:.60}. Write true or false.')
-    return flag or is_deferred(entry.get("function"), where)
+    return flag or is_deferred(entry.get("function") or entry.get("custom"), where)
 
 
 def is_model(value: Any) -> bool:

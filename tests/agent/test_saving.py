@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import pydantic
 import pytest
 from support.agent_models import call_text, random_model, scripted_model, tool
 
@@ -244,3 +245,15 @@ def test_a_save_clears_its_files_old_drafts_and_spoils_no_other_save(guide, path
     assert json.loads(path.read_bytes())["ids"] == conversation.ids and len(os.listdir(path.parent)) == 2
     conversation.save(other)
     assert sorted(os.listdir(path.parent)) == [path.name, other.name]
+
+
+def test_an_added_tool_comes_back_with_the_same_mask(guide, path):
+    def book(arrival: pydantic.NaiveDatetime):
+        pass
+
+    conversation = md.Conversation(model := ScriptedModel(["Ok."]), guide)
+    conversation.add_tools([book])
+    conversation.save(path)
+    loaded = md.Conversation.load(path, model, guide).guide
+    assert loaded.explain(call_text("book", arrival="2031-05-06T09:30:00")) is None
+    assert loaded.explain(call_text("book", arrival="2031-05-06T09:30:00Z")) is not None
