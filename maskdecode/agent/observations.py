@@ -96,7 +96,9 @@ def _mcp_result(result: Any) -> Mapping[str, Any] | None:
         result = result.model_dump(by_alias=True)
     if not isinstance(result, Mapping) or not isinstance(blocks := result.get("content", []), list | tuple):
         return None
-    fields = {"content": blocks} | {_MCP_SPELLINGS.get(key, key): value for key, value in result.items()}
+    fields: dict[str, Any] = {"content": blocks}
+    for key, value in result.items():
+        fields[_MCP_SPELLINGS.get(key, str(key))] = value
     if "content" in result and isinstance(fields.get("isError"), bool):
         return fields if all(isinstance(each, Mapping) for each in blocks) else None
     # `isError` is optional. Without it, only a dict that has nothing but the protocol's fields is one.
