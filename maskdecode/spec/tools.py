@@ -30,21 +30,28 @@ class Tool:
     name: str
     description: str
     parameters: Any = field(hash=False)
-    defer_loading: bool = field(default=False, kw_only=True)
     if TYPE_CHECKING:
         declared: Declared | None = None
         function: Callable[..., Any] | None = None
+        defer_loading: bool = False
     else:  # not fields, so that `asdict` stays JSON; `replace` keeps them all the same
         declared: InitVar[Any] = None
         function: InitVar[Any] = None
+        defer_loading: InitVar[bool] = False
 
     def __post_init__(self, *python: Any) -> None:
-        vars(self)["declared"], vars(self)["function"] = python
+        vars(self)["declared"], vars(self)["function"], vars(self)["defer_loading"] = python
 
     def __reduce__(self) -> Any:
         function = if_it_pickles(self.function, f"The function of tool {self.name!r}", "need a handler")
-        fields = self.name, self.description, self.parameters, self.declared, function
-        return Tool, fields, {"defer_loading": self.defer_loading}
+        return Tool, (
+            self.name,
+            self.description,
+            self.parameters,
+            self.declared,
+            function,
+            self.defer_loading,
+        )
 
     def __copy__(self) -> "Tool":
         return replace(self)
