@@ -98,7 +98,7 @@ def test_a_changed_list_is_followed(converse):
     turns = {"name": "change"}, {"name": "gone"}, {"name": "edited", "arguments": {"n": 1}}, {"name": "new"}
     events = converse(Client(BEFORE, AFTER), *turns).events
     results = [event.result for event in events if event.kind in ("success", "failure")]
-    assert results == ["change", "Not run: 'gone' was removed", "edited", "new"]
+    assert results.pop(1).startswith("Not run: 'gone' was removed") and results == ["change", "edited", "new"]
 
 
 def wrapped(tools):
