@@ -19,7 +19,7 @@ QUICK_TESTS := $(addprefix tests/, test_guide.py test_promise.py test_structure.
 	prompts/test_messages.py runtime/test_matcher.py runtime/test_modes.py runtime/test_values.py \
 	agent/test_policy.py hosts/test_serve.py)
 
-.PHONY: demo test-quick test test-engines test-models test-langchain test-mcp test-local test-vllm lint bench bench-llama bench-gpu gpu-kit cuda-kernels
+.PHONY: api demo test-quick test test-engines test-models test-langchain test-mcp test-local test-vllm lint bench bench-llama bench-gpu gpu-kit cuda-kernels
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -51,6 +51,9 @@ test-local: $(LOCAL_ENV)/.converted
 # vLLM pins its own numba and transformers, so it gets an environment of its own (about 3 GB).
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest tests/engines/vllm_cpu $(ARGS)
+
+api: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -c 'import test_docs; print(test_docs.api_page(), end="")' > docs/api.md
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -9,6 +9,8 @@ A comment on the line above a block's fence changes that:
 If a page has `text` blocks right behind its code, they are all that it prints.
 """
 
+import importlib
+import inspect
 import re
 import shutil
 import sys
@@ -23,6 +25,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+PUBLIC_MODULES = ("maskdecode", "maskdecode.agent", "maskdecode.testing")
+MADE_BY_THE_LIBRARY = ("Batch", "Call", "Choice", "Guide", "Matcher", "Reply")
+METHODS = {
+    "Guide": "allowed at batch explain extend matcher parse prefill processor prompt stream",
+    "Matcher": "accept draft fill forced fork rollback",
+    "Batch": "reorder reset rollback step",
+    "Conversation": "add_tools arun load observe remove_tools run save step user",
+    "Decoder": "generate stream",
+    "Policy": "bind mermaid state",
+}
 
 BLOCK = re.compile(
     r"^(?: *<!-- (?P<mark>[^\n]*?) -->\n+)?(?P<indent> *)```(?:python|py)\n(?P<code>.*?)^(?P=indent)```",
@@ -120,6 +133,43 @@ def test_links_between_pages_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}".rstrip("#"))
     assert not broken
+
+
+def api_page():
+    lines = [
+        "# API",
+        "",
+        "Every public name, with the first paragraph of its docstring. `make api` writes this page.",
+    ]
+    for module in map(importlib.import_module, PUBLIC_MODULES):
+        lines += ["", f"## `{module.__name__}`", "", "| Name | Meaning |", "|---|---|"]
+        for name in sorted(module.__all__, key=str.lower):
+            member = getattr(module, name)
+            lines.append(f"| `{name}{parameters_of(member)}` | {summary_of(member)} |")
+            for inner in METHODS.get(name, "").split():
+                method = getattr(member, inner)
+                lines.append(f"| `{name}.{inner}{parameters_of(method)}` | {summary_of(method)} |")
+    return "\n".join(lines) + "\n"
+
+
+def parameters_of(member):
+    """Without their annotations, which an editor shows."""
+    if not callable(member) or (isinstance(member, type) and not callable(vars(member).get("__init__"))):
+        return ""
+    if getattr(member, "__name__", "") in MADE_BY_THE_LIBRARY:
+        return ""
+    parameters = [each for each in inspect.signature(member).parameters.values() if each.name != "self"]
+    names = [str(each.replace(annotation=each.empty, default=each.empty)) for each in parameters]
+    defaults = ["" if each.default is each.empty else "=" for each in parameters]
+    return f"({', '.join(map(str.__add__, names, defaults))})"
+
+
+def summary_of(member):
+    return " ".join(inspect.getdoc(member).partition("\n\n")[0].split()).replace("|", "\\|")
+
+
+def test_the_api_page_is_that_of_the_docstrings():
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == api_page(), "run `make api`"
 
 
 def test_the_install_without_torch_lists_every_other_dependency():
