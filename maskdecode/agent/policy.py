@@ -7,7 +7,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
-from maskdecode.spec.choice import Choice, ChoiceLike, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.choice import (
+    Choice,
+    ChoiceLike,
+    answer,
+    as_choice,
+    auto,
+    none,
+    required,
+    specified,
+    text,
+)
 from maskdecode.spec.patterns import hint
 from maskdecode.spec.reply import Call
 
@@ -19,7 +29,7 @@ Kind = Literal["user", "text", "call", "success", "failure"]
 ANY_STATE = "*"
 _TURN_EVENTS = ("user", "text")
 _TOOL_EVENTS = ("call", "success", "failure")
-_CHOICE_MAKERS = (answer, auto, none, required, specified)
+_CHOICE_MAKERS = (answer, auto, none, required, specified, text)
 
 
 class _EventPair(NamedTuple):

@@ -149,11 +149,12 @@ def _checked(bend: Bend, program: Program, reply: Reply) -> Bend:
     """A respelling is none if the model could as well have meant another of the listed values."""
     if not bend.is_respelling:
         return bend
+    value: Any
     if bend.call < len(reply.calls):
         call = reply.calls[bend.call]
         fragment, value = program.fragments[call.name], call.arguments
     elif program.answer and not reply.calls:
-        fragment, value = program.answer, answer_in(reply.text)[1]
+        fragment, value = program.answer, reply.text if program.answer.is_bare else answer_in(reply.text)[1]
     else:
         return bend
     steps = steps_in(value, bend.members)
