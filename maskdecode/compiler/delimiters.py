@@ -116,7 +116,7 @@ class Delimiters:
         if isinstance(shape, Text):
             return self.text(shape)
         if isinstance(shape, Strings) and is_raw:
-            kept = [self.before[0] + word + self.after_string for word in shape.values if self._fits(word)]
+            kept = [self.before[0] + word + self.after_string for word in shape.values if self.fits(word)]
             return Strings(frozenset(kept)) if kept else None
         if isinstance(shape, Number) and is_raw and self.after_bare:
             before, after = self._label("number"), self.after_bare
@@ -137,7 +137,8 @@ class Delimiters:
     def _label(self, json_type: str) -> str:
         return self.before[JSON_TYPES.index(json_type)]
 
-    def _fits(self, word: str) -> bool:
+    def fits(self, word: str) -> bool:
+        """Whether a listed string can be written."""
         written = word + self.after_string[:-1]
         ends_early = any(text in written for text in self.not_in_strings + self.other_endings)
         return not ends_early and not self.lacks_a_byte_of(word)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import filterfalse
 
 from maskdecode.automata.dfa import ANY_TEXT, TooManyStates
 from maskdecode.compiler.delimiters import Delimiters, keyword_delimiters, xml_delimiters
@@ -81,9 +82,11 @@ class _Rewriting:
         self._containers: dict[Shape, Shape] = {}
         self._unwritten: list[tuple[Value, Value]] = []  # a work list, since the graph may be deep or cyclic
         self._blurred: set[Value] = set()
+        self._has_one_form = False  # of arguments. Then the loss of a required key is that of the tool.
 
     def run(self, root: Value) -> tuple[Value, list[Unenforced]]:
         objects = [shape for shape in root.shapes if isinstance(shape, Object)]
+        self._has_one_form = len(objects) == 1
         if self._top.blurs_types and len(objects) > 1 and (blurred := _beside_free_text(objects)):
             self._blurred = blurred
             self._reporter("")("anyOf", _BLURRED)
@@ -136,9 +139,14 @@ class _Rewriting:
     def _scalar(self, delimiters: Delimiters, shape: Shape, path: str) -> Shape | None:
         report = self._reporter(path)
         if isinstance(shape, Text):
-            return _relaxing(delimiters.text, shape, report)
-        if isinstance(shape, Strings) and (lost := sorted(filter(delimiters.lacks_a_byte_of, shape.values))):
-            report("enum", f"the tokenizer cannot spell {lost[0]!r:.60}, so that value is never offered")
+            text = _relaxing(delimiters.text, shape, report)
+            if text is None:
+                report("pattern", "the format can write no string that fits, so none is offered")
+            return text
+        if isinstance(shape, Strings) and (lost := sorted(filterfalse(delimiters.fits, shape.values))):
+            cause = "tokenizer cannot spell" if delimiters.lacks_a_byte_of(lost[0]) else "format cannot write"
+            others = f", nor are {len(lost) - 1:,} more" if lost[1:] else ""
+            report("enum", f"the {cause} {lost[0]!r:.60}, so that value is never offered{others}")
         written = delimiters.scalar(shape)
         if (
             isinstance(shape, Number)
@@ -170,7 +178,8 @@ class _Rewriting:
         spelled, properties = {}, {}
         for number, (key, value) in enumerate(shape.properties.items()):
             written = delimiters.key(key)
-            if written is None and value.shapes and key not in shape.required:
+            loses_tool = is_top and self._has_one_form and key in shape.required
+            if written is None and value.shapes and not loses_tool:
                 report("properties", f"the format cannot write the key {key!r:.60}, so it is never offered")
             # A key that cannot be written keeps a slot, under a name that starts no other.
             spelled[key] = f"\0{number}\0" if written is None else written

@@ -1,5 +1,6 @@
 """The decoding loop: a KV cache kept between turns, and one forward pass for a whole draft."""
 
+import math
 import operator
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, Unpack
 
 from maskdecode.errors import ContextError, MaskdecodeError, MaskError
 from maskdecode.guide import Guide, require_guide
-from maskdecode.models.backends.interface import Choose, Scores, shared_length
+from maskdecode.models.backends.interface import Choose, ModelFacts, Scores, shared_length
 from maskdecode.models.libraries import open_backend
 from maskdecode.models.options import SamplingOptions, TurnOptions
 from maskdecode.parser.parsing import Delta
@@ -82,6 +83,7 @@ class Decoder:
         self.stats = Stats()
         self.facts, self.window = backend.facts, backend.facts.window
         self._cached, self._sampling = backend.cached, backend.sampling
+        self._own_ends = _unknown_ends(self.facts, guide)
         self.lock = threading.RLock()  # for threads that take turns at this decoder
         self._current_turn = object()
 
@@ -175,7 +177,7 @@ class Decoder:
         """The model's likeliest token behind a part of the latest turn, with no mask."""
         self._cached.keep(shared_length(self._cached.ids, sequence[:-1]))
         self._count(Stats(sampled=1, passes=1))
-        return int(self._cached.feed(sequence[len(self._cached.ids) :])[0].argmax())
+        return int(self._feed(sequence[len(self._cached.ids) :])[0].argmax())
 
     def room_behind(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         return min(max_new_tokens, self.window - len(prompt)) if self.window else max_new_tokens
@@ -214,7 +216,7 @@ class Decoder:
             draft = speculation.propose(
                 cursor, output, limit if self.jump_forward else 0, behind_prompt=len(unseen) > 1
             )
-            logits = speculation.run(partial(cached.feed, unseen + draft, len(draft) + 1))
+            logits = speculation.run(partial(self._feed, unseen + draft, len(draft) + 1))
             cursor = _verified(cursor, output, draft, logits, choose)
             cached.keep(len(prompt) + cursor.length - 1)
             speculation.settle(output, cursor.length - before)
@@ -223,6 +225,15 @@ class Decoder:
                 cursor, output = anew, anew.output
                 cached.keep(shared_length(cached.ids, (prompt + output)[:-1]))
             yield cursor
+
+    def _feed(self, tokens: Sequence[int], last: int = 1) -> Scores:
+        """An end token that only the model knows counts for the guide's, which the mask lets through."""
+        logits, end = self._cached.feed(tokens, last), self.guide.eos_token_ids[0]
+        for own in self._own_ends:
+            logits = logits + 0  # a copy, in either library
+            logits[:, end] = logits[:, end].clip(min=logits[:, own])
+            logits[:, own] = -math.inf
+        return logits
 
     def _count(self, more: Stats) -> None:
         self.stats = Stats(*map(operator.add, astuple(self.stats), astuple(more)))
@@ -236,6 +247,14 @@ class Decoder:
                 "Build it with guide.prompt, and compile the guide with the model's own tokenizer."
             )
         return ids
+
+
+def _unknown_ends(facts: ModelFacts, guide: Guide) -> list[int]:
+    """The model's end tokens that the guide masks everywhere."""
+    codec = guide.engine.codec
+    tags = {codec.vocabulary.markup.get(tag) for tag in codec.tags}
+    masked = codec.vocabulary.control.intersection(facts.end_ids) - tags - set(codec.end_ids)
+    return sorted(token for token in masked if token < facts.vocab_size)
 
 
 def _verified(cursor: Cursor, output: list[int], draft: list[int], logits: Scores, choose: Choose) -> Cursor:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 
 from maskdecode.formats import KeywordArguments
 from maskdecode.parser.scanner import WHITESPACE, Scanner, Sink, Stopped, Unexpected, Waiting
@@ -10,6 +11,7 @@ PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 _BARE_RUN = re.compile(r"[0-9A-Za-z_.+-]*")
 _STRING_RUNS = {quote: re.compile(rf"[^{quote}\\]*") for quote in "'\""}
+_LONG_ESCAPE = re.compile("U00(0[0-9A-Fa-f]|10)[0-9A-Fa-f]{4}")
 _CLOSERS = {"{": "}", "[": "]"}
 
 
@@ -115,7 +117,19 @@ def _escaped_string(source: Scanner, sink: Sink, quote: str) -> Waiting[None]:
         escaped = yield from source.peek()
         if escaped in "'x":
             sink("'" if source.take(1) == "'" else "\\u00")
-        elif escaped in '"\\/bfnrtuUNav01234567':  # the last few are Python's alone, which `json` refuses
+        elif escaped == "U":
+            sink((yield from _long_escape(source)))
+        elif escaped in '"\\/bfnrtuNav01234567':  # the last few are Python's alone, which `json` refuses
             sink("\\" + source.take(1))
         else:
             sink("\\\\")  # as in Python, the backslash stands for itself
+
+
+def _long_escape(source: Scanner) -> Waiting[str]:
+    """From its `U`. One that names no character is passed on, for `json` to refuse."""
+    written = source.take(1)
+    while len(written) < len("U0010ffff") and (yield from source.peek()) in string.hexdigits:
+        written += source.take(1)
+    if not _LONG_ESCAPE.fullmatch(written):
+        return "\\" + written
+    return json.dumps(chr(int(written[1:], 16)))[1:-1]

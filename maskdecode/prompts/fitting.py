@@ -25,6 +25,7 @@ To call a tool, write its name and arguments like this:
 
 _BETWEEN_RESULT_AND_USER = {"role": "assistant", "content": "OK."}
 _BETWEEN_TEXT_AND_CALL = {"role": "user", "content": "Go on."}
+_BEFORE_THE_ASSISTANT = {"role": "user", "content": "Begin."}
 
 
 def fitted(messages: list[Message], tools: list[Any], traits: Traits, format: Format) -> list[Message]:
@@ -38,7 +39,7 @@ def fitted(messages: list[Message], tools: list[Any], traits: Traits, format: Fo
         messages = _with_results_as_text(messages)
     if tools and not traits.lists_tools:
         messages = _with_tools_as_text(messages, tools, format)
-    messages = _with_system_fitted(messages, traits)
+    messages = _with_user_first(_with_system_fitted(messages, traits), traits)
     return _with_roles_alternating(messages, traits)
 
 
@@ -58,7 +59,7 @@ def _fitted_turn(
 ) -> list[Message]:
     message, *results = turn
     if "tool_calls" not in message:
-        return turn
+        return turn if traits.lone_results else _with_results_as_text(turn)
     calls = [_fitted_call(call, next(indexes), traits, format) for call in message["tool_calls"]]
     results = [result | {"tool_call_id": call["id"]} for call, result in zip(calls, results, strict=False)]
     written, blank = [], {"role": "assistant", "content": ""}
@@ -126,6 +127,17 @@ def _with_system_fitted(messages: list[Message], traits: Traits) -> list[Message
         is_misplaced = message["role"] == "system" and not has_place
         written.append((message | {"role": "user"}) if is_misplaced else message)
     return written
+
+
+def _with_user_first(messages: list[Message], traits: Traits) -> list[Message]:
+    """Many templates list the tools beside a question, and so not at all where there is none."""
+    roles = [message["role"] for message in messages]
+    first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+    if "user" in roles:
+        is_lacking = roles[first] != "user" and not traits.opens_without_user
+    else:
+        is_lacking = traits.needs_user or (first < len(roles) and not traits.opens_without_user)
+    return [*messages[:first], _BEFORE_THE_ASSISTANT, *messages[first:]] if is_lacking else messages
 
 
 def _with_roles_alternating(messages: list[Message], traits: Traits) -> list[Message]:

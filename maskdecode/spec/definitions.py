@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from maskdecode.errors import LimitError, ToolError
 from maskdecode.spec.declared import Declared, read_arguments
+from maskdecode.spec.docstrings import with_args_moved
 from maskdecode.spec.frameworks import reader_for
 from maskdecode.spec.gemini import as_json_schema
 from maskdecode.spec.grammars import custom_tool
@@ -125,7 +126,8 @@ def _python_fields(entry: Any, where: str) -> Mapping[str, Any]:
         raise ToolError(f"{where} ({name!r}) takes `self`. Pass the method of an instance.")
     declared = read_arguments(entry, f"{where} ({name!r})")
     declared.shown.pop("description", None)  # the docstring again
-    description = inspect.cleandoc(own.get("__doc__", inner.__doc__) or "")
+    docstring = inspect.cleandoc(own.get("__doc__", inner.__doc__) or "")
+    description = with_args_moved(docstring, declared.shown, declared.enforced)
     return {"name": name, "description": description, "parameters": declared}
 
 

@@ -16,6 +16,7 @@ from maskdecode.spec.tools import Tool
 from maskdecode.templates.derivation import DERIVED, derive
 from maskdecode.templates.prober import KEYS, TEXT, THINKING_ON, THOUGHT, TOOL, Calls, Prober, Underivable
 from maskdecode.templates.surroundings import Surroundings, named_thinking
+from maskdecode.templates.traits import behind_a_turn
 from maskdecode.tokens.logits import default_end_ids
 from maskdecode.tokens.template import ChatTemplate
 from maskdecode.tokens.vocabulary import Vocabulary, read_vocabulary
@@ -48,7 +49,7 @@ _FINDINGS: Recent[tuple[Any, ...], Finding] = Recent(KEPT_BYTES)
 def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary) -> Format:
     """The format for `compile`'s argument, fitted to the vocabulary."""
     if isinstance(given, Format):
-        return given.fitted(vocabulary.markers)
+        return _with_template_end(given, template, vocabulary).fitted(vocabulary.markers)
     named = None if isinstance(given, str) and given == "auto" else format_named(given)
     format, trouble, thinking = detect(template, vocabulary)
     own = f"The chat template of {template.owner}"
@@ -75,8 +76,18 @@ def choose_format(given: Any, template: ChatTemplate, vocabulary: Vocabulary) ->
             f"{own} {trouble}. Describe its calls with format=maskdecode.formats.Format(...), or name a "
             "format that the model knows, as in format='hermes' (--format hermes on the command line)."
         )
-    other = named or HERMES
+    other = _with_template_end(named or HERMES, template, vocabulary)
     return replace(other, thinking=other.thinking or thinking).fitted(vocabulary.markers)
+
+
+def _with_template_end(format: Format, template: ChatTemplate, vocabulary: Vocabulary) -> Format:
+    """A format that is not the template's own. The model still closes its turn as the template does."""
+    behind = behind_a_turn(template).lstrip() if template.source else ""
+    tokens = vocabulary.markup_pattern.findall(behind)
+    known = default_end_ids(vocabulary, format)
+    if not tokens or not behind.startswith(tokens[0]) or any(vocabulary.markup[t] in known for t in tokens):
+        return format
+    return replace(format, ends=(*format.ends, tokens[0]))
 
 
 def knows_thinking(given: Any, template: ChatTemplate, format: Format) -> bool:
@@ -94,7 +105,9 @@ def knows_thinking(given: Any, template: ChatTemplate, format: Format) -> bool:
 def usual_end_ids(tokenizer: Any) -> list[int]:
     """Those that `compile` takes if it is given neither a format nor `eos_token_ids`."""
     vocabulary = read_vocabulary(tokenizer)
-    return default_end_ids(vocabulary, detect(ChatTemplate(tokenizer), vocabulary).format or HERMES)
+    template = ChatTemplate(tokenizer)
+    format = detect(template, vocabulary).format or _with_template_end(HERMES, template, vocabulary)
+    return default_end_ids(vocabulary, format)
 
 
 def _warn(message: str) -> None:

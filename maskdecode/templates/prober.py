@@ -18,7 +18,7 @@ Calls = Sequence[tuple[str, Mapping[str, Any]]]
 
 # Words that no template holds, and that pass through any filter.
 QUESTION, RESULT, TEXT, THOUGHT = "zqask", "zqresult", "zqtext", "zqthought"
-TOOL = "zqtool"
+TOOL, DESCRIPTION = "zqtool", "A probe."
 KEYS = ("zqka", "zqkb", "zqkc", "zqkd", "zqke", "zqkf")
 ID_STEM = "zqidzqid"  # with a digit, the nine characters that Mistral's templates demand
 
@@ -29,7 +29,7 @@ _PARAMETERS = {
     "required": [],
 }
 TOOLS = [
-    {"type": "function", "function": {"name": TOOL, "description": "A probe.", "parameters": _PARAMETERS}}
+    {"type": "function", "function": {"name": TOOL, "description": DESCRIPTION, "parameters": _PARAMETERS}}
 ]
 
 THINKING_ON: dict[str, Any] = {"enable_thinking": True, "thinking": True}

@@ -1,10 +1,13 @@
 """What a chat template can write and what it needs, found by rendering short histories through it."""
 
+import json
 import re
 from typing import NamedTuple
 
+from maskdecode.formats.spelling import without_spaces
 from maskdecode.templates.prober import (
     ASKED,
+    DESCRIPTION,
     KEYS,
     RESULT,
     TEXT,
@@ -28,10 +31,18 @@ _MANNERS = (
     Manner(),
     Manner(as_json_text=True),
 )
+_UNUSUAL_SCHEMA = {
+    "$defs": {"Part": {"enum": [1, None]}},
+    "description": "All of it.",
+    "properties": {"type": {"anyOf": [{"$ref": "#/$defs/Part"}, {"const": "a"}], "default": 1}},
+    "required": ["type"],
+    "type": "object",
+}
 
 
 class Traits(NamedTuple):
     lists_tools: bool
+    dumps_tools: bool  # it writes their schemas as JSON, and so hides nothing of them
     writes_calls: bool
     writes_results: bool
     result_close: str  # the tag behind a result, if there is one
@@ -44,6 +55,9 @@ class Traits(NamedTuple):
     later_system: bool
     repeats_roles: bool  # it takes two messages of one role in a row
     user_after_result: bool
+    opens_without_user: bool  # the assistant may speak before the user does
+    needs_user: bool  # it refuses a chat in which the user never speaks, or leaves something out of it
+    lone_results: bool  # it writes a result that follows no call
     text_as_parts: bool  # it needs each text as a list of parts, as some of models that see images do
     needs_reasoning: bool  # it refuses an assistant's message without that field
 
@@ -83,8 +97,19 @@ def probe(render: Render, has_tools: bool) -> Traits:
     two_calls = prober.chat(ASKED, *manner.exchange([_CALL, _CALL]))
     _, found_result, behind = prober.chat(ASKED, call if turn else answer, result).partition(RESULT)
     closer = re.match(r"\s*(</[\w:]+>)", behind)
+    listing = Prober(render).chat(ASKED)
+    lists_tools = TOOL in listing and DESCRIPTION in listing
+    exchange = [call, result] if turn and found_result else []
+
+    def is_whole(*messages: Message) -> bool:
+        words = [TOOL] if has_tools and lists_tools else []
+        words += [_KEY if each is call else each["content"] for each in messages if each is not system]
+        written = prober.chat(*messages)
+        return bool(written) and all(word in written for word in words)
+
     return Traits(
-        lists_tools=TOOL in Prober(render).chat(ASKED),
+        lists_tools=lists_tools,
+        dumps_tools=_dumps_tools(render),
         writes_calls=bool(turn),
         writes_results=bool(found_result),
         result_close=closer[1] if closer else "",
@@ -97,9 +122,28 @@ def probe(render: Render, has_tools: bool) -> Traits:
         later_system=prober.writes(ASKED, answer, system, other),
         repeats_roles=prober.writes(ASKED, other, answer, said("assistant", TEXT), said("user", "zqlast")),
         user_after_result=prober.writes(ASKED, call, result, other),
+        opens_without_user=all(is_whole(*start, other) for start in ([answer], [*exchange, answer])),
+        needs_user=not all(is_whole(system, *rest) for rest in ([], [answer], exchange)),
+        lone_results=prober.writes(ASKED, answer, result) and prober.writes(ASKED, result),
         text_as_parts=text_as_parts,
         needs_reasoning=needs_reasoning,
     )
+
+
+def _dumps_tools(render: Render) -> bool:
+    function = {"name": TOOL, "description": DESCRIPTION, "parameters": _UNUSUAL_SCHEMA}
+    listing = Prober(render, [{"type": "function", "function": function}]).chat(ASKED)
+    return without_spaces(json.dumps(_UNUSUAL_SCHEMA)) in without_spaces(listing)
+
+
+def behind_a_turn(template: ChatTemplate) -> str:
+    """What stands between the text of an assistant's turn and that of the next question."""
+    for text_as_parts in (False, True):
+        prober = Prober(as_needed(template.render, text_as_parts, needs_reasoning=True), tools=None)
+        chat = prober.chat(ASKED, said("assistant", TEXT), said("user", RESULT))
+        if found := re.search(f"(?s){TEXT}(.*){RESULT}", chat):
+            return found[1]
+    return ""
 
 
 def generation_prompt(template: ChatTemplate) -> str:

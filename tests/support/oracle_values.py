@@ -90,6 +90,12 @@ BEYOND_PLAIN = (
     (*b"\\u", D, frozenset(b"01234567"), HEX, HEX),
     (*b"\\u", D, HIGH, HEX, HEX, *b"\\u", D, LOW, HEX, HEX),
 )
+ONLY_PYTHON = (
+    b"\\'",
+    (*b"\\x", HEX, HEX),
+    (*b"\\U000", HEX - {ord("0")}, HEX, HEX, HEX, HEX),
+    (*b"\\U0010", HEX, HEX, HEX, HEX),
+)
 
 
 class Schema:
@@ -217,8 +223,9 @@ def spellings(constant, integer, syntax):
     yield json.dumps(constant).encode()
     if syntax != JSON:
         yield repr(constant).encode()
-    if type(constant) is int and not integer:
-        yield f"{constant}.0".encode()
+    if type(constant) in (int, float) and not integer:
+        padded = (f"{constant:.{places}f}" for places in range(1, 7))
+        yield from (text.encode() for text in padded if float(text) == constant)
 
 
 def quotes(python):
@@ -242,6 +249,8 @@ def quoted(word, python):
             yield tuple(symbol for unit in units for symbol in (*b"\\u", *digits(unit)))
             if python and character <= "\xff":
                 yield from (character.encode(), (*b"\\x", *digits(f"{ord(character):02x}")))
+            if python and character > "\uffff":
+                yield (*b"\\U", *digits(f"{ord(character):08x}"))
 
     stacks = ((quote, *((either, *ways(one, quote)) for one in word), quote) for quote in quotes(python))
     return (either, *stacks)
@@ -259,7 +268,7 @@ def any_string(symbol, python, fewest, most):
 @cache
 def any_character(quote, python):
     plain = span(0 if python else 0x20, 0x7F) - {quote, *b"\\"}
-    return (either, (plain,), *BEYOND_PLAIN, *((b"\\'", (*b"\\x", HEX, HEX)) if python else ()))
+    return (either, (plain,), *BEYOND_PLAIN, *(ONLY_PYTHON if python else ()))
 
 
 def string(symbol, quote, python, fewest, most):
@@ -370,9 +379,11 @@ def unquoted(written):
     """From the opening quote of a JSON or Python string."""
 
     def in_json(found):
+        if found[0].startswith(b"\\U"):
+            return chr(int(found[0][2:], 16)).encode()
         return {b"\\'": b"'", b'"': b'\\"', b"\\x": b"\\u00"}.get(found[0], found[0])
 
-    return json.loads(b'"' + re.sub(rb'\\.|"', in_json, written[1:]) + b'"', strict=False)
+    return json.loads(b'"' + re.sub(rb'\\U\w{8}|\\.|"', in_json, written[1:]) + b'"', strict=False)
 
 
 def any_key(symbol, spelling, written, schema, room, seen, syntax):

@@ -13,6 +13,7 @@ class Byte:
     SPACE, QUOTE, APOSTROPHE, COMMA, COLON, SLASH, BACKSLASH, TILDE = b" \"',:/\\~"
     OPEN_BRACE, CLOSE_BRACE, OPEN_BRACKET, CLOSE_BRACKET = b"{}[]"
     ZERO, NINE, A, B, F, N, R, T, U, X, Z = b"09abfnrtuxz"
+    CAPITAL_U = ord("U")
     NON_ASCII = 0x80
 
 
@@ -20,7 +21,7 @@ class Byte:
 class Escapes:
     NONE = 0
     JSON = 1
-    PYTHON = 2  # JSON's, with \' and \x. A control character needs none.
+    PYTHON = 2  # JSON's, with \', \x and, past U+FFFF, \U. A control character needs none.
 
 
 @constants
@@ -33,6 +34,7 @@ class Pending:
     LOW_U = 15
     LOW_BACKSLASH = 16
     BACKSLASH = 17
+    LONG_HEX = 18  # plus the 1 to 8 digits to come of a \U
 
 
 HIGH_SURROGATES, LOW_SURROGATES, SURROGATES_END = 0xD800, 0xDC00, 0xE000
@@ -76,10 +78,12 @@ def _decode_escape(pending: int, code: int, byte: int, escapes: int) -> tuple[in
             return Pending.HEX + 4, 0
         if escapes == Escapes.PYTHON and byte == Byte.X:
             return Pending.HEX + 2, 0
+        if escapes == Escapes.PYTHON and byte == Byte.CAPITAL_U:
+            return Pending.LONG_HEX + 8, 0
         is_apostrophe = escapes == Escapes.PYTHON and byte == Byte.APOSTROPHE
         character = byte if is_apostrophe else _short_escape(byte)
         return (Pending.NOTHING if character else Pending.INVALID), character
-    if pending >= Pending.LOW_U:
+    if Pending.LOW_U <= pending <= Pending.LOW_BACKSLASH:
         wanted = Byte.U if pending == Pending.LOW_U else Byte.BACKSLASH
         return (pending - 1 if byte == wanted else Pending.INVALID), code
 
@@ -91,6 +95,11 @@ def _decode_escape(pending: int, code: int, byte: int, escapes: int) -> tuple[in
         return Pending.INVALID, 0
     pending -= 1
 
+    if pending >= Pending.LONG_HEX:
+        first, last = _astral_span(code, pending - Pending.LONG_HEX)
+        if first > last:
+            return Pending.INVALID, 0
+        return (Pending.NOTHING if pending == Pending.LONG_HEX else pending), code
     if pending >= Pending.LOW_HEX:
         first, last = _pair_span(code, pending - Pending.LOW_HEX)
         if first > last:
@@ -132,10 +141,19 @@ def _pair_span(code: int, digits_to_come: int) -> tuple[int, int]:
 
 
 @shared
+def _astral_span(code: int, digits_to_come: int) -> tuple[int, int]:
+    """The code points past U+FFFF whose leading hex digits, of eight, are `code`."""
+    bits = 4 * digits_to_come
+    return max(code << bits, ASTRAL), min((code + 1 << bits) - 1, LAST_CODE_POINT)
+
+
+@shared
 def span(pending: int, code: int) -> tuple[int, int]:
     """The first and last code point that an unfinished character can become, but for `paired_span`."""
     if pending == Pending.BACKSLASH:
         return 0, LAST_CODE_POINT
+    if pending > Pending.LONG_HEX:
+        return _astral_span(code, pending - Pending.LONG_HEX)
     if pending > Pending.LOW_HEX:
         return _pair_span(code, min(pending - Pending.LOW_HEX, 4))
     bits = 4 * (pending - Pending.HEX) if pending > Pending.HEX else 6 * pending

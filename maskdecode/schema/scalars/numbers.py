@@ -26,6 +26,7 @@ from maskdecode_kernels.automata.subsets import MATCHED
 MAX_MULTIPLE = 10**17  # ten times a remainder, plus a digit, fits in 64 bits
 MAX_BOUND_DIGITS = 2_000
 MAX_HOLES = 500
+PADDED_PLACES = 6  # to which zeros may fill a listed number's fraction, as printf's %f does
 
 
 class Bound(NamedTuple):
@@ -51,6 +52,10 @@ def number_spellings(value: int | float, integer: bool) -> frozenset[str]:
         spellings |= {written, written.replace("e-0", "e-").replace("e+", "e")}
         if 1 / SCALE < abs(value) < 1:
             spellings.add(format(Decimal(written), "f"))
+        if abs(value) < SCALE:
+            whole, _, fraction = format(Decimal(written), "f").partition(".")
+            widths = range(max(len(fraction), 1), PADDED_PLACES + 1)
+            spellings.update(f"{whole}.{fraction:0<{width}}" for width in widths)
     return frozenset(spellings)
 
 

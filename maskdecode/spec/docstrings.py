@@ -1,0 +1,36 @@
+"""Reads the `Args:` block of a Google-style docstring, as `apply_chat_template(tools=)` does."""
+
+import json
+import re
+import textwrap
+from contextlib import suppress
+from typing import Any
+
+_ARGS = re.compile(r"^(?:Args|Arguments):[ \t]*\n((?:[ \t].*\n?|\n)+)", re.M)
+_OUTCOME = re.compile(r"^(?:Returns|Raises):.*\n?(?:[ \t].*\n?|\n)*", re.M)
+_ENTRY_START = re.compile(r"^(?=\*{0,2}\w+ ?(?:\(.*?\))?:)", re.M)
+_ENTRY = re.compile(r"(\w+) ?(?:\([^\n]*?\))?:(.*)", re.S)
+_CHOICES = re.compile(r"\(choices:(.*)\)$", re.I)
+
+
+def with_args_moved(docstring: str, *schemas: Any) -> str:
+    """Writes what the block says of each argument into `schemas`, and returns the rest of the docstring."""
+    if not (block := _ARGS.search(docstring)):
+        return docstring
+    for entry in _ENTRY_START.split(textwrap.dedent(block[1])):
+        if found := _ENTRY.fullmatch(entry):
+            for schema in schemas:
+                if isinstance(argument := schema.get("properties", {}).get(found[1]), dict):
+                    _describe(argument, " ".join(found[2].split()))
+    return _OUTCOME.sub("", docstring[: block.start()] + docstring[block.end() :]).strip()
+
+
+def _describe(argument: dict[str, Any], text: str) -> None:
+    if choices := _CHOICES.search(text):
+        with suppress(ValueError):  # then they are only words
+            if isinstance(values := json.loads(choices[1]), list):
+                values = [value.strip() if isinstance(value, str) else value for value in values]
+                (argument.get("items") or argument).setdefault("enum", values)
+                text = text[: choices.start()].strip()
+    if text:
+        argument.setdefault("description", text)
