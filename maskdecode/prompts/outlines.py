@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maskdecode.schema.read.references import References, Unresolved
-from maskdecode.spec.pointers import pointer
+from maskdecode.spec.pointers import pointer_to
 
 Schema = dict[str, Any]
 
@@ -47,7 +47,7 @@ def places(root: Any) -> Iterator[Place]:
 
 def _children(place: Place) -> Iterator[Place]:
     def child(schema: Any, way: str, keyword: str, *step: Any) -> Place:
-        below = pointer(place.pointer, keyword, *step)
+        below = place.pointer + pointer_to([keyword, *step])
         return Place(schema, place.path + way.format(*step), below, place.schema, keyword, *step)
 
     for keyword, value in place.schema.items() if isinstance(place.schema, dict) else ():

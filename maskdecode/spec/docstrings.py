@@ -15,14 +15,18 @@ _CHOICES = re.compile(r"\(choices:(.*)\)$", re.I)
 
 def with_args_moved(docstring: str, *schemas: Any) -> str:
     """Writes what the block says of each argument into `schemas`, and returns the rest of the docstring."""
-    if not (block := _ARGS.search(docstring)):
+    block = _ARGS.search(docstring)
+    if not block or not all(isinstance(schema, dict) and "properties" in schema for schema in schemas):
         return docstring
+    kept = [docstring[: block.start()]]
     for entry in _ENTRY_START.split(textwrap.dedent(block[1])):
-        if found := _ENTRY.fullmatch(entry):
-            for schema in schemas:
-                if isinstance(argument := schema.get("properties", {}).get(found[1]), dict):
-                    _describe(argument, " ".join(found[2].split()))
-    return _OUTCOME.sub("", docstring[: block.start()] + docstring[block.end() :]).strip()
+        if not (found := _ENTRY.fullmatch(entry)):  # such as that of **options
+            kept.append(entry)
+            continue
+        for schema in schemas:
+            if isinstance(argument := schema["properties"].get(found[1]), dict):
+                _describe(argument, " ".join(found[2].split()))
+    return _OUTCOME.sub("", "".join(kept) + docstring[block.end() :]).strip()
 
 
 def _describe(argument: dict[str, Any], text: str) -> None:
@@ -32,5 +36,5 @@ def _describe(argument: dict[str, Any], text: str) -> None:
                 values = [value.strip() if isinstance(value, str) else value for value in values]
                 (argument.get("items") or argument).setdefault("enum", values)
                 text = text[: choices.start()].strip()
-    if text:
-        argument.setdefault("description", text)
+    if text not in (own := argument.get("description", "")):
+        argument["description"] = f"{own} {text}".lstrip()
