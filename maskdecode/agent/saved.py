@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from maskdecode.guide import Guide, changed
 from maskdecode.prompts.tool_changes import ToolChanges, definition_text
 from maskdecode.spec.checks import token_ids, whole_number
 from maskdecode.spec.declared import Declared
+from maskdecode.spec.docstrings import with_args_moved
 from maskdecode.spec.reply import Call, Steered
 from maskdecode.spec.tools import Tool, read_tools
 
@@ -223,7 +225,7 @@ def _tool(fields: Document) -> Tool:
 
 
 def _catalog_difference(saved: Iterable[Tool], given: Iterable[Tool]) -> str | None:
-    old, new = ({tool.name: definition_text(tool) for tool in each} for each in (saved, given))
+    old, new = ({tool.name: _comparable(tool) for tool in each} for each in (saved, given))
     for name in old | new:
         if name not in new:
             return f"the guide lacks {name!r}"
@@ -232,6 +234,13 @@ def _catalog_difference(saved: Iterable[Tool], given: Iterable[Tool]) -> str | N
         if old[name] != new[name]:
             return f"the definition of {name!r} has changed"
     return None
+
+
+def _comparable(tool: Tool) -> str:
+    """In an older file, a function's description still has its `Args:` block."""
+    parameters = deepcopy(tool.parameters)
+    description = with_args_moved(tool.description, parameters)
+    return definition_text(replace(tool, description=description, parameters=parameters))
 
 
 def _event_fields(event: Event) -> Document:

@@ -12,18 +12,20 @@ from typing import Any
 from maskdecode.errors import MaskdecodeError, TokenizerError
 from maskdecode.parser.codec import Codec
 from maskdecode.prompts.fitting import RESULT_CLOSE, fitted
+from maskdecode.prompts.fitting_tools import fitted_tools
 from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message
 from maskdecode.prompts.shield import shielded, unshield, with_arguments_unwrapped, wrapped_arguments
 from maskdecode.prompts.tool_changes import ToolChanges, shown
 from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
-from maskdecode.templates.prober import TOOLS, Render
+from maskdecode.templates.prober import TOOL, TOOLS, Render
 from maskdecode.templates.traits import Traits, as_needed, probe
 from maskdecode.tokens.template import ChatTemplate
 
 _FIXED_OPTIONS = ("tools", "tokenize", "return_tensors", "return_dict", "padding", "truncation", "max_length")
 _ENDING_OPTIONS = ("add_generation_prompt", "continue_final_message")
+_PYTHON_ERRORS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 _traits: Recent[tuple[str, str, bool], Traits] = Recent(capacity=1 << 22)  # characters of their keys
 
@@ -39,13 +41,22 @@ def render(codec: Codec, messages: Any, tools: Iterable[Tool] | None = None, /, 
     options = _read_options(codec, options)
     history = read_messages(ToolChanges(codec.program).replay(messages))
     history = [_shielded_message(message, codec, traits) for message in history]
-    history = fitted(history, definitions, traits, codec.format)
-    listed = definitions if traits.lists_tools else []
     needs = traits.text_as_parts, traits.needs_reasoning
     as_asked = as_needed(partial(_apply_template, codec.template, options), *needs)
     closed = as_needed(_closed_render(codec.template, options), *needs)
-    text = as_asked(history, listed)
-    _require_all_written(closed, history, bool(listed), codec.template.owner)
+
+    listed = definitions if traits.lists_tools else []
+    written = fitted(history, definitions, traits, codec.format)
+    marked = _marked(closed, written, bool(listed))
+    if listed and marked is not None and TOOL not in marked:  # it lists them in other histories only
+        listed, written = [], fitted(history, definitions, traits._replace(lists_tools=False), codec.format)
+        marked = _marked(closed, written, has_tools=False)
+    if listed and not traits.dumps_tools:
+        source = options.get("chat_template") or codec.template.source
+        listed = fitted_tools(listed, closed, source, repr(_without_ending(options)))
+    text = as_asked(written, listed)
+    if marked is not None:
+        _require_all_written(marked, written, codec.template.owner)
     return with_arguments_unwrapped(text)
 
 
@@ -59,13 +70,16 @@ def encode_rendered(codec: Codec, text: str, *, first: bool = True) -> list[int]
 
 def traits_of(codec: Codec, has_tools: bool, options: Mapping[str, Any]) -> Traits:
     """Some tokenizers keep a second template for chats with tools, and options may switch to another."""
-    options = _read_options(codec, options)
-    options = {key: value for key, value in options.items() if key not in _ENDING_OPTIONS}
+    options = _without_ending(_read_options(codec, options))
     key = codec.template.source, repr(options), has_tools
     if (traits := _traits.get(key)) is None:
         traits = probe(_closed_render(codec.template, options), has_tools)
         _traits.put(key, traits, len(key[0]) + len(key[1]))
     return traits
+
+
+def _without_ending(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in _ENDING_OPTIONS}
 
 
 def _read_options(codec: Codec, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,19 +127,23 @@ def _apply_template(
 
     try:
         return template.render(messages, tools or None, **options)
-    except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+    except (TemplateError, *_PYTHON_ERRORS) as error:
         raise MaskdecodeError(
             f"The chat template of {template.owner} failed: {unshield(str(error))}. "
             "Change the messages or options to suit it."
         ) from error
 
 
-def _require_all_written(render: Render, messages: list[Message], has_tools: bool, owner: str) -> None:
-    """Renders the history again with a number for each text, since templates trim and escape texts."""
+def _marked(render: Render, messages: list[Message], has_tools: bool) -> str | None:
+    """The history with a number for each text, since templates trim and escape texts."""
     marked = [each | {"content": each["content"] and f"~{index}~"} for index, each in enumerate(messages)]
-    written = {each["content"].strip("~") for each in marked}
     with suppress(MaskdecodeError):  # a template that reads the texts cannot be checked so
-        written = set(render(marked, TOOLS if has_tools else []).split("~"))
+        return render(marked, TOOLS if has_tools else [])
+    return None
+
+
+def _require_all_written(marked: str, messages: list[Message], owner: str) -> None:
+    written = set(marked.split("~"))
     for index, message in enumerate(messages):
         if message["content"] and str(index) not in written:
             raise MaskdecodeError(

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 from maskdecode.errors import MaskdecodeError
@@ -25,8 +26,9 @@ _MARK = re.compile(r"90817\d{7}")
 _fitted: Recent[tuple[bytes, str], Definition] = Recent(capacity=8 << 20)  # characters of their JSON
 
 
-def fitted_tools(tools: list[Definition], render: Render, source: str, edition: bytes) -> list[Definition]:
-    """`source` is the template's text, and `edition` a digest of all that `render` depends on."""
+def fitted_tools(tools: list[Definition], render: Render, source: str, options: str) -> list[Definition]:
+    """`source` is the text of the template, and `options` tell all else that `render` depends on."""
+    edition = sha256(ascii((source, options)).encode()).digest()
     fitted = []
     for tool in tools:
         key = edition, json.dumps(tool)

@@ -16,7 +16,7 @@ _CHOICES = re.compile(r"\(choices:(.*)\)$", re.I)
 def with_args_moved(docstring: str, *schemas: Any) -> str:
     """Writes what the block says of each argument into `schemas`, and returns the rest of the docstring."""
     block = _ARGS.search(docstring)
-    if not block or not all(isinstance(schema, dict) and "properties" in schema for schema in schemas):
+    if not block or not all(isinstance(schema, dict) and schema.get("properties") for schema in schemas):
         return docstring
     kept = [docstring[: block.start()]]
     for entry in _ENTRY_START.split(textwrap.dedent(block[1])):
@@ -34,7 +34,8 @@ def _describe(argument: dict[str, Any], text: str) -> None:
         with suppress(ValueError):  # then they are only words
             if isinstance(values := json.loads(choices[1]), list):
                 values = [value.strip() if isinstance(value, str) else value for value in values]
-                (argument.get("items") or argument).setdefault("enum", values)
+                items = argument.get("items")
+                (items if isinstance(items, dict) else argument).setdefault("enum", values)
                 text = text[: choices.start()].strip()
     if text not in (own := argument.get("description", "")):
         argument["description"] = f"{own} {text}".lstrip()

@@ -257,3 +257,24 @@ def test_an_added_tool_comes_back_with_the_same_mask(guide, path):
     loaded = md.Conversation.load(path, model, guide).guide
     assert loaded.explain(call_text("book", arrival="2031-05-06T09:30:00")) is None
     assert loaded.explain(call_text("book", arrival="2031-05-06T09:30:00Z")) is not None
+
+
+def test_a_file_from_before_args_blocks_were_read_still_loads(tiny_tokenizer, path):
+    def read(path: str):
+        """Reads.
+
+        Args:
+            path: Which file.
+        """
+
+    guide = md.compile([read], tiny_tokenizer)
+    parameters = guide.tools[0].parameters | {"properties": {"path": {"type": "string"}}}
+    older = {
+        "name": "read",
+        "description": "Reads.\n\nArgs:\n    path: Which file.",
+        "parameters": parameters,
+    }
+    saved = md.Conversation(ScriptedModel([]), md.compile([older], tiny_tokenizer))
+    saved.user("Go.")
+    saved.save(path)
+    assert md.Conversation.load(path, ScriptedModel([]), guide).ids == saved.ids

@@ -18,7 +18,9 @@ ASKED = [{"role": "user", "content": "Go."}]
 
 @functools.cache
 def catalogs(folder):
-    tools = [read_tools(json.loads(path.read_text(encoding="utf-8"))) for path in sorted(folder.glob("*.json"))]
+    tools = [
+        read_tools(json.loads(path.read_text(encoding="utf-8"))) for path in sorted(folder.glob("*.json"))
+    ]
     return [(each, words_of(each)) for each in tools]
 
 

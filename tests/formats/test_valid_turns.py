@@ -23,7 +23,7 @@ def compiled(schema, format):
 def is_read_back(guide, turn, value):
     if not accepts(guide, md.required(), turn):
         return False
-    (call,) = assert_stream_agrees(guide, list(turn.encode()) + [256], 1).calls
+    (call,) = assert_stream_agrees(guide, [*turn.encode(), 256], 1).calls
     assert (call.arguments, call.errors) == ({"v": value}, [])
     return True
 
@@ -32,7 +32,17 @@ def is_read_back(guide, turn, value):
 def test_a_listed_string_can_be_written_or_is_listed(name):
     format = FORMATS[name]
     markup = write_calls(format, [("f", {"v": "@", "w": "@"}, "a")]).split("@")
-    for value in [*(f"x{text}y" for text in markup), *markup, "", " x\n", "5", "[1]", "null", "a\\b'\"", "\U000e0067"]:
+    for value in [
+        *(f"x{text}y" for text in markup),
+        *markup,
+        "",
+        " x\n",
+        "5",
+        "[1]",
+        "null",
+        "a\\b'\"",
+        "\U000e0067",
+    ]:
         guide = compiled({"enum": [value, "z"]}, format)
         is_listed = [gap.keyword for gap in guide.unenforced] == ["enum"]
         assert is_listed or is_read_back(guide, write_calls(format, [("f", {"v": value}, "a")]), value), value

@@ -222,3 +222,11 @@ def test_two_streams_cannot_share_one_cache(tiny_tokenizer, guide, prompt):
     next(first), next(second)
     with pytest.raises(md.MaskdecodeError, match="one decoder per stream"):
         next(first)
+
+
+def test_an_end_token_that_only_the_model_knows_ends_the_turn(tiny_tokenizer, prompt):
+    own, other = tiny_tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+    model = scripted_model(tiny_tokenizer, "Done.")
+    model.generation_config.eos_token_id = own
+    turn = Decoder(model, md.compile(TOOLS, tiny_tokenizer, eos_token_ids=other)).generate(prompt, md.auto())
+    assert (turn.reply.text, turn.reply.truncated, turn.ids[-1]) == ("Done.", False, other)

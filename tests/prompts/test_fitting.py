@@ -52,7 +52,7 @@ def tool(name, **schema):
 
 def doubling(levels):
     """Written out, it has 2**levels leaves."""
-    halves = [dict.fromkeys(("left", "right"), {"$ref": f"#/$defs/{n + 1}"}) for n in range(levels)]
+    halves = [{side: {"$ref": f"#/$defs/{n + 1}"} for side in ("left", "right")} for n in range(levels)]
     nodes = {str(n): {"type": "object", "properties": each} for n, each in enumerate(halves)}
     return {"$defs": nodes | {str(levels): {"enum": ["bottom"]}}, "properties": halves[0]}
 
@@ -103,8 +103,9 @@ def test_a_schema_is_rewritten_first_and_only_the_rest_is_told_in_words():
 
 def listing(each_key):
     """A template that writes each of a tool's own keys like this."""
-    keys = f"{{% for key, value in t.function.parameters.properties | items %}}{each_key} {{% endfor %}}"
-    return f"{{% for t in tools or [] %}}{{{{ t.function.name }}}} {{{{ t.function.description }}}} {keys}{{% endfor %}}{TURNS}"
+    head = "{% for t in tools or [] %}{{ t.function.name }} {{ t.function.description }} "
+    keys = "{% for key, value in t.function.parameters.properties | items %}"
+    return head + keys + each_key + " {% endfor %}{% endfor %}" + TURNS
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,9 @@ def test_a_tool_that_cannot_be_shown_is_named():
 
 
 def check_histories(source, longest):
-    guide = guide_under(source, [tool("stock", properties={"item": {"type": "string", "description": "A part."}})])
+    guide = guide_under(
+        source, [tool("stock", properties={"item": {"type": "string", "description": "A part."}})]
+    )
     for history, words in histories("stock", longest):
         text = prompt_text(guide, history)
         assert [word for word in [*words, "The tool stock."] if word not in text] == [], history

@@ -122,7 +122,7 @@ def test_many_numbers_can_be_excluded(count, widest, multiple):
 
 
 def test_listed_numbers():
-    assert number_spellings(1, False) == number_spellings(1.0, False) 
+    assert number_spellings(1, False) == number_spellings(1.0, False)
     assert number_spellings(1, False) == {"1", "1.0", "1.00", "1.000", "1.0000", "1.00000", "1.000000"}
     assert number_spellings(-2.125, False) == {"-2.125", "-2.1250", "-2.12500", "-2.125000"}
     assert number_spellings(1.0, True) == {"1"}
