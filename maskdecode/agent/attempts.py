@@ -58,7 +58,7 @@ def take_turn(
             turn = yield from _settling(passes, gate)
             room = decoder.room_behind(prompt, max_new_tokens)
             attempt = yield from _settling(as_wanted(decoder, guide, prompt, turn, room), gate)
-            attempt = _with_more_refused(attempt, refused, refuses_invalid)
+            attempt = with_more_refused(attempt, refused, refuses_invalid)
             refused += attempt.refused
             reply = replace(with_refused(attempt.written, attempt.refused, choice), refused=refused)
             if reply.calls or not attempt.refused or number == ATTEMPTS:
@@ -86,7 +86,7 @@ def _settling(passes: Generator[Any, None, Result], gate: "_Gate") -> Generator[
         yield gate.take_passed()
 
 
-def _with_more_refused(attempt: Attempt, earlier: list[Call], refuses_invalid: bool) -> Attempt:
+def with_more_refused(attempt: Attempt, earlier: list[Call], refuses_invalid: bool) -> Attempt:
     """A model may copy a bent call from its context. Then nothing is overruled, yet it is not meant."""
     refused = {call.id: call for call in attempt.refused}
     for call in attempt.written.calls:

@@ -3,18 +3,22 @@
 import json
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import maskdecode as md
 
 PREFIX = "maskdecode_"
+TURN_ID = "turn_id_for_maskdecode"
+"""The argument under which a worker keeps what it has watched of a turn, until the front end asks for it."""
+
 CATALOGS = 32
 """Compiled catalogs kept per process, least recently used first out."""
 
 _COMPILE_OPTIONS = ("format", "undeclared_keys", "key_order", "strict")
 _SCHEMA_FIELDS = ("values", "answer")  # JSON text
-_CHOICE_FIELDS = ("mode", "names", "exclude", "max_calls", "max_thinking", *_SCHEMA_FIELDS)
+_CHOICE_FIELDS = ("mode", "names", "exclude", "max_calls", "max_thinking", "steer", *_SCHEMA_FIELDS)
 
 
 class Catalog(NamedTuple):
@@ -40,6 +44,7 @@ class Admitted(dict[str, Any]):
 
     guide: md.Guide
     choice: md.Choice
+    template_options: Mapping[str, Any] | None = None  # given for a turn of a chat, which the server reads
 
 
 class Guides:
@@ -60,24 +65,18 @@ class Guides:
         self.end_ids = [end for end in dict.fromkeys(ends) if end is not None]
         self.of = lru_cache(CATALOGS)(self._compile)
 
-    @property
-    def thinks(self) -> bool:
-        """Whether the chat template has a word for it."""
-        template = str(self._tokenizer.chat_template).lower()
-        return any(word in template for word in ("think", "thought", "reasoning"))
-
-    def use_template(self, chat_template: str | None) -> None:
-        """The server's own template, if it has one, decides the format and where a turn begins."""
-        if chat_template and chat_template != self._tokenizer.chat_template:
-            self._tokenizer = deepcopy(self._tokenizer)  # a vocabulary is read once for each object
-            self._tokenizer.chat_template = chat_template
-            self.of.cache_clear()
+    def use_template(self, chat_template: str | None) -> bool:
+        """The server's own template decides the format and where a turn begins. Returns whether it is new."""
+        if not chat_template or chat_template == self._tokenizer.chat_template:
+            return False
+        self._tokenizer = deepcopy(self._tokenizer)  # a vocabulary is read once for each object
+        self._tokenizer.chat_template = chat_template
+        self.of.cache_clear()
+        return True
 
     def prepare(self, request: Request) -> md.Guide:
         """Compiles all that `request` needs, the values and the answer of its choice included."""
-        guide = self.of(request.catalog)
-        guide.allowed(request.choice)
-        return guide
+        return _fitting(self.of(request.catalog), request.choice)
 
     def _compile(self, catalog: Catalog) -> md.Guide:
         return catalog.compile(self._tokenizer, vocab_size=self._width, eos_token_ids=self.end_ids)
@@ -109,13 +108,26 @@ def read_request(arguments: Mapping[str, Any] | None) -> Request | None:
         raise md.ChoiceError(
             f'{PREFIX}names is empty. To allow every tool, leave it out; for none, send {PREFIX}mode="none".'
         )
+    if fields.get("steer") in (0, 1):  # HTTP's arguments have no booleans
+        fields["steer"] = bool(fields["steer"])
     fields |= {key: _decoded(key, given[key], md.ChoiceError) for key in _SCHEMA_FIELDS if key in given}
     return Request(Catalog(given["tools"], options), md.Choice(**fields))
 
 
 def check_request(request: Request) -> None:
     """Raises what the worker would, but in a front end, which is given no tokenizer."""
-    _trial_guide(request.catalog).allowed(request.choice)
+    _fitting(_trial_guide(request.catalog), request.choice)
+
+
+def _fitting(guide: md.Guide, choice: md.Choice) -> md.Guide:
+    """The guide's own words for a forced call that cannot be made are advice for Python."""
+    if choice.mode in ("required", "specified") and not guide.allowed(replace(choice, mode="auto")):
+        raise md.ChoiceError(
+            "The tool choice demands a call, but allows no tool that can be called: there is none, or each is "
+            "excluded, deferred, removed, or has a schema that no arguments satisfy."
+        )
+    guide.allowed(choice)
+    return guide
 
 
 def _decoded(key: str, text: Any, error: type[md.MaskdecodeError]) -> Any:

@@ -5,48 +5,64 @@ from maskdecode.spec.dependencies import require_installed
 
 require_installed(__name__, "vllm", extra="vllm")
 
-from contextlib import suppress
+import json
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
 import maskdecode as md
-from maskdecode.hosts._request import Admitted, Catalog, Guides, check_request, read_request
+from maskdecode.hosts._request import TURN_ID, Admitted, Catalog, Guides, check_request, read_request
 from maskdecode.hosts._shared.devices import mask_device
+from maskdecode.runtime.cursor import Cursor, mask_rows
+from maskdecode.runtime.watch import OnDevice, StepProbabilities, read
+from maskdecode_kernels.machine.layout import NO_TOKEN
 
 __all__ = ["ToolCallProcessor"]
 
 logger = init_logger("vllm.maskdecode")  # vLLM shows only the loggers below its own
 
-GROWTH = 8
-"""The first batch has this many rows, and each further one this many times more."""
+ROOM_FOR_TOOLS = 1_024
+"""The rows of a batch on a GPU cannot grow. A request that does not fit them is masked from the host."""
+
+UNREAD_STEPS = 4_096
+"""The most steps, of all requests together, whose figures wait on the device."""
+
+UNCLAIMED_TURNS = 1_024
+"""Kept beside those that are running, should the front end never ask for them."""
 
 BANNED = -1e30
 """Stands for vLLM's own bans under the mask: such a token is drawn only if no other is legal."""
 
-
-@dataclass(eq=False)
-class _SharedBatch:
-    """One batch, for any catalogs of a format. Memory follows use: few requests never pay for many rows."""
-
-    format: str
-    device: torch.device | str
-    batch: md.Batch
-    free: list[int]
-    row_of_slot: torch.Tensor  # on the logits' device; -1 where the slot is not placed here
+_ROOMY = Catalog(json.dumps([{"name": f"t{number}"} for number in range(ROOM_FOR_TOOLS)]), ())
 
 
-class _Placement(NamedTuple):
-    shared: _SharedBatch
-    row: int
+@dataclass
+class _Turn:
+    """The request in a slot. Its row of the batch has the slot's number, and stands where `cursor` does."""
+
+    cursor: Cursor
+    identity: str | None
+    prompt_length: int
+    prefill_length: int  # with the output that it had when it was preempted
+    is_in_batch: bool
+    has_bans: bool
+
+
+class _Row(NamedTuple):
+    """Of the logits."""
+
+    number: int
+    slot: int
+    length: int  # of the sequence that it scores
+    token: int  # the last of that sequence
 
 
 class ToolCallProcessor(LogitsProcessor):
-    """Masks each request that carries `maskdecode_tools` to its own catalog and choice."""
+    """Masks each request that carries `maskdecode_tools` to its own catalog and choice, and watches it."""
 
     def __init__(self, vllm_config: Any, req_states: LogitsProcRequestState) -> None:
         if vllm_config.parallel_config.enable_batch_sharded_sampling:
@@ -56,14 +72,13 @@ class ToolCallProcessor(LogitsProcessor):
             )
         self.guides = Guides(vllm_config.model_config)
         self._requests = req_states
-        self._drafts = vllm_config.num_speculative_tokens
-        self._shared_batches: list[_SharedBatch] = []
-        self._placements: dict[int, _Placement] = {}
-        self._admitted: dict[int, Any] = {}  # slot -> arguments, until the request's tokens can be read
-        self._refused = np.zeros(req_states.max_num_reqs, dtype=bool)
-        self._has_bans = np.zeros(req_states.max_num_reqs, dtype=bool)
-        self._read = np.zeros(req_states.max_num_reqs, dtype=np.int64)  # tokens taken, drafts included
-        self._warm_up()
+        self._history = max(vllm_config.num_speculative_tokens, 1)
+        self._arrivals: dict[int, Any] = {}  # slot -> sampling parameters, until the tokens can be read
+        self._turns: dict[int, _Turn | None] = {}  # by slot; None for a request that can only end
+        self._beginnings: dict[str, Cursor] = {}  # by TURN_ID
+        self._unread: list[Cursor] = []
+        self._is_rehearsed = False
+        self._batch = self._new_batch()
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -77,113 +92,162 @@ class ToolCallProcessor(LogitsProcessor):
             if not isinstance(sampling_params.extra_args, Admitted):
                 check_request(request)
 
+    def use_template(self, chat_template: str | None) -> None:
+        """For `maskdecode serve`, before its first request. The template may bring another format."""
+        if self.guides.use_template(chat_template):
+            del self._batch  # the new one takes its memory
+            self._batch = self._new_batch()
+
+    def take_watched(self, identity: str, output: list[int]) -> list[StepProbabilities | None] | None:
+        """For `maskdecode serve`: a step for each token of a turn that was masked here, which is forgotten."""
+        if (beginning := self._beginnings.pop(identity, None)) is None:
+            return None
+        return read([cursor.watched for cursor in beginning.follow(output).path()[:-1]])
+
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._vacate(req_idx)  # vLLM does not say when a request leaves
-        arguments = sampling_params.extra_args or {}
-        if "maskdecode_tools" in arguments:
-            self._admitted[req_idx] = arguments
-            bans = (sampling_params.min_tokens, sampling_params.bad_words, sampling_params.allowed_token_ids)
-            self._has_bans[req_idx] = any(bans)
-        return req_idx in self._admitted
+        self._turns.pop(req_idx, None)  # vLLM does not say when a request leaves
+        self._arrivals.pop(req_idx, None)
+        if "maskdecode_tools" in (sampling_params.extra_args or {}):
+            self._arrivals[req_idx] = sampling_params
+        return req_idx in self._arrivals
 
     def apply_staged_writes(self) -> None:
-        while self._admitted:
-            slot, arguments = self._admitted.popitem()
+        while self._arrivals:
+            slot, parameters = self._arrivals.popitem()
             try:
-                self._admit(slot, arguments)
+                self._turns[slot] = self._admit(slot, parameters)
             except Exception as error:  # raising here would stop the engine for everyone
-                is_unforeseen = not isinstance(error, md.MaskdecodeError)
-                logger.error("Ending a request with no output: %s", error, exc_info=is_unforeseen)
-                self._vacate(slot)
-                self._refused[slot] = True
+                self._fail([slot], error)
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
-        placements = {
-            slot: self._placements[slot] for slot in ctx.idx_mapping_np.tolist() if slot in self._placements
-        }
-        if placements:
-            slots = ctx.expanded_idx_mapping
-            # A row within the prefill brings no new token. A draft of -1 is padding, and never accepted.
-            is_output = ctx.pos >= self._requests.prefill_len.gpu[slots]
-            tokens = torch.where(is_output, ctx.input_ids.clamp(min=0), -1)
-            depths = self._undo_rejected_drafts(placements, ctx) if self._drafts else 1
-            for shared in {placement.shared for placement in placements.values()}:
-                rows = shared.row_of_slot[slots]
-                if self._has_bans[ctx.idx_mapping_np].any():
-                    logits.clamp_(min=torch.where(rows >= 0, BANNED, -torch.inf)[:, None])
-                for depth in range(depths):
-                    now = rows if depths == 1 else torch.where(ctx.expanded_local_pos == depth, rows, -1)
-                    shared.batch.step(logits, tokens, rows=now)
-        for slot in ctx.idx_mapping_np[self._refused[ctx.idx_mapping_np]].tolist():
-            only_end = torch.full_like(logits[0], -torch.inf)
-            only_end[self.guides.end_ids[0]] = 0
-            logits[ctx.expanded_idx_mapping == slot] = only_end
+        if not self._is_rehearsed:
+            self._rehearse(logits)
+        if self._turns.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
+            return logits
+        layout = torch.stack([ctx.expanded_idx_mapping, ctx.pos, ctx.input_ids, ctx.expanded_local_pos])
+        by_depth = defaultdict(list)  # a request has one more row for each token of its draft
+        for number, (slot, position, token, depth) in enumerate(layout.T.tolist()):
+            if slot in self._turns:
+                by_depth[depth].append(_Row(number, slot, position + 1, token))
+        ending = []
+        for rows in by_depth.values():
+            try:
+                ending += self._mask(logits, rows)
+            except Exception as error:  # such as a lack of memory
+                self._fail([row.slot for row in rows], error)
+                ending += [row.number for row in rows]
+        if ending:
+            logits[ending] = -torch.inf
+            logits[ending, self.guides.end_ids[0]] = 0
         return logits
 
-    def _undo_rejected_drafts(self, placements: dict[int, _Placement], ctx: LogitsContext) -> int:
-        """Returns the most rows that a request has. Only the device knows which drafts were accepted."""
-        layout = torch.stack([ctx.expanded_idx_mapping, ctx.pos, ctx.expanded_local_pos]).T.tolist()
-        undo = {placement.shared: [0] * len(placement.shared.batch) for placement in placements.values()}
-        depths = 1
-        for slot, position, depth in layout:
-            if placement := placements.get(slot):
-                start = self._requests.prefill_len.np[slot]
-                if depth == 0:
-                    undo[placement.shared][placement.row] = int(self._read[slot] - max(position, start))
-                self._read[slot] = max(position + 1, start)
-                depths = max(depths, depth + 1)
-        for shared, counts in undo.items():
-            if any(counts):
-                shared.batch.rollback(counts)
-        return depths
+    def _new_batch(self) -> md.Batch:
+        """All that stays on the device. vLLM makes its processors before it measures what memory is left."""
+        guide = self.guides.of(_ROOMY)
+        device = mask_device(self._requests.device, guide)
+        return guide.batch([md.none()] * self._requests.max_num_reqs, device=device, history=self._history)
 
-    def _admit(self, slot: int, arguments: Any) -> None:
+    def _rehearse(self, logits: torch.Tensor) -> None:
+        """On a GPU the first call is vLLM's profiling run, which so counts the copies that a step makes."""
+        self._is_rehearsed = True
+        scores = logits[: len(self._batch)].clone()
+        self._batch.step_and_watch(scores, None, torch.empty_like(scores), list(range(len(scores))))
+
+    def _admit(self, slot: int, parameters: Any) -> _Turn:
         """Places a new request, or one that was preempted and returns with output."""
-        if (request := read_request(arguments)) is None:
-            return
-        prompt, prefill = int(self._requests.prompt_len.np[slot]), int(self._requests.prefill_len.np[slot])
-        ids = self._requests.all_token_ids.gpu[slot, :prefill].tolist()
-        guide = self.guides.of(request.catalog)
-        self._placements[slot] = placement = self._place(
-            guide, request.choice, after=ids[:prompt], output=ids[prompt:]
+        request = read_request(parameters.extra_args)
+        assert request
+        prompt_length = int(self._requests.prompt_len.np[slot])
+        ids = self._requests.all_token_ids.gpu[slot, : self._requests.prefill_len.np[slot]].tolist()
+        prompt, output = ids[:prompt_length], ids[prompt_length:]
+        guide, identity = self.guides.of(request.catalog), parameters.extra_args.get(TURN_ID)
+        beginning = self._beginnings.get(identity) if output else None
+        beginning = beginning or Cursor.begin(guide.engine, request.choice, prompt)
+        cursor = beginning.accept(output)
+        try:
+            self._batch.reset(slot, request.choice, after=prompt, output=output, guide=guide)
+            is_in_batch = True
+        except (md.LimitError, md.MaskError, torch.OutOfMemoryError):  # too wide, or in another format
+            is_in_batch = False
+        if identity and not output:
+            self._beginnings[identity] = beginning
+            if len(self._beginnings) > len(self._batch) + UNCLAIMED_TURNS:
+                del self._beginnings[next(iter(self._beginnings))]
+        has_bans = any((parameters.min_tokens, parameters.bad_words, parameters.allowed_token_ids))
+        return _Turn(cursor, identity, prompt_length, len(ids), is_in_batch, has_bans)
+
+    def _fail(self, slots: list[int], error: Exception) -> None:
+        """The front end then finds nothing watched, and answers with an error."""
+        is_unforeseen = not isinstance(error, md.MaskdecodeError)
+        logger.error(
+            "Ending %d requests that cannot be masked: %s", len(slots), error, exc_info=is_unforeseen
         )
-        placement.shared.row_of_slot[slot] = placement.row
-        self._read[slot] = prefill
+        for slot in slots:
+            if (turn := self._turns.get(slot)) and turn.identity:
+                self._beginnings.pop(turn.identity, None)
+            self._turns[slot] = None
 
-    def _vacate(self, slot: int) -> None:
-        self._admitted.pop(slot, None)
-        self._refused[slot] = self._has_bans[slot] = False
-        if placement := self._placements.pop(slot, None):
-            shared = placement.shared
-            shared.free.append(placement.row)
-            shared.row_of_slot[slot] = -1
-            if len(shared.free) == len(shared.batch):
-                self._shared_batches.remove(shared)
+    def _mask(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
+        """Takes at most one row of each request. Returns the numbers of those in which only the end is left."""
+        ending, undone = [], [0] * len(self._batch)
+        groups: dict[bool, list[tuple[_Row, _Turn]]] = defaultdict(list)
+        for row in rows:
+            if (turn := self._turns[row.slot]) is None:
+                ending.append(row.number)
+            elif row.length == turn.prefill_length:
+                groups[turn.is_in_batch].append((row._replace(token=NO_TOKEN), turn))
+            elif row.length > turn.prefill_length:  # else a chunk of the prefill, whose scores nobody reads
+                undone[row.slot] = _go_back(turn, row.length - 1) * turn.is_in_batch
+                if _advance(turn, row):
+                    groups[turn.is_in_batch].append((row, turn))
+                else:
+                    ending.append(row.number)
+        if any(undone):
+            self._batch.rollback(undone)
+        for group in groups.values():
+            self._mask_group(logits, *zip(*group, strict=True))
+        return ending
 
-    def _place(self, guide: md.Guide, choice: md.Choice, **turn: list[int]) -> _Placement:
-        slots, device = self._requests.max_num_reqs, mask_device(self._requests.device, guide)
-        alike = [
-            shared
-            for shared in self._shared_batches
-            if (shared.format, shared.device) == (guide.format, device)
-        ]
-        for shared in reversed(alike):  # the largest first, so that the small ones empty
-            if shared.free:
-                with suppress(md.LimitError):  # the rows of a batch on a GPU cannot grow wider
-                    shared.batch.reset(shared.free[-1], choice, guide=guide, **turn)
-                    return _Placement(shared, shared.free.pop())
-        size = min(GROWTH * max((len(shared.batch) for shared in alike if not shared.free), default=1), slots)
-        batch = guide.batch([choice] * size, device=device, history=max(self._drafts, 1))
-        batch.reset(0, guide=guide, **turn)
-        nobody = torch.full((slots,), -1, dtype=torch.int32, device=self._requests.device)
-        self._shared_batches.append(
-            shared := _SharedBatch(guide.format, device, batch, list(range(1, size)), nobody)
-        )
-        return _Placement(shared, 0)
+    def _mask_group(self, logits: torch.Tensor, rows: tuple[_Row, ...], turns: tuple[_Turn, ...]) -> None:
+        numbers, cursors = [row.number for row in rows], [turn.cursor for turn in turns]
+        scores = logits[numbers]
+        if any(turn.has_bans for turn in turns):
+            scores.clamp_(min=BANNED)
+        if turns[0].is_in_batch:
+            masked = torch.empty_like(scores)
+            tokens, slots = [row.token for row in rows], [row.slot for row in rows]
+            steps = self._batch.step_and_watch(scores, tokens, masked, slots)
+            for place, cursor in enumerate(cursors):
+                cursor.observe(steps[place], scores, masked, place)
+        else:
+            masked = mask_rows(cursors, scores)
+        logits[numbers] = masked
+        self._limit_unread(cursors)
 
-    def _warm_up(self) -> None:
-        """Reads the tokenizer and loads the kernels at start-up, before any request has to wait."""
-        device = self._requests.device
-        guide = self.guides.of(Catalog("[]", ()))
-        batch = guide.batch([md.none()], device=mask_device(device, guide))
-        batch.step(torch.zeros(1, self._requests.vocab_size, device=device))
+    def _limit_unread(self, cursors: list[Cursor]) -> None:
+        self._unread += [cursor for cursor in cursors if isinstance(cursor.watched, OnDevice)]
+        if len(self._unread) > UNREAD_STEPS:
+            steps = read([cursor.watched for cursor in self._unread])
+            for cursor, step in zip(self._unread, steps, strict=True):
+                cursor.watched = step
+            self._unread.clear()
+
+
+def _go_back(turn: _Turn, length: int) -> int:
+    """Past the drafts that were rejected, to a sequence of at most this length. Returns how far that was."""
+    undone = 0
+    while turn.cursor.before and turn.prompt_length + turn.cursor.length > length:
+        turn.cursor = turn.cursor.before
+        undone += 1
+    return undone
+
+
+def _advance(turn: _Turn, row: _Row) -> bool:
+    """Unless the row lies behind an end token or a masked one, such as the padding of a draft."""
+    if turn.prompt_length + turn.cursor.length + 1 != row.length:
+        return False
+    onward = turn.cursor.after(row.token)
+    if onward.finished or not onward.is_legal:
+        return False
+    turn.cursor = onward
+    return True

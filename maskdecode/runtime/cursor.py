@@ -213,15 +213,19 @@ class Cursor:
         A model checks a draft after it was scored, so the last scores count. Returns whether another
         processor had banned all that fits the budget.
         """
-        self.watched = watched
-        decision = self._decide(watched) if watched and watched.may_overrule else _UNDECIDED
-        if decision is not self._decision:
-            self._decision, self._onward = decision, {}
-        if decision is not _UNDECIDED or self._is_narrowed or self._owed:
+        self.note(watched)
+        if self._decision is not _UNDECIDED or self._is_narrowed or self._owed:
             self._carry_out(scores[row], masked[row])
         if self.rules.budget and (token_budget := self._here().token_budget):
             self._effect = token_budget.restrict(masked[row])
         return self._effect.overruled
+
+    def note(self, watched: Watched | None) -> None:
+        """What `observe` keeps of a step. Called alone, it retraces a turn that another process masked."""
+        self.watched = watched
+        decision = self._decide(watched) if watched and watched.may_overrule else _UNDECIDED
+        if decision is not self._decision:
+            self._decision, self._onward = decision, {}
 
     def _decide(self, watched: Watched) -> _Decision:
         """On a GPU this reads the step's figures, but only where the next token may depend on them."""

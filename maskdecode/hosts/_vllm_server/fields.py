@@ -1,7 +1,6 @@
 """The fields of a stock request, as the flat arguments that the processor reads. It needs no vLLM."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,65 +8,54 @@ from jsonschema import SchemaError
 from jsonschema.validators import validator_for
 
 import maskdecode as md
-from maskdecode.hosts._request import PREFIX, Catalog, Guides
-
-EXTRA_FIELD = "maskdecode"
-CARRIED = "carried_for_maskdecode"
-"""The key in `vllm_xargs` under which fields that vLLM would refuse or drop pass its validation, as JSON."""
+from maskdecode.hosts._request import PREFIX, TURN_ID
+from maskdecode.hosts._vllm_server.tools import Definition, read_choice
+from maskdecode.hosts._vllm_server.wire import CARRIED, EXTRA_FIELD
 
 CHARACTERS_A_TOKEN = 10
 """About twice what a tool's definition has, so that only a catalog that cannot fit is refused unread."""
 
-_EXTRAS = ("values", "exclude", "max_calls", "max_thinking", "format", "undeclared_keys", "key_order")
-_MALFORMED = re.compile("^malformed|points at (nothing|something that is not a schema)$")
+_EXTRAS = (
+    "values",
+    "exclude",
+    "steer",
+    "max_calls",
+    "max_thinking",
+    "format",
+    "undeclared_keys",
+    "key_order",
+)
+_COMPILED = ("name", "description", "parameters")
 
 
-def carry(raw: bytes) -> bytes:
-    """A request's body, with the extra field and chat completions' `allowed_tools` out of vLLM's sight."""
-    if not any(word.encode() in raw for word in (f'"{EXTRA_FIELD}"', '"allowed_tools"')):
-        return raw
-    try:
-        body = json.loads(raw)
-    except (ValueError, RecursionError):
-        return raw  # vLLM says what is wrong with it
-    if not isinstance(body, dict) or not isinstance(xargs := body.get("vllm_xargs") or {}, dict):
-        return raw
-    carried = {}
-    if (extra := body.pop(EXTRA_FIELD, None)) is not None:
-        carried[EXTRA_FIELD] = extra
-    match body:
-        case {"messages": _, "tool_choice": {"type": "allowed_tools"} as choice}:
-            carried["tool_choice"], body["tool_choice"] = choice, "auto"
-    if not carried:
-        return raw
-    return json.dumps(body | {"vllm_xargs": xargs | {CARRIED: json.dumps(carried)}}).encode()
+def carried_in(xargs: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(carried := json.loads(xargs.get(CARRIED, "{}")), dict):
+        raise md.ChoiceError(f"{CARRIED} is the server's own. Leave it out of vllm_xargs.")
+    return carried
 
 
 class Fields(NamedTuple):
     """What a request says about its turn, on any of the APIs."""
 
     xargs: Mapping[str, Any]
-    tools: Sequence[Mapping[str, Any]] = ()  # each with a name, and perhaps `parameters` and `strict`
+    tools: Sequence[Definition] = ()
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     answer: Any = None  # the schema of the response format
     strict_answer: bool = False
     max_thinking: int | None = None
 
-    def arguments(self, thinks: bool = True) -> dict[str, Any]:
-        """`xargs` with the processor's arguments among them, if there is anything to mask.
-
-        A model that never `thinks` may still have the markers, and would put forbidden prose between them.
-        """
-        xargs = dict(self.xargs)
-        if not isinstance(carried := json.loads(xargs.pop(CARRIED, "{}")), dict):
-            raise md.ChoiceError(f"{CARRIED} is the server's own. Leave it out of vllm_xargs.")
-        choice = md.as_choice(carried.get("tool_choice", self.tool_choice))
+    def arguments(self) -> dict[str, Any]:
+        """`xargs` with the processor's arguments among them, if there is anything to mask."""
+        carried = carried_in(self.xargs)
+        xargs = {key: value for key, value in self.xargs.items() if key not in (CARRIED, TURN_ID)}
+        choice = read_choice(carried.get("tool_choice", self.tool_choice), self.tools)
         has_schemas = self.tools or self.answer is not None or PREFIX + "tools" in xargs
-        if not (has_schemas or carried or choice.mode in ("required", "specified")):
+        has_rules = carried or self.max_thinking is not None or choice.mode in ("required", "specified")
+        if not (has_schemas or has_rules):
             return xargs
         asked: dict[str, Any] = {
-            "tools": json.dumps([_definition(tool) for tool in self.tools]),
+            "tools": json.dumps([_compiled(tool) for tool in self.tools]),
             "max_calls": 1 if self.parallel_tool_calls is False else choice.max_calls,
             "max_thinking": self.max_thinking,
         }
@@ -76,11 +64,13 @@ class Fields(NamedTuple):
             asked |= {"mode": choice.mode, "names": list(choice.names) or None}
         if self.answer is not None and xargs.get(PREFIX + "mode", choice.mode) in ("auto", "none"):
             asked["answer"] = json.dumps(self.answer)
-        forbids_prose = "answer" in asked or asked.get("mode") in ("required", "specified")
-        if forbids_prose and not thinks:
-            asked["max_thinking"] = 0
         asked |= _extras(carried.get(EXTRA_FIELD, {}))
         return {PREFIX + key: value for key, value in asked.items() if value is not None} | xargs
+
+    def shown(self) -> list[dict[str, Any]]:
+        """For the chat template. It prints all that it gets, so a change of `strict` would cost the cache."""
+        functions = [{key: tool.get(key) for key in _COMPILED} for tool in self.tools]
+        return [{"type": "function", "function": function} for function in functions]
 
     def check_size(self, window: int) -> None:
         """Some templates take quadratic time over the tools, and vLLM renders one prompt at a time."""
@@ -91,30 +81,35 @@ class Fields(NamedTuple):
                 f"context length of {window:,} tokens holds. Send fewer or shorter definitions."
             )
 
-    def check_schemas(self, guides: Guides, guide: md.Guide, choice: md.Choice) -> None:
+    def check_schemas(self, guide: md.Guide, choice: md.Choice) -> None:
         """Refuses what `compile` only warns of, since a client sees no warning: a malformed keyword, and
         under `strict` any that the mask cannot enforce."""
         is_strict = {tool["name"]: tool.get("strict") for tool in self.tools}
         for gap in guide.unenforced:
             place = f"{gap.keyword!r} at '#{gap.path}' of tool {gap.tool!r} ({gap.reason})"
-            if gap.tool in is_strict and _MALFORMED.search(gap.reason):
+            if gap.tool in is_strict and gap.reason.startswith("malformed"):
                 raise md.SchemaError(f"Correct the schema: {place}.")
             if is_strict.get(gap.tool):
-                raise md.SchemaError(
-                    f"The mask cannot enforce {place}. Change the schema, or drop strict to have it checked."
-                )
+                raise _too_strict(place)
         if self.answer is not None:
             try:
                 validator_for(self.answer).check_schema(self.answer, format_checker=None)
             except SchemaError as error:
                 place = f"{error.json_path} ({error.message:.200})"
                 raise md.SchemaError(f"Correct the schema of the response format: {place}.") from None
-        if self.strict_answer and choice.answer:
-            guides.of(Catalog("[]", (("strict", 1),))).allowed(md.answer(choice.answer))
+        answer = guide.engine.program_for(choice).answer
+        for gap in answer.unenforced if answer and self.strict_answer else ():
+            raise _too_strict(f"{gap.keyword!r} at '#{gap.path}' of the response format ({gap.reason})")
 
 
-def _definition(tool: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tool.get(key) for key in ("name", "description", "parameters")}
+def _too_strict(place: str) -> md.SchemaError:
+    return md.SchemaError(
+        f"The mask cannot enforce {place}. Change the schema, or drop strict to have it checked."
+    )
+
+
+def _compiled(tool: Definition) -> Definition:
+    return {key: tool[key] for key in _COMPILED if key in tool}
 
 
 def _extras(extra: Any) -> dict[str, Any]:

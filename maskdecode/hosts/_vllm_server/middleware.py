@@ -1,13 +1,16 @@
-"""`--middleware`: starts the admission with the server, and edits a body on its way to vLLM's validation."""
+"""`--middleware`: starts the rest with the server, and stands between a request's bodies and vLLM."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from typing import Any
 
 from maskdecode.hosts._vllm_server.admission import Admission
-from maskdecode.hosts._vllm_server.fields import carry
-from maskdecode.hosts._vllm_server.parser import faults
+from maskdecode.hosts._vllm_server.generation import Generation
+from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
+from maskdecode.hosts._vllm_server.responder import Responder
+from maskdecode.hosts._vllm_server.wire import carry
+from maskdecode.hosts._vllm_server.workers import Workers
 
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 
@@ -20,7 +23,7 @@ class Middleware:
         if scope["type"] == "lifespan":
             state = scope["app"].state
             try:
-                await Admission(state.engine_client, state.online_renderer).start()
+                await _start(state.engine_client, state.online_renderer)
             except Exception as error:  # uvicorn would take it for a lack of support, and serve unmasked
                 await send({"type": "lifespan.startup.failed", "message": f"maskdecode: {error!r}"})
                 raise
@@ -29,23 +32,19 @@ class Middleware:
         await self._app(scope, receive, send)
 
     async def _request(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
-        """vLLM's Responses API has no event for an error, and would drop the connection without a word."""
-        is_streaming = False
-        faults.set([])
+        current_exchange.set(exchange := Exchange())
+        with closing(Responder(send, exchange)) as responder:
+            try:
+                await self._app(scope, receive, responder)
+            except Exception:
+                if not await responder.report_fault():
+                    raise
 
-        async def watch(message: dict[str, Any]) -> None:
-            nonlocal is_streaming
-            is_streaming = message.get("more_body", False)
-            await send(message)
 
-        try:
-            await self._app(scope, receive, watch)
-        except Exception:
-            if not (faults.get() and is_streaming):
-                raise
-            details = {"code": "server_error", "message": faults.get()[0], "param": None}
-            event = json.dumps({"type": "error", **details, "error": details})
-            await send({"type": "http.response.body", "body": f"event: error\ndata: {event}\n\n".encode()})
+async def _start(engine: Any, renderer: Any) -> None:
+    workers = Workers(engine)
+    await Admission(workers, renderer).start()
+    engine.generate = Generation(engine, workers)
 
 
 def _carrying(receive: Receive) -> Receive:

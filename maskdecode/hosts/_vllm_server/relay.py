@@ -1,68 +1,86 @@
 """What of a turn may be sent to the client, and when. It needs no vLLM."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import maskdecode as md
-
-
-class InvalidTurn(Exception):
-    """The model wrote something that the mask could not prevent, and that a client must not act on."""
+from maskdecode.runtime.reports.refusals import steerable_names
 
 
 class Piece(NamedTuple):
-    thinking: str
-    text: str
-    calls: list[dict[str, Any]]  # OpenAI's deltas, at most one for each call
+    thinking: str = ""
+    text: str = ""
+    calls: Sequence[dict[str, Any]] = ()  # OpenAI's deltas, at most one for each call
+
+    def then(self, later: "Piece") -> "Piece":
+        return Piece(self.thinking + later.thinking, self.text + later.text, [*self.calls, *later.calls])
+
+
+class Ending(NamedTuple):
+    """What may end a turn at any place, even inside a call."""
+
+    strings: Sequence[str] = ()
+    tokens: Collection[int] = ()
+    is_shown: bool = False  # the text keeps it
 
 
 class Relay:
-    """Reads one turn. Its calls go out as they are written only if the mask alone makes them valid."""
+    """Reads one attempt. A delta cannot be recalled, so calls are held from the first that may be refused."""
 
     def __init__(
-        self, guide: md.Guide, choice: md.Choice, prompt: Sequence[int], stops: Sequence[str], streams: bool
+        self, guide: md.Guide, choice: md.Choice, prompt: Sequence[int], ending: Ending, streams: bool
     ) -> None:
-        self._stream, self._stops = guide.stream(after=prompt, choice=choice), stops
-        self._holds_calls = bool(guide.unenforced or choice.values or stops) or not streams
-        self._calls: dict[int, dict[str, Any]] = {}
+        self._stream = guide.stream(after=prompt, choice=choice)
+        self._vocabulary, self._ending = guide.engine.codec.vocabulary, ending
+        self._stops = () if ending.is_shown else ending.strings
+        program = guide.engine.program_for(choice)
+        can_stream = streams and not (ending.strings or ending.tokens)
+        steerable = steerable_names(program, choice) if can_stream else ()
+        self._will_stand = {name for name in steerable if not program.fragments[name].unenforced}
+        self._unsent: dict[int, dict[str, Any]] = {}  # by the call's index
+        self._streamed = 0  # calls
         self._text = ""
         self._gather(self._stream.feed([]))
         self._text = ""  # the client has the text that it began the turn with
 
-    def read(self, tokens: Sequence[int], finished: bool) -> Piece:
-        """Raises `InvalidTurn` with the last tokens, if a call or the answer is invalid."""
-        thinking = self._gather(self._stream.feed(tokens) + (self._stream.finish() if finished else []))
-        calls = []
-        if finished or not self._holds_calls:
-            calls, self._calls = list(self._calls.values()), {}
-        if finished:
-            _check(self._stream.reply)
-            if self._holds_calls:
-                del calls[len(self._stream.reply.calls) :]  # one that was cut off
-        return Piece(thinking, self._take_text(finished), calls)
+    @property
+    def reply(self) -> md.Reply:
+        return self._stream.reply
+
+    def read(self, tokens: Sequence[int]) -> Piece:
+        thinking = self._gather(self._stream.feed(tokens))
+        if tokens and tokens[-1] in self._ending.tokens and not self._ending.is_shown:
+            thinking += self._gather(self._stream.finish())
+            self._text = self._text.removesuffix(self._vocabulary.spell(tokens[-1:]).decode(errors="replace"))
+        # The tokens include the stop string that ended the turn, which the text must not.
+        end = max(len(self._text) - max(map(len, self._stops), default=0), 0)
+        return Piece(thinking, self._take_text(end), self._take_streamed())
+
+    def finish(self) -> Piece:
+        thinking = self._gather(self._stream.finish())
+        return Piece(thinking, self._take_text(len(self._text)), self._take_streamed())
+
+    def release(self, reply: md.Reply) -> Piece:
+        """The calls that stand and were held: as they were written, unless the model wrote them anew."""
+        held = {call.get("id"): call for call in self._unsent.values()}
+        calls = [held.get(call["id"], call) for call in reply.to_message().get("tool_calls", ())]
+        return Piece(calls=[call | {"index": index} for index, call in enumerate(calls)][self._streamed :])
 
     def _gather(self, deltas: list[dict[str, Any]]) -> str:
         """Keeps the text and the calls, and returns the thinking."""
         self._text += "".join(delta.get("content", "") for delta in deltas)
         for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
-            if (begun := self._calls.setdefault(call["index"], call)) is not call:
+            if (begun := self._unsent.setdefault(call["index"], call)) is not call:
                 begun["function"]["arguments"] += call["function"]["arguments"]
+            elif call["index"] == self._streamed and call["function"].get("name") in self._will_stand:
+                self._streamed += 1
         return "".join(delta.get("reasoning_content", "") for delta in deltas)
 
-    def _take_text(self, finished: bool) -> str:
-        """The tokens include the stop string that ended the turn, which the text must not."""
+    def _take_streamed(self) -> list[dict[str, Any]]:
+        return [self._unsent.pop(index) for index in list(self._unsent) if index < self._streamed]
+
+    def _take_text(self, end: int) -> str:
         text = self._text
-        if finished:
-            end = min((text.index(stop) for stop in self._stops if stop in text), default=len(text))
-        else:
-            end = max(len(text) - max(map(len, self._stops), default=0), 0)
+        end = min([end, *(text.index(stop) for stop in self._stops if stop in text)])
         self._text = text[end:]
         return text[:end]
-
-
-def _check(reply: md.Reply) -> None:
-    faults = [f"the call to {call.name!r}: {error}" for call in reply.calls for error in call.errors]
-    if not reply.truncated:  # which the client learns from the reason for finishing
-        faults += reply.errors
-    if faults:
-        raise InvalidTurn(f"The model's turn is invalid, and may be tried again: {'; '.join(faults[:3])}")

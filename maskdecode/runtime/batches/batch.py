@@ -79,9 +79,12 @@ class Batch(ABC):
         >>> batch.step(np.zeros_like(logits), logits.argmax(1))
         """
 
-    def step_and_watch(self, logits: Any, tokens: Any, out: Any) -> Sequence[Watched]:
-        """`step` into `out`, and what that removed from each row. It is for the library's own layers."""
-        self.step(logits, tokens, out=out)
+    def step_and_watch(self, logits: Any, tokens: Any, out: Any, rows: Any = None) -> Sequence[Watched]:
+        """`step` into `out`, and what that removed from each row. It is for the library's own layers.
+
+        None of the `rows` may be -1.
+        """
+        self.step(logits, tokens, rows=rows, out=out)
         return watch_on_device(logits, out)
 
     def reset(

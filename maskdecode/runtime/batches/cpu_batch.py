@@ -33,11 +33,11 @@ class CpuBatch(Batch):
     def step(self, logits: Any, tokens: Any = None, *, rows: Any = None, out: Any = None) -> None:
         self._step(logits, tokens, rows, out, None)
 
-    def step_and_watch(self, logits: Any, tokens: Any, out: Any) -> Sequence[Watched]:
+    def step_and_watch(self, logits: Any, tokens: Any, out: Any, rows: Any = None) -> Sequence[Watched]:
         if not is_on_cpu(logits):
-            return super().step_and_watch(logits, tokens, out)
+            return super().step_and_watch(logits, tokens, out, rows)
         peaks = new_peaks(logits)
-        self._step(logits, tokens, None, out, peaks)
+        self._step(logits, tokens, rows, out, peaks)
         return watch_on_cpu(logits, out, peaks)
 
     @property

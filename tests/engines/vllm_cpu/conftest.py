@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -18,13 +20,16 @@ os.environ.update(
     DO_NOT_TRACK="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
-    NUMBA_CACHE_DIR=f"{sys.prefix}/numba-cache",  # two versions of numba would overwrite each other's kernels
 )
+# Two versions of numba would overwrite each other's kernels.
+os.environ.setdefault("NUMBA_CACHE_DIR", f"{sys.prefix}/numba-cache")
 
 MODEL = os.environ.get("MASKDECODE_SERVED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 HERE = Path(__file__).parent
 SETTINGS = {
-    "PYTHONPATH": os.pathsep.join([str(HERE / "plugin"), str(HERE.parents[2])]),
+    "PYTHONPATH": os.pathsep.join(
+        [str(HERE / "plugin"), str(HERE.parents[2]), os.environ.get("PYTHONPATH", "")]
+    ),
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -33,28 +38,49 @@ SETTINGS = {
 FLAGS = (
     "--served-model-name model --api-key key --dtype float32 --enforce-eager --max-model-len 2048 "
     "--max-num-seqs 16 --max-num-batched-tokens 512 --block-size 32 --enable-prompt-tokens-details "
-    '--compilation-config {"custom_ops":["none"]}'
+    '--compilation-config {"custom_ops":["none"]} --logits-processors scripted:Script'
 )
 
 
-@pytest.fixture(scope="session")
-def url(tmp_path_factory):
-    """Of one `maskdecode serve`, which all tests share."""
+@contextmanager
+def serving(model, folder, *flags, **settings):
+    """A `maskdecode serve` that has started."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    log = tmp_path_factory.mktemp("server") / "log"
-    command = [sys.executable, "-m", "maskdecode.cli", "serve", MODEL, "--port", str(port), *FLAGS.split()]
+    log = folder / "log"
+    command = [sys.executable, "-m", "maskdecode.cli", "serve", str(model), "--port", str(port)]
     with log.open("w") as output:
         server = subprocess.Popen(
-            command, env=os.environ | SETTINGS, stdout=output, stderr=output, start_new_session=True
+            [*command, *FLAGS.split(), *flags],
+            env=os.environ | SETTINGS | settings,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
     try:
         deadline = time.monotonic() + 900
         while "Application startup complete" not in (written := log.read_text(errors="replace")):
             assert server.poll() is None and time.monotonic() < deadline, written[-8000:]
             time.sleep(1)
-        yield f"http://127.0.0.1:{port}"
+        yield Server(f"http://127.0.0.1:{port}", log)
     finally:
-        if server.poll() is None:
+        with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+class Server(NamedTuple):
+    url: str
+    log: Path
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Most tests share it."""
+    with serving(MODEL, tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def url(server):
+    return server.url

@@ -24,8 +24,9 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 import maskdecode as md
-from maskdecode.hosts._request import CATALOGS
+from maskdecode.hosts._request import CATALOGS, TURN_ID
 from maskdecode.hosts._vllm_server.worker import Extension
+from maskdecode.runtime.batches.cpu_batch import CpuBatch
 
 NAME = "maskdecode.hosts.vllm:ToolCallProcessor"
 CPU = torch.device("cpu")
@@ -149,7 +150,6 @@ def test_catalogs_choices_and_plain_requests_share_a_batch(folder, tiny_tokenize
     ]
     worker.admit(plain, *requests)
     worker.finish(requests, beside=[plain])
-    assert len(worker.processor._benches) == 1
     assert [request.called() for request in requests] == ["browser_open", "get_file", "user"]
 
 
@@ -212,35 +212,65 @@ def test_a_ban_holds_unless_it_leaves_no_legal_token(folder, tiny_tokenizer):
     assert request.guide.parse(request.ids).calls[0].arguments == {"on": False}
 
 
-def test_more_requests_than_a_first_batch_holds(folder, tiny_tokenizer):
-    worker = Worker(folder, 12)
-    requests = [
-        Request(tiny_tokenizer, TOOLS, tool["name"], turn='<tool_call>\n{"name": ') for tool in TOOLS * 4
-    ]
-    worker.admit(*requests)
-    for _ in range(3):
-        worker.step(requests)
-    assert [len(bench.batch) for bench in worker.processor._benches] == [8, 12]
-
-
-def test_a_request_too_wide_for_a_batch_gets_another(folder, tiny_tokenizer, monkeypatch):
+@pytest.mark.parametrize("obstacle", [md.LimitError("as on a GPU"), torch.OutOfMemoryError()])
+def test_a_request_that_the_batch_cannot_take_is_masked_from_the_host(
+    folder, tiny_tokenizer, monkeypatch, obstacle
+):
     worker, requests = Worker(folder, 4), [Request(tiny_tokenizer, each) for each in (TOOLS, OTHER_TOOLS)]
     worker.admit(requests[0])
-    (bench,) = worker.processor._benches
-    monkeypatch.setattr(bench.batch, "reset", Mock(side_effect=md.LimitError("as on a GPU")))
+    monkeypatch.setattr(worker.processor._batch, "reset", Mock(side_effect=obstacle))
     worker.admit(requests[1])
     worker.finish(requests)
     assert requests[1].called() == "user"
 
 
-def test_guides_are_shared_and_bounded(folder, tiny_tokenizer):
-    worker = Worker(folder, 1)
-    for number in [0, 0, *range(1, CATALOGS + 4)]:
+def test_no_request_builds_a_batch_and_what_is_kept_of_them_is_bounded(folder, tiny_tokenizer, monkeypatch):
+    worker = Worker(folder, 2)
+    records = worker.processor._batch._records
+    monkeypatch.setattr(md.Batch, "__init__", Mock(side_effect=AssertionError))
+    monkeypatch.setattr("maskdecode.hosts.vllm.UNCLAIMED_TURNS", 3)
+    for number in range(CATALOGS + 4):
         request = Request(tiny_tokenizer, [{"name": f"tool{number}"}])
+        request.params.extra_args[TURN_ID] = str(number)
         worker.admit(request)
+        assert worker.processor._turns[request.slot].is_in_batch
         worker.remove(request)
-    cache = worker.processor.guides.of.cache_info()
-    assert (cache.hits, cache.currsize, len(worker.processor._benches)) == (1, CATALOGS, 1)
+    assert worker.processor._batch._records is records
+    assert worker.processor.guides.of.cache_info().currsize == CATALOGS
+    assert len(worker.processor._beginnings) == 2 + 3
+
+
+def test_running_out_of_memory_in_a_step_fails_its_requests_and_no_later_one(
+    folder, tiny_tokenizer, monkeypatch
+):
+    worker, request, plain = Worker(folder, 3), Request(tiny_tokenizer, TOOLS), Request(tiny_tokenizer)
+    request.params.extra_args[TURN_ID] = "a"
+    worker.admit(request, plain)
+    worker.step([request])
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.processor._batch, "step_and_watch", Mock(side_effect=torch.OutOfMemoryError))
+        assert worker.sample([request, plain])[1] == [{tiny_tokenizer.eos_token_id}, set(range(worker.width))]
+    assert worker.processor.take_watched("a", request.output) is None
+    worker.admit(later := Request(tiny_tokenizer, TOOLS))
+    worker.step([later])
+
+
+def test_what_was_watched_outlasts_preemption_and_the_slot(folder, tiny_tokenizer, monkeypatch):
+    """With the figures where a GPU has them, and brought over whenever five wait."""
+    monkeypatch.setattr(CpuBatch, "step_and_watch", md.Batch.step_and_watch)
+    monkeypatch.setattr("maskdecode.hosts.vllm.UNREAD_STEPS", 4)
+    worker, request = Worker(folder, 1), Request(tiny_tokenizer, TOOLS, "get_file")
+    request.params.extra_args[TURN_ID] = "a"
+    for _ in range(2):
+        worker.admit(request)
+        for _ in range(6):
+            worker.step([request])
+        worker.remove(request)
+    worker.admit(Request(tiny_tokenizer, OTHER_TOOLS))
+    assert len(worker.processor._unread) == 2
+    steps = worker.processor.take_watched("a", request.output)
+    assert len(steps) == 12 and all(step.rivals for step in steps)
+    assert worker.processor.take_watched("a", request.output) is None
 
 
 def test_the_batch_steps_while_a_catalog_compiles(folder, tiny_tokenizer, monkeypatch):
@@ -252,11 +282,12 @@ def test_the_batch_steps_while_a_catalog_compiles(folder, tiny_tokenizer, monkey
     monkeypatch.setattr(guides, "prepare", lambda request: may_finish.wait(60) and prepare(request))
     assert extension.maskdecode_start(None)
     for _ in range(3):
-        assert not extension.maskdecode_prepare(coming.params.extra_args)
+        assert not extension.maskdecode_prepare("ticket", coming.params.extra_args)
         worker.step([running])
     may_finish.set()
-    while not extension.maskdecode_prepare(coming.params.extra_args):
+    while not extension.maskdecode_prepare("ticket", coming.params.extra_args):
         time.sleep(0.01)
+    assert extension.maskdecode_prepare("ticket", coming.params.extra_args)  # a slower rank has it asked again
     compiled = guides.of.cache_info().misses
     worker.admit(coming)
     worker.step([running, coming])

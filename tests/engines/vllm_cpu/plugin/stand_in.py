@@ -13,12 +13,14 @@ from torch.nn.functional import scaled_dot_product_attention
 def install():
     from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, interpreter_builder
     from vllm import _cpu_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.platforms.cpu import CpuPlatform
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = store
     _cpu_ops.cpu_attention_with_kv_cache = attend
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False  # so ranks talk through gloo
     # The worker calls this once it is safe to import the sampler.
     CpuPlatform.register_triton_kernel_overrides = staticmethod(replace_the_draw)
     interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)  # as when compiled, and faster

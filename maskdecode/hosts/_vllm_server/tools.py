@@ -1,0 +1,95 @@
+"""A request's `tools` and `tool_choice`, in any API's shapes, under the names that the model calls."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import maskdecode as md
+
+Definition = dict[str, Any]
+
+SEARCH = "tool_search"
+SEPARATOR = "__"  # vLLM's, between a namespace and its member
+
+_SEARCH_DEFAULTS = {
+    "description": "Search for tools that are not loaded yet.",
+    "parameters": {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
+}
+_BUILT_IN = (
+    "apply_patch",
+    "code_interpreter",
+    "computer",
+    "file_search",
+    "image_generation",
+    "local_shell",
+    "mcp",
+    "programmatic_tool_calling",
+    "shell",
+    "web_search",
+    SEARCH,
+)
+
+
+def definitions(tools: Iterable[Mapping[str, Any]]) -> list[Definition]:
+    """Flat, and each once. Built-in tools are left out, as vLLM leaves them out of the prompt."""
+    found: dict[str, list[Definition]] = {}
+    for definition in _flattened(tools, ""):
+        if definition not in (namesakes := found.setdefault(str(definition.get("name")), [])):
+            namesakes.append(definition)
+    return [definition for namesakes in found.values() for definition in namesakes]
+
+
+def read_choice(tool_choice: Any, tools: Sequence[Definition]) -> md.Choice:
+    """A choice of only built-in tools, which nobody here runs, allows no call."""
+    if hasattr(tool_choice, "model_dump"):
+        tool_choice = tool_choice.model_dump(exclude_none=True)
+    match tool_choice:
+        case {"type": "allowed_tools", "allowed_tools": {**subset}} | {"type": "allowed_tools", **subset}:
+            references, mode = subset.get("tools"), subset.get("mode")
+        case {"type": str(kind)} if kind in ("function", "custom") or kind.startswith(_BUILT_IN):
+            references, mode = [tool_choice], "required"
+        case _:
+            return md.as_choice(tool_choice)
+    if (
+        mode not in ("auto", "required")
+        or not isinstance(references, list)
+        or (mode, references) == ("required", [])
+    ):
+        raise md.ChoiceError(
+            'allowed_tools needs a "mode" ("auto" or "required") and a list of "tools", which "required" '
+            "cannot leave empty."
+        )
+    known = dict.fromkeys(tool["name"] for tool in tools)
+    names = [name for reference in references for name in _names(reference, known)]
+    if not names:
+        return md.none()
+    return md.auto(*names) if mode == "auto" else md.specified(*names)
+
+
+def _flattened(tools: Iterable[Mapping[str, Any]], prefix: str) -> Iterator[Definition]:
+    for tool in tools:
+        kind = tool.get("type") or "function"
+        fields = {**tool, **tool[kind]} if isinstance(tool.get(kind), Mapping) else tool
+        fields = {key: value for key, value in fields.items() if value is not None and key != kind}
+        if kind == "namespace":
+            yield from _flattened(tool.get("tools") or (), f"{tool.get('name')}{SEPARATOR}")
+        elif kind == SEARCH and tool.get("execution") == "client":
+            yield _SEARCH_DEFAULTS | fields | {"type": "function", "name": SEARCH}
+        elif kind in ("function", "custom"):
+            yield fields | {"type": kind, "name": prefix + str(fields.get("name", ""))}
+
+
+def _names(reference: Any, known: Mapping[str, None]) -> list[str]:
+    """A name that is no tool's stays as it is, since it may be a pattern. If not, the guide refuses it."""
+    match reference:
+        case {"type": "namespace", "name": str(namespace)}:
+            return [name for name in known if name.startswith(namespace + SEPARATOR)] or [namespace]
+        case {"type": str(kind)} if kind.startswith(_BUILT_IN):
+            return [SEARCH] if kind == SEARCH and SEARCH in known else []
+        case {"namespace": str(namespace), "name": str(name)}:
+            return [namespace + SEPARATOR + name]
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
+            if name in known:
+                return [name]
+            ending = SEPARATOR + name.replace(".", SEPARATOR)
+            return [each for each in known if (SEPARATOR + each).endswith(ending)] or [name]
+    raise md.ChoiceError(f'In tool_choice, {reference!r:.120} names no tool. Give it a "name".')
