@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import maskdecode as md
+from maskdecode.guide import changed
 
 PREFIX = "maskdecode_"
 TURN_ID = "turn_id_for_maskdecode"
@@ -16,7 +17,7 @@ TURN_ID = "turn_id_for_maskdecode"
 CATALOGS = 32
 """Compiled catalogs kept per process, least recently used first out."""
 
-_COMPILE_OPTIONS = ("format", "undeclared_keys", "key_order", "strict")
+_COMPILE_OPTIONS = ("format", "undeclared_keys", "key_order", "strict", "removed")
 _SCHEMA_FIELDS = ("values", "answer")  # JSON text
 _CHOICE_FIELDS = ("mode", "names", "exclude", "max_calls", "max_thinking", "steer", *_SCHEMA_FIELDS)
 
@@ -31,7 +32,13 @@ class Catalog(NamedTuple):
         tools = _decoded("tools", self.tools, md.ToolError)
         if not isinstance(tools, list | dict):  # nothing that could be taken for a path
             raise md.ToolError(f"{PREFIX}tools holds {tools!r:.40}: send a JSON list of tools.")
-        return md.compile(tools, tokenizer, **dict[str, Any](self.options), **model_options)
+        options = dict[str, Any](self.options)
+        removed = _decoded("removed", options.pop("removed", "[]"), md.ToolError)
+        guide = md.compile(tools, tokenizer, **options, **model_options)
+        program = guide.engine.program
+        if not isinstance(removed, list) or not all(str(name) in program.fragments for name in removed):
+            raise md.ToolError(f"{PREFIX}removed holds {removed!r:.40}: send a JSON list of tools' names.")
+        return changed(guide, (), {**program.masked, **dict.fromkeys(map(str, removed), "removed")})
 
 
 class Request(NamedTuple):
@@ -45,6 +52,7 @@ class Admitted(dict[str, Any]):
     guide: md.Guide
     choice: md.Choice
     template_options: Mapping[str, Any] | None = None  # given for a turn of a chat, which the server reads
+    custom_tools: frozenset[str] = frozenset()  # of a chat completion, which vLLM takes for functions
 
 
 class Guides:
@@ -123,8 +131,8 @@ def _fitting(guide: md.Guide, choice: md.Choice) -> md.Guide:
     """The guide's own words for a forced call that cannot be made are advice for Python."""
     if choice.mode in ("required", "specified") and not guide.allowed(replace(choice, mode="auto")):
         raise md.ChoiceError(
-            "The tool choice demands a call, but allows no tool that can be called: there is none, or each is "
-            "excluded, deferred, removed, or has a schema that no arguments satisfy."
+            "The tool choice demands a call, but allows no tool that can be called: there is none, or each "
+            "is excluded, deferred, removed, or has a schema that no arguments satisfy."
         )
     guide.allowed(choice)
     return guide

@@ -99,7 +99,7 @@ class ToolCallProcessor(LogitsProcessor):
             self._batch = self._new_batch()
 
     def take_watched(self, identity: str, output: list[int]) -> list[StepProbabilities | None] | None:
-        """For `maskdecode serve`: a step for each token of a turn that was masked here, which is forgotten."""
+        """For `maskdecode serve`: a step for each token of a turn, if it was masked here. Only once."""
         if (beginning := self._beginnings.pop(identity, None)) is None:
             return None
         return read([cursor.watched for cursor in beginning.follow(output).path()[:-1]])
@@ -188,7 +188,7 @@ class ToolCallProcessor(LogitsProcessor):
             self._turns[slot] = None
 
     def _mask(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
-        """Takes at most one row of each request. Returns the numbers of those in which only the end is left."""
+        """At most one row of each request. Returns the numbers of those in which only the end is left."""
         ending, undone = [], [0] * len(self._batch)
         groups: dict[bool, list[tuple[_Row, _Turn]]] = defaultdict(list)
         for row in rows:

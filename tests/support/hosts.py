@@ -22,12 +22,12 @@ STRATEGIES = {
 }
 
 
-def random_llama(tokenizer, seed=0):
+def random_llama(tokenizer, seed=0, width=16):
     """Its logits are wider than the tokenizer, as many real models' are."""
     torch.manual_seed(seed)
     config = LlamaConfig(
         vocab_size=len(tokenizer) + 13,
-        hidden_size=16,
+        hidden_size=width,
         intermediate_size=16,
         num_hidden_layers=1,
         num_attention_heads=2,

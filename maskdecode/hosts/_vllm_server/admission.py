@@ -1,17 +1,19 @@
 """Stands around vLLM's rendering of a prompt: all of its APIs pass there, typed and authenticated."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest, ChatCompletionToolsParam
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 import maskdecode as md
 from maskdecode.hosts._request import Admitted, Request, read_request
-from maskdecode.hosts._vllm_server.fields import Fields
+from maskdecode.hosts._vllm_server.fields import Fields, carried_in
+from maskdecode.hosts._vllm_server.history import has_changes, replay
 from maskdecode.hosts._vllm_server.probes import Habits, probe
 from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
-from maskdecode.hosts._vllm_server.tools import definitions
+from maskdecode.hosts._vllm_server.tools import Definition, definitions, shown
 from maskdecode.hosts._vllm_server.workers import Workers
 
 _SET_BY_A_RETRY = {"add_generation_prompt", "continue_final_message", "tools", "tokenize", "return_dict"}
@@ -34,31 +36,51 @@ class Admission:
         self._renderer.preprocess_chat, self._renderer.preprocess_completion = self._chat, self._completion
 
     async def _chat(self, request: Any, messages: Any, tool_dicts: Any = None, **options: Any) -> Any:
-        if not isinstance(request, ChatCompletionRequest | ResponsesRequest):  # one to tokenize or embed
-            shown = Fields({}, definitions(tool_dicts or ())).shown()
-            return await self._render_chat(request, messages, shown or None, **options)
-        fields = _fields_of(request)
-        only_counts = request.build_tok_params(self._model).max_total_tokens is None
+        is_turn = isinstance(request, ChatCompletionRequest | ResponsesRequest)  # and not one to tokenize
+        fields = _fields_of(request) if is_turn else Fields({}, definitions(tool_dicts or ()))
+        only_counts = not is_turn or request.build_tok_params(self._model).max_total_tokens is None
         if not only_counts:
             fields.check_size(self._model.max_model_len)
-        arguments, shown = fields.arguments(), fields.shown() or None
-        if (asked := read_request(arguments)) is None:
-            return await self._render_chat(request, messages, shown, **options)
+        declared, listed = fields.tools, shown(fields.tools) or None
+        if has_changes(messages):
+            messages, fields = await self._replayed(messages, fields)
+        if not is_turn or (asked := read_request(arguments := fields.arguments())) is None:
+            return await self._render_chat(request, messages, listed, **options)
         # First, so that a catalog too large for the context is refused before it is compiled.
-        conversation, (prompt,) = await self._render_chat(_neutral(request), messages, shown, **options)
-        if only_counts and self._habits.shows_tools:
-            return conversation, [prompt]
-        request.vllm_xargs = admitted = await self._admit(fields, arguments, asked)
-        if shown and not self._habits.shows_tools:
-            await asyncio.to_thread(_show_tools, admitted.guide, request, conversation, prompt)
-        _check_prefill(admitted, prompt)
-        # vLLM drops the calls of a request without `tools`, so those to its `maskdecode_tools` stay text.
-        keeps_calls = bool(request.tools) and request.tool_choice != "none"
-        if keeps_calls or not admitted.guide.allowed(admitted.choice):
-            given = self._renderer.effective_chat_template_kwargs(request)
-            admitted.template_options = {key: given[key] for key in given.keys() - _SET_BY_A_RETRY}
-            current_exchange.get(Exchange()).is_masked = True
+        conversation, (prompt,) = await self._render_chat(_neutral(request), messages, listed, **options)
+        if listed and not self._habits.shows_tools:
+            guide = await self._declared_guide(fields._replace(tools=declared))
+            await asyncio.to_thread(_show_tools, guide, request, conversation, prompt)
+        if not only_counts:
+            request.vllm_xargs = admitted = await self._admit(fields, arguments, asked)
+            _check_prefill(admitted, prompt)
+            # vLLM drops the calls of a request without `tools`, so those to its `maskdecode_tools` stay text.
+            if fields.tools or not admitted.guide.allowed(admitted.choice):
+                self._take_turn(request, admitted, fields.tools)
         return conversation, [prompt]
+
+    def _take_turn(self, request: Any, admitted: Admitted, tools: Sequence[Definition]) -> None:
+        """Has `generation` read this request's turns, and vLLM pass their calls on."""
+        given = self._renderer.effective_chat_template_kwargs(request)
+        admitted.template_options = {key: given[key] for key in given.keys() - _SET_BY_A_RETRY}
+        current_exchange.get(Exchange()).is_masked = True
+        if isinstance(request, ChatCompletionRequest) and tools:
+            admitted.custom_tools = frozenset(tool["name"] for tool in tools if tool["type"] == "custom")
+            if not request.tools:  # all came with the history
+                request.tools = [ChatCompletionToolsParam(function={"name": tool["name"]}) for tool in tools]
+            if not request.tool_choice or request.tool_choice == "none":
+                request.tool_choice = "auto"  # the mask holds it to its choice
+
+    async def _replayed(self, messages: list[Any], fields: Fields) -> tuple[list[Any], Fields]:
+        guide = await self._declared_guide(fields)
+        messages, tools, removed = await asyncio.to_thread(
+            replay, messages, fields.tools, guide, self._habits.appends_system
+        )
+        return messages, fields._replace(tools=tools, removed=removed)
+
+    async def _declared_guide(self, fields: Fields) -> md.Guide:
+        """That of the tools at the top, in the request's format. Only the prompt needs it."""
+        return await asyncio.to_thread(self._workers.guides.of, fields.catalog())
 
     async def _completion(self, request: Any, *inputs: Any, **options: Any) -> Any:
         fields = Fields(getattr(request, "vllm_xargs", None) or {})
@@ -86,10 +108,11 @@ def _fields_of(request: Any) -> Fields:
     if form and form.type in ("json_schema", "json_object"):
         answer = {"type": "object", "additionalProperties": True} if schema is None else schema
         strict = bool(getattr(described, "strict", False))
-    tools = definitions(tool.model_dump() for tool in request.tools or ())
+    xargs = request.vllm_xargs or {}
+    tools = definitions(carried_in(xargs).get("tools", [tool.model_dump() for tool in request.tools or ()]))
     has_grammar = not tools and answer is None and request.extract_structured_outputs() is not None
     return Fields(
-        request.vllm_xargs or {},
+        xargs,
         tools,
         request.tool_choice,
         request.parallel_tool_calls,

@@ -60,7 +60,7 @@ async def take_turn(
     while True:
         report.attempts += 1
         beginning = Cursor.begin(guide.engine, choice, prompt)
-        relay, output = Relay(guide, choice, prompt, ending, streams), list[int]()
+        relay, output = Relay(guide, choice, prompt, ending, streams, admitted.custom_tools), list[int]()
         unsent, gap = Piece(), "\n\n" if has_text else ""
         async with aclosing(model.write(prompt, beginning, is_rewrite=False)) as chunks:
             async for tokens in chunks:

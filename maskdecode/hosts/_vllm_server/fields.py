@@ -8,8 +8,8 @@ from jsonschema import SchemaError
 from jsonschema.validators import validator_for
 
 import maskdecode as md
-from maskdecode.hosts._request import PREFIX, TURN_ID
-from maskdecode.hosts._vllm_server.tools import Definition, read_choice
+from maskdecode.hosts._request import PREFIX, TURN_ID, Catalog, read_request
+from maskdecode.hosts._vllm_server.tools import Definition, compiled, read_choice
 from maskdecode.hosts._vllm_server.wire import CARRIED, EXTRA_FIELD
 
 CHARACTERS_A_TOKEN = 10
@@ -25,7 +25,6 @@ _EXTRAS = (
     "undeclared_keys",
     "key_order",
 )
-_COMPILED = ("name", "description", "parameters")
 
 
 def carried_in(xargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,6 +43,7 @@ class Fields(NamedTuple):
     answer: Any = None  # the schema of the response format
     strict_answer: bool = False
     max_thinking: int | None = None
+    removed: Sequence[str] = ()  # by the history
 
     def arguments(self) -> dict[str, Any]:
         """`xargs` with the processor's arguments among them, if there is anything to mask."""
@@ -55,9 +55,10 @@ class Fields(NamedTuple):
         if not (has_schemas or has_rules):
             return xargs
         asked: dict[str, Any] = {
-            "tools": json.dumps([_compiled(tool) for tool in self.tools]),
+            "tools": json.dumps(list(map(compiled, self.tools))),
             "max_calls": 1 if self.parallel_tool_calls is False else choice.max_calls,
             "max_thinking": self.max_thinking,
+            "removed": json.dumps(self.removed) if self.removed else None,
         }
         # Arguments that a client sends itself come first. With a catalog of their own, they are all there is.
         if PREFIX + "mode" not in xargs and (self.tools or PREFIX + "tools" not in xargs):
@@ -67,17 +68,21 @@ class Fields(NamedTuple):
         asked |= _extras(carried.get(EXTRA_FIELD, {}))
         return {PREFIX + key: value for key, value in asked.items() if value is not None} | xargs
 
-    def shown(self) -> list[dict[str, Any]]:
-        """For the chat template. It prints all that it gets, so a change of `strict` would cost the cache."""
-        functions = [{key: tool.get(key) for key in _COMPILED} for tool in self.tools]
-        return [{"type": "function", "function": function} for function in functions]
+    def catalog(self) -> Catalog:
+        """Of these tools, whatever the choice and the history."""
+        options = carried_in(self.xargs).get(EXTRA_FIELD, {})
+        fields = Fields({CARRIED: json.dumps({EXTRA_FIELD: options})}, self.tools)
+        asked = read_request(fields.arguments())
+        assert asked
+        return asked.catalog
 
     def check_size(self, window: int) -> None:
         """Some templates take quadratic time over the tools, and vLLM renders one prompt at a time."""
-        size = len(json.dumps(self.tools, ensure_ascii=False))
+        listed = [tool for tool in self.tools if not tool.get("defer_loading")]
+        size = len(json.dumps(listed, ensure_ascii=False))
         if size > CHARACTERS_A_TOKEN * window:
             raise md.LimitError(
-                f"The {len(self.tools):,} tools take {size:,} characters, which is far more than the model's "
+                f"The {len(listed):,} tools take {size:,} characters, which is far more than the model's "
                 f"context length of {window:,} tokens holds. Send fewer or shorter definitions."
             )
 
@@ -106,10 +111,6 @@ def _too_strict(place: str) -> md.SchemaError:
     return md.SchemaError(
         f"The mask cannot enforce {place}. Change the schema, or drop strict to have it checked."
     )
-
-
-def _compiled(tool: Definition) -> Definition:
-    return {key: tool[key] for key in _COMPILED if key in tool}
 
 
 def _extras(extra: Any) -> dict[str, Any]:

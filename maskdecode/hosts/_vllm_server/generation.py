@@ -43,6 +43,7 @@ class Generation:
             _Sample(self, index, prompt, sampling_params, request_id, options)
             for index in range(sampling_params.n)
         ]
+        exchange.custom_tools = admitted.custom_tools
         exchange.reports += [sample.report for sample in samples]
         return _merged(samples, exchange)
 

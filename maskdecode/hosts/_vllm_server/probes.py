@@ -57,7 +57,7 @@ def _require_readable(guide: md.Guide, question: list[int], chat: list[int], ren
     stream.finish()
     if [(call.name, call.arguments, call.errors) for call in stream.reply.calls] != [(_NAME, _ARGUMENTS, [])]:
         raise md.TokenizerError(
-            f"vLLM's {type(renderer).__name__} does not write calls in the {guide.format!r} format, which the "
-            "mask would enforce. Start with --tokenizer-mode hf and a --chat-template that writes the model's "
-            "calls."
+            f"vLLM's {type(renderer).__name__} does not write calls in the {guide.format!r} format, which "
+            "the mask would enforce. Start with --tokenizer-mode hf and a --chat-template that writes the "
+            "model's calls."
         )

@@ -28,8 +28,15 @@ class Relay:
     """Reads one attempt. A delta cannot be recalled, so calls are held from the first that may be refused."""
 
     def __init__(
-        self, guide: md.Guide, choice: md.Choice, prompt: Sequence[int], ending: Ending, streams: bool
+        self,
+        guide: md.Guide,
+        choice: md.Choice,
+        prompt: Sequence[int],
+        ending: Ending,
+        streams: bool,
+        whole: Collection[str] = (),
     ) -> None:
+        """The calls of the tools in `whole` are never sent in parts."""
         self._stream = guide.stream(after=prompt, choice=choice)
         self._vocabulary, self._ending = guide.engine.codec.vocabulary, ending
         self._stops = () if ending.is_shown else ending.strings
@@ -37,6 +44,7 @@ class Relay:
         can_stream = streams and not (ending.strings or ending.tokens)
         steerable = steerable_names(program, choice) if can_stream else ()
         self._will_stand = {name for name in steerable if not program.fragments[name].unenforced}
+        self._will_stand -= set(whole)
         self._unsent: dict[int, dict[str, Any]] = {}  # by the call's index
         self._streamed = 0  # calls
         self._text = ""

@@ -28,7 +28,7 @@ class Exchange:
 
     is_masked: bool = False
     reports: list[Report] = field(default_factory=list)  # in the order of the response's choices
-    custom_tools: frozenset[str] = frozenset()  # of a chat completion, which vLLM takes for functions
+    custom_tools: frozenset[str] = frozenset()
     fault: str | None = None
     is_final: bool = False  # the fault is the model's, so the same request would pay for it again
 

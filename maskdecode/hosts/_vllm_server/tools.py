@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import maskdecode as md
+from maskdecode.prompts import tool_changes
+from maskdecode.spec.tools import read_tools
 
 Definition = dict[str, Any]
 
@@ -29,13 +31,38 @@ _BUILT_IN = (
 )
 
 
-def definitions(tools: Iterable[Mapping[str, Any]]) -> list[Definition]:
+def definitions(tools: Sequence[Mapping[str, Any]]) -> list[Definition]:
     """Flat, and each once. Built-in tools are left out, as vLLM leaves them out of the prompt."""
+    # Nobody here runs a hosted search, so what waits for one could never be called.
+    can_defer = all(tool.get("execution") == "client" for tool in tools if tool.get("type") == SEARCH)
     found: dict[str, list[Definition]] = {}
     for definition in _flattened(tools, ""):
+        if not can_defer:
+            definition.pop("defer_loading", None)
         if definition not in (namesakes := found.setdefault(str(definition.get("name")), [])):
             namesakes.append(definition)
     return [definition for namesakes in found.values() for definition in namesakes]
+
+
+def compiled(tool: Definition) -> Definition:
+    """What `md.compile` gets. It is the same under every `strict`."""
+    keys = ("type", "name", "description", "format" if tool.get("type") == "custom" else "parameters")
+    deferral = {"defer_loading": True} if tool.get("defer_loading") else {}
+    return {key: tool[key] for key in keys if key in tool} | deferral
+
+
+def shown(tools: Sequence[Definition]) -> list[dict[str, Any]]:
+    """For the top of the prompt. A template prints all that it gets, so `strict` would cost the cache."""
+    listed = []
+    for tool in tools:
+        if tool.get("defer_loading"):
+            continue
+        if tool.get("type") == "custom":
+            listed.append(tool_changes.shown(*read_tools([compiled(tool)])))
+        else:
+            function = {key: tool.get(key) for key in ("name", "description", "parameters")}
+            listed.append({"type": "function", "function": function})
+    return listed
 
 
 def read_choice(tool_choice: Any, tools: Sequence[Definition]) -> md.Choice:

@@ -77,7 +77,7 @@ class Workers:
         return guide, seconds
 
     async def _ask(self, method: str, *arguments: Any) -> list[list[Any]]:
-        """By replica and rank. The engine's own `collective_rpc` drops all but the first replica's answers."""
+        """By replica and rank. The engine's own `collective_rpc` keeps only the first replica's."""
         question = self._core.call_utility_all_async("collective_rpc", method, None, arguments, None)
         try:
             return await asyncio.wait_for(question, PATIENCE)

@@ -24,7 +24,6 @@ os.environ.update(
 # Two versions of numba would overwrite each other's kernels.
 os.environ.setdefault("NUMBA_CACHE_DIR", f"{sys.prefix}/numba-cache")
 
-MODEL = os.environ.get("MASKDECODE_SERVED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 HERE = Path(__file__).parent
 SETTINGS = {
     "PYTHONPATH": os.pathsep.join(
@@ -43,7 +42,7 @@ FLAGS = (
 
 
 @contextmanager
-def serving(model, folder, *flags, **settings):
+def serving(model, folder, *flags):
     """A `maskdecode serve` that has started."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -52,7 +51,7 @@ def serving(model, folder, *flags, **settings):
     with log.open("w") as output:
         server = subprocess.Popen(
             [*command, *FLAGS.split(), *flags],
-            env=os.environ | SETTINGS | settings,
+            env=os.environ | SETTINGS,
             stdout=output,
             stderr=output,
             start_new_session=True,
@@ -75,9 +74,16 @@ class Server(NamedTuple):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """Most tests share it."""
-    with serving(MODEL, tmp_path_factory.mktemp("server")) as server:
+def tiny_model(tmp_path_factory):
+    from plugin.scripted import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, tmp_path_factory):
+    """For the tests that script their model."""
+    with serving(tiny_model, tmp_path_factory.mktemp("server")) as server:
         yield server
 
 

@@ -10,7 +10,12 @@ import sys
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 
-WITHOUT_REQUIREMENTS = ["vllm==0.36.0", "xgrammar==0.2.9", "compressed-tensors==0.20.1"]
+WITHOUT_REQUIREMENTS = [
+    "vllm==0.36.0",
+    "xgrammar==0.2.9",
+    "compressed-tensors==0.20.1",
+    "openai-agents==0.24.0",
+]
 SKIPPED = re.compile(
     r"torch|xgrammar|compressed-tensors|nvidia-|PyNvVideoCodec|flashinfer|tilelang|nvtx|fastsafetensors"
     r"|instanttensor|quack-kernels|tokenspeed|humming-kernels|apache-tvm"
@@ -33,6 +38,7 @@ if __name__ == "__main__":
         "torch==2.13.0",
         "triton",
         "apache-tvm-ffi",
+        "griffelib",
         "loguru",
         "pytest",
         *needed,

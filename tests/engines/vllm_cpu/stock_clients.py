@@ -1,10 +1,13 @@
 """One way to ask through each API of the official clients, streaming or not, and to read what came back."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import anthropic
+import jsonschema
 import openai
+import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 KEY = "key"
@@ -17,6 +20,46 @@ class Got(NamedTuple):
     calls: list  # of (name, arguments)
     prompt_tokens: int
     cached_tokens: int
+    output_tokens: int
+    refusal: str | None
+    report: dict | None
+
+
+def holding(**properties):
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
+def tool(name, /, **properties):
+    return {"name": name, "description": name.replace("_", " "), "parameters": holding(**properties)}
+
+
+def together(*asks):
+    """Steps are slow here, so requests share them."""
+    with ThreadPoolExecutor(len(asks)) as pool:
+        return list(pool.map(lambda ask: ask(), asks))
+
+
+def called(got, tools):
+    """The names of the calls, which must be valid."""
+    schemas = {each["name"]: each["parameters"] for each in tools}
+    for name, arguments in got.calls:
+        jsonschema.validate(arguments, schemas[name])
+    return [name for name, _ in got.calls]
+
+
+def refusal(ask, errors=REFUSED):
+    with pytest.raises(errors) as raised:
+        ask()
+    return str(raised.value)
+
+
+def call_text(name, /, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def wanting(*turns):
+    """A request's options, by which plugin/scripted.py makes the model want these turns."""
+    return {"vllm_xargs": {"script": json.dumps(turns)}}
 
 
 def openai_client(url):
@@ -51,11 +94,14 @@ def chat(url, *arguments, stream=False, **options):
         for chunk in chunks:
             state.handle_chunk(chunk)
         completion = state.current_completion_snapshot
+        report = next(filter(None, (chunk.model_extra.get("maskdecode") for chunk in chunks)), None)
     else:
         completion = completions.create(**request)
+        report = completion.model_extra.get("maskdecode")
     message, usage = completion.choices[0].message, completion.usage
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
-    return Got(message.content or "", calls, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens)
+    counts = usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens
+    return Got(message.content or "", calls, *counts, message.refusal, report)
 
 
 def responses(
@@ -81,7 +127,10 @@ def responses(
         (item.name, json.loads(item.arguments)) for item in response.output if item.type == "function_call"
     ]
     usage = response.usage
-    return Got(response.output_text, calls, usage.input_tokens, usage.input_tokens_details.cached_tokens)
+    counts = usage.input_tokens, usage.input_tokens_details.cached_tokens, usage.output_tokens
+    parts = [part for item in response.output if item.type == "message" for part in item.content]
+    refused = next((part.refusal for part in parts if part.type == "refusal"), None)
+    return Got(response.output_text, calls, *counts, refused, response.model_extra.get("maskdecode"))
 
 
 def messages(
@@ -99,11 +148,14 @@ def messages(
     request["extra_body"] = extra | {"temperature": 0}
     if stream:
         with anthropic_client(url).messages.stream(**request) as events:
+            (reporter,) = [event for event in events if event.type == "message_delta"]
             message = events.get_final_message()
     else:
-        message = anthropic_client(url).messages.create(**request)
+        reporter = message = anthropic_client(url).messages.create(**request)
     text = "".join(block.text for block in message.content if block.type == "text")
     calls = [(block.name, block.input) for block in message.content if block.type == "tool_use"]
     usage = message.usage
     cached = usage.cache_read_input_tokens
-    return Got(text, calls, usage.input_tokens + cached + usage.cache_creation_input_tokens, cached)
+    counts = usage.input_tokens + cached + usage.cache_creation_input_tokens, cached, usage.output_tokens
+    text, refused = ("", text) if message.stop_reason == "refusal" else (text, None)
+    return Got(text, calls, *counts, refused, reporter.model_extra.get("maskdecode"))

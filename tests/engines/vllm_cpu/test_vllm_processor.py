@@ -287,7 +287,7 @@ def test_the_batch_steps_while_a_catalog_compiles(folder, tiny_tokenizer, monkey
     may_finish.set()
     while not extension.maskdecode_prepare("ticket", coming.params.extra_args):
         time.sleep(0.01)
-    assert extension.maskdecode_prepare("ticket", coming.params.extra_args)  # a slower rank has it asked again
+    assert extension.maskdecode_prepare("ticket", coming.params.extra_args)  # as for a slower rank
     compiled = guides.of.cache_info().misses
     worker.admit(coming)
     worker.step([running, coming])

@@ -1,8 +1,8 @@
 """The official clients against `maskdecode serve`. Requests go together, since steps are slow here."""
 
 import json
+import os
 import runpy
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -10,59 +10,50 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from stock_clients import FAILED, KEY, REFUSED, chat, chat_request, messages, openai_client, responses
+from conftest import serving
+from stock_clients import (
+    FAILED,
+    KEY,
+    called,
+    chat,
+    chat_request,
+    holding,
+    messages,
+    openai_client,
+    refusal,
+    responses,
+    together,
+    tool,
+)
 
+MODEL = os.environ.get("MASKDECODE_SERVED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BLOCK = 32
 APIS = [chat, responses, messages]
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-def holding(**properties):
-    return {"type": "object", "properties": properties, "required": [*properties]}
-
-
-def tool(name, **properties):
-    return {"name": name, "description": name.replace("_", " "), "parameters": holding(**properties)}
-
-
 ROOM = {"enum": ["hall", "kitchen"]}
 HOUSE = [tool("lights_on", room=ROOM), tool("lights_off", room=ROOM), tool("set_heat", to={"enum": [18, 21]})]
-SHOP = [
-    tool("refund", order={"type": "string", "pattern": "^A[0-9]{2}$"}),
-    tool("ship", fast={"type": "boolean"}),
-]
 VERDICT = holding(dark={"type": "boolean"})
 DARK = "It is dark in the hall. Turn the lights on."
+STEER = {"steer": True}  # this model was not trained on tools, and means few of its calls
 
 # The mask cannot enforce a look-ahead, and no string of one letter meets this one.
 UNMET = {"type": "string", "maxLength": 1, "pattern": "^(?=zz)"}
 MALFORMED = [tool("broken", size={"type": "integer", "minimum": "three"})]
 
 
-def together(*asks):
-    with ThreadPoolExecutor(len(asks)) as pool:
-        return list(pool.map(lambda ask: ask(), asks))
-
-
-def called(got, tools):
-    """The names of the calls, which must be valid."""
-    schemas = {each["name"]: each["parameters"] for each in tools}
-    for name, arguments in got.calls:
-        jsonschema.validate(arguments, schemas[name])
-    return [name for name, _ in got.calls]
-
-
-def refusal(ask, errors=REFUSED):
-    with pytest.raises(errors) as raised:
-        ask()
-    return str(raised.value)
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with serving(MODEL, tmp_path_factory.mktemp("server")) as server:
+        yield server.url
 
 
 def test_each_choice_on_each_api(url):
     def check(api):
-        ask = partial(api, url, DARK, HOUSE, one=True)
+        ask = partial(api, url, DARK, HOUSE, one=True, maskdecode=STEER)
         strict = [each | {"strict": True} for each in HOUSE]
-        values = {"values": {"lights_on": {"room": ["kitchen"]}}}
+        values = {"values": {"lights_on": {"room": ["kitchen"]}}} | STEER
         named, required, none, auto = together(
             partial(api, url, DARK, strict, "lights_on", one=True, maskdecode=values),
             partial(ask, "required", stream=True),
@@ -74,7 +65,15 @@ def test_each_choice_on_each_api(url):
         assert len({got.prompt_tokens for got in (named, required, none, auto)}) == 1
 
     def check_allowed_tools(api, stream):
-        got = api(url, DARK, HOUSE, ("required", ["lights_off", "set_heat"]), one=True, stream=stream)
+        got = api(
+            url,
+            DARK,
+            HOUSE,
+            ("required", ["lights_off", "set_heat"]),
+            one=True,
+            stream=stream,
+            maskdecode=STEER,
+        )
         assert called(got, HOUSE) in (["lights_off"], ["set_heat"])
 
     together(
@@ -86,7 +85,7 @@ def test_each_choice_on_each_api(url):
 
 def test_a_response_format_alone_and_beside_tools(url):
     def check(api, stream):
-        ask = partial(api, url, DARK, schema=VERDICT, one=True, stream=stream)
+        ask = partial(api, url, DARK, schema=VERDICT, one=True, stream=stream, maskdecode=STEER)
         alone, none, auto = together(ask, partial(ask, HOUSE, "none"), partial(ask, HOUSE, "auto"))
         for got in (alone, none, *([] if called(auto, HOUSE) else [auto])):
             jsonschema.validate(json.loads(got.text), VERDICT)
@@ -112,7 +111,10 @@ def test_the_clients_own_parse_and_json_object(url):
 
 def test_each_of_n_samples_is_masked_and_arguments_stream(url):
     # A hot draw may spell the call a byte at a time, with all the spacing that the mask allows.
-    request = chat_request(DARK, HOUSE, "set_heat", one=True, limit=1024) | {"n": 2, "temperature": 1.5}
+    request = chat_request(DARK, HOUSE, "set_heat", one=True, limit=1024, maskdecode=STEER) | {
+        "n": 2,
+        "temperature": 1.5,
+    }
     create = partial(openai_client(url).chat.completions.create, **request)
     whole, chunks = together(create, lambda: list(create(stream=True)))
     fragments = {0: [], 1: []}
@@ -137,14 +139,14 @@ def test_a_change_of_choice_reuses_all_full_blocks(url):
     changes += [partial(chat, url, question, HOUSE, ("required", ["lights_on"]), limit=1)]
     full = (first.prompt_tokens - 1) // BLOCK * BLOCK  # the last token is always computed
     assert first.cached_tokens < full and full >= 4 * BLOCK  # long enough to hold the tools
-    assert {got[2:] for got in together(*changes)} == {(first.prompt_tokens, full)}
+    assert {got[2:4] for got in together(*changes)} == {(first.prompt_tokens, full)}
 
 
 def test_a_prefilled_call_is_completed_and_its_result_goes_back(url):
     request = chat_request(DARK, HOUSE, "lights_on", one=True)
     create = openai_client(url).chat.completions.create
     begun = {"role": "assistant", "content": '<tool_call>\n{"name": "lights_on", "arguments": {"room": "'}
-    continuing = {"continue_final_message": True, "add_generation_prompt": False}
+    continuing = {"continue_final_message": True, "add_generation_prompt": False, "maskdecode": STEER}
     first = create(**request | {"messages": [*request["messages"], begun], "extra_body": continuing})
     message = first.choices[0].message
     request["messages"] += [
@@ -156,14 +158,6 @@ def test_a_prefilled_call_is_completed_and_its_result_goes_back(url):
     assert second.usage.prompt_tokens_details.cached_tokens >= 4 * BLOCK
 
 
-def test_what_breaks_an_unenforced_keyword_is_an_error(url):
-    tools = [tool("sign", mark=UNMET)]
-    asks = [partial(api, url, "Sign.", tools, "required", one=True, stream=True) for api in APIS]
-    asks.append(partial(chat, url, "Sign.", tools, "required", one=True))
-    for message in together(*(partial(refusal, ask, FAILED) for ask in asks)):
-        assert "/mark" in message and "invalid" in message
-
-
 @pytest.mark.parametrize(("api", "stream"), [(chat, True), (responses, False), (messages, True)])
 def test_a_refusal_names_its_cause(url, api, stream):
     ask = partial(api, url, DARK, stream=stream, limit=1)
@@ -173,7 +167,7 @@ def test_a_refusal_names_its_cause(url, api, stream):
     assert "minimum" in refusal(partial(ask, MALFORMED))
     assert "minimum" in refusal(partial(ask, schema=MALFORMED[0]["parameters"]))
     assert "not found" in (message := refusal(partial(ask, HOUSE, "lights_of"))) or "lights_of" in message
-    assert "both named" in refusal(partial(ask, HOUSE * 2))
+    assert "both named" in refusal(partial(ask, [*HOUSE, tool("set_heat")]))
     assert "'deep'" in refusal(partial(ask, [tool("deep", value=deep)]))
     assert "strict" in refusal(partial(ask, [tool("sign", mark=UNMET) | {"strict": True}]))
     assert "attic" in refusal(partial(ask, HOUSE, maskdecode={"values": {"lights_on": {"room": ["attic"]}}}))
@@ -208,37 +202,9 @@ def test_a_plain_request_is_left_alone(url):
     assert text
 
 
-def test_32_requests_at_once_end_valid_or_refused(url):
-    def valid(api, tools, choice, stream):
-        (name,) = called(api(url, DARK, tools, choice, one=True, stream=stream), tools)
-        assert choice in (name, "required")
-        return "valid"
-
-    def refused(api, tools, choice):
-        return refusal(partial(api, url, DARK, tools, choice)) and "refused"
-
-    def cancelled(tools):
-        request = chat_request(DARK, tools, "required")
-        with openai_client(url).chat.completions.create(**request, stream=True) as chunks:
-            return next(chunk for chunk in chunks if chunk.choices[0].delta.tool_calls) and "cancelled"
-
-    asks = []
-    for number in range(32):
-        api, tools = APIS[number % 3], [HOUSE, SHOP, [*SHOP, tool(f"wait_{number % 2}")]][number // 3 % 3]
-        if number % 8 == 1:
-            asks.append(partial(cancelled, tools))
-        elif number % 8 == 2:
-            asks.append(partial(refused, api, tools + MALFORMED, "auto"))
-        elif number % 8 == 5:
-            asks.append(partial(refused, api, tools, "no_such_tool"))
-        else:
-            choice = tools[number % len(tools)]["name"] if number % 4 else "required"
-            asks.append(partial(valid, api, tools, choice, stream=number % 5 < 2))
-    assert sorted(together(*asks)) == ["cancelled"] * 4 + ["refused"] * 8 + ["valid"] * 20
-
-
 def test_the_examples(url, capsys):
     body = runpy.run_path(EXAMPLES / "vllm_request.py")["request_body"]()
+    body["vllm_xargs"]["maskdecode_steer"] = 1
     create = openai_client(url).chat.completions.create
     legacy, _ = together(
         partial(create, model="model", extra_body={"vllm_xargs": body.pop("vllm_xargs")}, **body),

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 WANTED, LEAN = 1000.0, 100.0
-CLOSERS = ['"}}\n', '"}}', '"', "}}\n", "}", "</tool_call>"]
+CLOSERS = ['"}}\n', '"}}', '"', "}}\n", "}", "</tool_call>", "{"]
 
 
 class Script(LogitsProcessor):
@@ -41,3 +41,16 @@ class Script(LogitsProcessor):
                 if turn.startswith(written):
                     logits[row, self.first_token(turn[len(written) :])] = WANTED
         return logits
+
+
+def save_tiny_model(folder):
+    """A random one for scripts. Its tokens are whole phrases of theirs, since each step takes long here."""
+    from support.hosts import random_llama
+    from support.tiny import PIECES, build_tiny_tokenizer
+
+    markup = ['\n{"name": "', '", "arguments": {"', 'path": "', 'amount": ', 'n": ', 'input": "', 'mark": "']
+    words = ["read", "write", "delete", "patch", "sign", "pay", "secret", "begin ", " end", "I may not.", "No."]
+    tokenizer = build_tiny_tokenizer([*PIECES, *map(str.encode, markup + words)])
+    tokenizer.save_pretrained(folder)
+    random_llama(tokenizer, width=64).save_pretrained(folder)
+    return folder

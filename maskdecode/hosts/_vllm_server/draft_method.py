@@ -1,0 +1,11 @@
+"""The plugin that vLLM loads in each of its processes. It only makes a name known for `--speculative-config`."""
+
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, register_speculative_method
+
+
+class DraftMethod(SpeculatorConfig):
+    speculator_class = "maskdecode.hosts._vllm_server.speculator.MaskSpeculator"
+
+
+def register() -> None:
+    register_speculative_method("maskdecode", DraftMethod)
