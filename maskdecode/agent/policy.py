@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple, Self, cast
 
 from maskdecode.errors import ChoiceError
 from maskdecode.guide import Guide, changed
-from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified
+from maskdecode.spec.choice import Choice, answer, as_choice, auto, none, required, specified, text
 
 Kind = Literal["user", "text", "call", "success", "failure"]
 
 ANY_STATE = "*"
 _TURN_EVENTS = ("user", "text")
 _TOOL_EVENTS = ("call", "success", "failure")
-_CHOICE_MAKERS = (answer, auto, none, required, specified)
+_CHOICE_MAKERS = (answer, auto, none, required, specified, text)
 
 
 class _EventPair(NamedTuple):
