@@ -103,7 +103,9 @@ def _parser() -> argparse.ArgumentParser:
     server = commands.add_parser("serve", help=summary, description=summary[0].upper() + summary[1:] + ".")
     server.set_defaults(command=serve)
     server.add_argument("model", metavar="MODEL", help="its name on the Hugging Face Hub, or its folder")
-    server.add_argument("flags", nargs=argparse.REMAINDER, help="any flags of `vllm serve`")
+    server.add_argument(
+        "flags", nargs=argparse.REMAINDER, help="--draft-tokens N, and any flags of `vllm serve`"
+    )
 
     for command in (runner, checker):
         add = command.add_argument

@@ -1,12 +1,15 @@
 """`maskdecode serve`: becomes vLLM's own server, with the processor, the parser and the middleware."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Sequence
 
 from maskdecode.errors import MaskdecodeError
 from maskdecode.spec.dependencies import require_installed
+
+MOST_DRAFT_TOKENS = 64
 
 _PROCESSOR = "maskdecode.hosts.vllm:ToolCallProcessor"
 _OURS = {
@@ -36,6 +39,7 @@ def vllm_arguments(model: str, flags: Sequence[str]) -> list[str]:
     parser = argparse.ArgumentParser(prog="maskdecode serve", add_help=False, allow_abbrev=False)
     parser.add_argument("--logits-processors", "--logits_processors", nargs="+", default=[])
     parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--draft-tokens", "--draft_tokens", type=int, default=0)
     known, others = parser.parse_known_args(flags)
     for flag in others:
         if reason := _REFUSED.get(name := flag.partition("=")[0].replace("_", "-")):
@@ -45,4 +49,15 @@ def vllm_arguments(model: str, flags: Sequence[str]) -> list[str]:
         *("--logits-processors", *dict.fromkeys([*known.logits_processors, _PROCESSOR])),
         *("--middleware", "maskdecode.hosts._vllm_server.middleware.Middleware", "--enable-auto-tool-choice"),
         *(word for pair in _OURS.items() for word in pair),
+        *_drafting(known.draft_tokens, others),
     ]
+
+
+def _drafting(tokens: int, flags: Sequence[str]) -> list[str]:
+    if not 0 <= tokens <= MOST_DRAFT_TOKENS:
+        raise MaskdecodeError(f"--draft-tokens takes a number from 0 to {MOST_DRAFT_TOKENS}, not {tokens}.")
+    if not tokens:
+        return []
+    if any(flag.replace("_", "-").startswith(("--speculative-config", "--spec-", "-sc")) for flag in flags):
+        raise MaskdecodeError("vLLM runs one kind of drafts. Drop --draft-tokens or --speculative-config.")
+    return ["--speculative-config", json.dumps({"method": "maskdecode", "num_speculative_tokens": tokens})]

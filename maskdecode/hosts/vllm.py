@@ -8,7 +8,8 @@ require_installed(__name__, "vllm", extra="vllm")
 import json
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from vllm.logger import init_logger
@@ -18,6 +19,7 @@ import maskdecode as md
 from maskdecode.hosts._request import TURN_ID, Admitted, Catalog, Guides, check_request, read_request
 from maskdecode.hosts._shared.devices import mask_device
 from maskdecode.runtime.cursor import Cursor, mask_rows
+from maskdecode.runtime.drafts.drafter import Drafter
 from maskdecode.runtime.watch import OnDevice, StepProbabilities, read
 from maskdecode_kernels.machine.layout import NO_TOKEN
 
@@ -45,6 +47,7 @@ class _Turn:
     """The request in a slot. Its row of the batch has the slot's number, and stands where `cursor` does."""
 
     cursor: Cursor
+    drafter: Drafter | None
     identity: str | None
     prompt_length: int
     prefill_length: int  # with the output that it had when it was preempted
@@ -64,6 +67,9 @@ class _Row(NamedTuple):
 class ToolCallProcessor(LogitsProcessor):
     """Masks each request that carries `maskdecode_tools` to its own catalog and choice, and watches it."""
 
+    by_device: ClassVar[WeakValueDictionary[torch.device, "ToolCallProcessor"]] = WeakValueDictionary()
+    """vLLM gives a speculator no other way here."""
+
     def __init__(self, vllm_config: Any, req_states: LogitsProcRequestState) -> None:
         if vllm_config.parallel_config.enable_batch_sharded_sampling:
             raise md.MaskdecodeError(
@@ -72,13 +78,14 @@ class ToolCallProcessor(LogitsProcessor):
             )
         self.guides = Guides(vllm_config.model_config)
         self._requests = req_states
-        self._history = max(vllm_config.num_speculative_tokens, 1)
+        self._drafts = vllm_config.num_speculative_tokens
         self._arrivals: dict[int, Any] = {}  # slot -> sampling parameters, until the tokens can be read
         self._turns: dict[int, _Turn | None] = {}  # by slot; None for a request that can only end
         self._beginnings: dict[str, Cursor] = {}  # by TURN_ID
         self._unread: list[Cursor] = []
         self._is_rehearsed = False
         self._batch = self._new_batch()
+        self.by_device[req_states.device] = self
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -103,6 +110,21 @@ class ToolCallProcessor(LogitsProcessor):
         if (beginning := self._beginnings.pop(identity, None)) is None:
             return None
         return read([cursor.watched for cursor in beginning.follow(output).path()[:-1]])
+
+    def draft(self, slot: int, length: int, token: int, limit: int) -> list[int]:
+        """For `--draft-tokens`, behind a step: the likely tokens behind a sequence that now ends in `token`."""
+        turn = self._turns.get(slot)
+        if turn is None or turn.drafter is None or length <= turn.prefill_length:
+            return []
+        cursor = _behind(turn, _ancestor(turn, length - 1), length, token)
+        try:
+            return (
+                turn.drafter.draft(cursor.matcher().position, cursor.output, limit).tokens if cursor else []
+            )
+        except Exception:  # raising here would stop the engine, and a request can do without drafts
+            logger.exception("A request gets no more drafts.")
+            turn.drafter = None
+            return []
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         self._turns.pop(req_idx, None)  # vLLM does not say when a request leaves
@@ -145,7 +167,9 @@ class ToolCallProcessor(LogitsProcessor):
         """All that stays on the device. vLLM makes its processors before it measures what memory is left."""
         guide = self.guides.of(_ROOMY)
         device = mask_device(self._requests.device, guide)
-        return guide.batch([md.none()] * self._requests.max_num_reqs, device=device, history=self._history)
+        return guide.batch(
+            [md.none()] * self._requests.max_num_reqs, device=device, history=max(self._drafts, 1)
+        )
 
     def _rehearse(self, logits: torch.Tensor) -> None:
         """On a GPU the first call is vLLM's profiling run, which so counts the copies that a step makes."""
@@ -174,7 +198,10 @@ class ToolCallProcessor(LogitsProcessor):
             if len(self._beginnings) > len(self._batch) + UNCLAIMED_TURNS:
                 del self._beginnings[next(iter(self._beginnings))]
         has_bans = any((parameters.min_tokens, parameters.bad_words, parameters.allowed_token_ids))
-        return _Turn(cursor, identity, prompt_length, len(ids), is_in_batch, has_bans)
+        prefill = cursor.rules.prefill
+        context = prompt[: len(prompt) - len(prefill)]
+        drafter = Drafter(guide.engine, prefill, context) if self._drafts else None
+        return _Turn(cursor, drafter, identity, prompt_length, len(ids), is_in_batch, has_bans)
 
     def _fail(self, slots: list[int], error: Exception) -> None:
         """The front end then finds nothing watched, and answers with an error."""
@@ -197,8 +224,11 @@ class ToolCallProcessor(LogitsProcessor):
             elif row.length == turn.prefill_length:
                 groups[turn.is_in_batch].append((row._replace(token=NO_TOKEN), turn))
             elif row.length > turn.prefill_length:  # else a chunk of the prefill, whose scores nobody reads
-                undone[row.slot] = _go_back(turn, row.length - 1) * turn.is_in_batch
-                if _advance(turn, row):
+                before = _ancestor(turn, row.length - 1)
+                undone[row.slot] = turn.cursor.length - before.length if turn.is_in_batch else 0
+                onward = _behind(turn, before, row.length, row.token)
+                turn.cursor = onward or before
+                if onward:
                     groups[turn.is_in_batch].append((row, turn))
                 else:
                     ending.append(row.number)
@@ -233,21 +263,17 @@ class ToolCallProcessor(LogitsProcessor):
             self._unread.clear()
 
 
-def _go_back(turn: _Turn, length: int) -> int:
-    """Past the drafts that were rejected, to a sequence of at most this length. Returns how far that was."""
-    undone = 0
-    while turn.cursor.before and turn.prompt_length + turn.cursor.length > length:
-        turn.cursor = turn.cursor.before
-        undone += 1
-    return undone
+def _ancestor(turn: _Turn, length: int) -> Cursor:
+    """Back past the drafts that were rejected, to a sequence of at most this length."""
+    cursor = turn.cursor
+    while cursor.before and turn.prompt_length + cursor.length > length:
+        cursor = cursor.before
+    return cursor
 
 
-def _advance(turn: _Turn, row: _Row) -> bool:
-    """Unless the row lies behind an end token or a masked one, such as the padding of a draft."""
-    if turn.prompt_length + turn.cursor.length + 1 != row.length:
-        return False
-    onward = turn.cursor.after(row.token)
-    if onward.finished or not onward.is_legal:
-        return False
-    turn.cursor = onward
-    return True
+def _behind(turn: _Turn, before: Cursor, length: int, token: int) -> Cursor | None:
+    """None if that sequence holds an end token or a masked one, such as the padding of a draft."""
+    if turn.prompt_length + before.length + 1 != length:
+        return None
+    onward = before.after(token)
+    return onward if onward.is_legal and not onward.finished else None

@@ -17,11 +17,10 @@ from maskdecode.hosts._request import Admitted, Guides, read_request
 from maskdecode.hosts._vllm_server import responder
 from maskdecode.hosts._vllm_server.attempts import InvalidTurn, take_turn
 from maskdecode.hosts._vllm_server.fields import Fields
-from maskdecode.hosts._vllm_server.history import has_changes, replay
 from maskdecode.hosts._vllm_server.relay import Ending, Piece
 from maskdecode.hosts._vllm_server.report import Exchange, Report
 from maskdecode.hosts._vllm_server.tools import definitions, read_choice
-from maskdecode.hosts._vllm_server.wire import CARRIED, carry
+from maskdecode.hosts._vllm_server.wire import Carried
 from maskdecode.models.decoder import Decoder
 from maskdecode.runtime.watch import read
 from maskdecode.testing import ScriptedModel
@@ -40,10 +39,6 @@ SAY = '<tool_call>\n{"name": "say", "arguments": {"text": "hi there"}}\n</tool_c
 ONLY_WAIT = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [{"name": "wait"}]}}
 
 
-def carried(**body):
-    return json.loads(carry(json.dumps({"messages": [], **body}).encode()))["vllm_xargs"]
-
-
 @pytest.fixture(scope="module")
 def guides(tmp_path_factory, tiny_tokenizer):
     tiny_tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
@@ -58,17 +53,17 @@ def guides(tmp_path_factory, tiny_tokenizer):
         (Fields({}, TOOLS), md.auto()),
         (Fields({}, TOOLS, "none"), md.none()),
         (Fields({}, TOOLS, "required", False, max_thinking=9), md.required(max_calls=1, max_thinking=9)),
-        (Fields(carried(tool_choice=ONLY_WAIT), TOOLS, "auto"), md.specified("wait")),
+        (Fields({}, TOOLS, ONLY_WAIT), md.specified("wait")),
         (Fields({}, (), "none", answer=SCHEMA), md.answer(SCHEMA)),
         (Fields({}, (), "none", answer={}), md.answer({})),
         (Fields({}, TOOLS, "auto", answer=SCHEMA), md.auto(answer=SCHEMA)),
         (Fields({}, TOOLS, "required", answer=SCHEMA), md.required()),
         (
-            Fields(carried(maskdecode={"values": {"say": {"text": ["a"]}}, "exclude": ["w*"]}), TOOLS),
+            Fields({}, TOOLS, extra={"values": {"say": {"text": ["a"]}}, "exclude": ["w*"]}),
             md.auto(values={"say": {"text": ["a"]}}, exclude="w*"),
         ),
-        (Fields(carried(maskdecode={"steer": True}), TOOLS), md.auto(steer=True)),
-        (Fields(carried(maskdecode={"steer": ["s*"]}), TOOLS), md.auto(steer="s*")),
+        (Fields({}, TOOLS, extra={"steer": True}), md.auto(steer=True)),
+        (Fields({}, TOOLS, extra={"steer": ["s*"]}), md.auto(steer="s*")),
         (Fields({}, (), "none", max_thinking=9), md.none(max_thinking=9)),
         (Fields({"maskdecode_mode": "none"}, TOOLS, {"type": "function", "name": "say"}), md.none()),
         (Fields({"maskdecode_tools": json.dumps(TOOLS)}, (), "none"), md.auto()),
@@ -91,28 +86,27 @@ def test_the_catalog_is_the_same_under_every_choice_and_strictness():
 
 
 def test_a_request_with_nothing_to_mask_keeps_its_own_arguments():
-    assert Fields(carried(vllm_xargs={"other": 1}, user="maskdecode"), (), "none").arguments() == {"other": 1}
+    assert Fields({"other": 1}, (), "none").arguments() == {"other": 1}
 
 
 @pytest.mark.parametrize(
     "raw", [b'{"maskdecode": ', b'["maskdecode"]', b'\xff"maskdecode"', b'{"model": "m"}']
 )
 def test_a_body_that_is_not_ours_to_read_is_passed_on(raw):
-    assert carry(raw) is raw
+    assert Carried().take_from(raw) is raw
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         (Fields({}, (), "required"), "there is none"),
-        (Fields(carried(maskdecode={"exclude": ["*"]}), TOOLS, "required"), "excluded"),
+        (Fields({}, TOOLS, "required", extra={"exclude": ["*"]}), "excluded"),
         (Fields({}, [tool("a") | {"defer_loading": True}], "required"), "deferred"),
-        (Fields(carried(maskdecode={"steer": ["sya"]}), TOOLS), "'sya' matches no tool"),
-        (Fields(carried(maskdecode={"values": {"say": {"txt": ["a"]}}}), TOOLS), "txt"),
-        (Fields(carried(tool_choice=ONLY_WAIT), TOOLS[:1]), "'wait' matches no tool"),
-        (Fields(carried(maskdecode={"value": {}}), TOOLS), "any of values"),
-        (Fields(carried(maskdecode=[]), TOOLS), "Send an object"),
-        (Fields({CARRIED: "[]"}, TOOLS), CARRIED),
+        (Fields({}, TOOLS, extra={"steer": ["sya"]}), "'sya' matches no tool"),
+        (Fields({}, TOOLS, extra={"values": {"say": {"txt": ["a"]}}}), "txt"),
+        (Fields({}, TOOLS[:1], ONLY_WAIT), "'wait' matches no tool"),
+        (Fields({}, TOOLS, extra={"value": {}}), "any of values"),
+        (Fields({}, TOOLS, extra=[]), "Send an object"),
         (Fields({}, [tool("a", b={"minimum": "3"})]), "'minimum' at '#/properties/b' of tool 'a'"),
         (Fields({}, [tool("a", b={"$ref": "#/c"}) | {"strict": True}]), "points at nothing"),
         (Fields({}, [LOOSE | {"strict": True}]), "drop strict"),
@@ -157,13 +151,22 @@ def test_a_removal_is_told_where_it_stands_and_masks_its_tool(guides, appends_sy
     removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "say"}}
     question = {"role": "user", "content": "Hi"}
     body = {"messages": [question, {"role": "system", "content": [removal]}, question]}
-    marked = json.loads(carry(json.dumps(body).encode()))["messages"]
-    assert has_changes(marked) and not has_changes([{"role": "user", "content": json.dumps(body)}])
-    declared = guides.of(Fields({}, TOOLS).catalog())
-    messages, tools, removed = replay(marked, TOOLS, declared, appends_system)
+    carried = Carried()
+    marked = json.loads(carried.take_from(json.dumps(body).encode()))["messages"]
+    replayed = carried.history.replay(TOOLS, guides.of(Fields({}, TOOLS).catalog()))
+    messages = replayed.written(marked, appends_system=appends_system)
     assert [message["role"] for message in messages] == roles and "say was removed" in json.dumps(messages)
-    guide = guides.prepare(read_request(Fields({}, tools, removed=removed).arguments()))
+    guide = guides.prepare(read_request(Fields({}, replayed.tools, removed=replayed.removed).arguments()))
     assert guide.parse(SAY).calls[0].errors == ["'say' was removed"] and guide.allowed("auto") == ("wait",)
+
+
+def test_tools_that_come_before_the_chat_go_to_the_top():
+    first, later = ({"type": "additional_tools", "tools": [each]} for each in TOOLS)
+    carried = Carried()
+    carried.take_from(json.dumps({"input": [first, {"role": "user", "content": "Hi"}, later]}).encode())
+    assert carried.tools == TOOLS[:1] and [each.where for each in carried.history.changes.values()] == [
+        "input[2]"
+    ]
 
 
 def test_the_servers_template_decides_the_format(guides):
@@ -337,12 +340,22 @@ def test_the_command_becomes_vllm_with_the_users_flags(monkeypatch):
         "serve a/model -tp 2 --port=9 --host 127.0.0.1 --logits-processors a:B maskdecode.hosts.vllm:" in line
     )
     assert environment["VLLM_NO_USAGE_STATS"] == "1"
+    *_, flag, config = vllm_arguments("a/model", ["--draft-tokens", "8"])
+    assert (flag, json.loads(config)) == (
+        "--speculative-config",
+        {"method": "maskdecode", "num_speculative_tokens": 8},
+    )
     assert "127.0.0.1" not in vllm_arguments("a/model", ["--host", "::1"])
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [([], "pip install '.[vllm]'"), (["--tool_call_parser=hermes"], "--tool-call-parser")],
+    [
+        ([], "pip install '.[vllm]'"),
+        (["--tool_call_parser=hermes"], "--tool-call-parser"),
+        (["--draft-tokens=-1"], "from 0 to 64"),
+        (["--draft-tokens=4", "--speculative-config.method=ngram"], "one kind of drafts"),
+    ],
 )
 def test_the_command_says_why_it_cannot_start(monkeypatch, capsys, flags, message):
     monkeypatch.setitem(sys.modules, "vllm", None)

@@ -9,8 +9,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 import maskdecode as md
 from maskdecode.hosts._request import Admitted, Request, read_request
-from maskdecode.hosts._vllm_server.fields import Fields, carried_in
-from maskdecode.hosts._vllm_server.history import has_changes, replay
+from maskdecode.hosts._vllm_server.fields import Fields
+from maskdecode.hosts._vllm_server.wire import Carried
 from maskdecode.hosts._vllm_server.probes import Habits, probe
 from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
 from maskdecode.hosts._vllm_server.tools import Definition, definitions, shown
@@ -36,20 +36,25 @@ class Admission:
         self._renderer.preprocess_chat, self._renderer.preprocess_completion = self._chat, self._completion
 
     async def _chat(self, request: Any, messages: Any, tool_dicts: Any = None, **options: Any) -> Any:
+        carried = current_exchange.get(Exchange()).carried
         is_turn = isinstance(request, ChatCompletionRequest | ResponsesRequest)  # and not one to tokenize
-        fields = _fields_of(request) if is_turn else Fields({}, definitions(tool_dicts or ()))
+        fields = _fields_of(request, carried) if is_turn else Fields({}, definitions(tool_dicts or ()))
         only_counts = not is_turn or request.build_tok_params(self._model).max_total_tokens is None
         if not only_counts:
             fields.check_size(self._model.max_model_len)
-        declared, listed = fields.tools, shown(fields.tools) or None
-        if has_changes(messages):
-            messages, fields = await self._replayed(messages, fields)
+        declared, listed = fields, shown(fields.tools) or None
+        if carried.history.changes:
+            guide = await self._declared_guide(declared)
+            replayed = await asyncio.to_thread(carried.history.replay, declared.tools, guide)
+            fields = fields._replace(tools=replayed.tools, removed=replayed.removed)
+            # In place, since a stored response keeps this list.
+            messages[:] = replayed.written(messages, appends_system=self._habits.appends_system)
         if not is_turn or (asked := read_request(arguments := fields.arguments())) is None:
             return await self._render_chat(request, messages, listed, **options)
         # First, so that a catalog too large for the context is refused before it is compiled.
         conversation, (prompt,) = await self._render_chat(_neutral(request), messages, listed, **options)
-        if listed and not self._habits.shows_tools:
-            guide = await self._declared_guide(fields._replace(tools=declared))
+        if fields.tools and not self._habits.shows_tools:
+            guide = await self._declared_guide(declared)
             await asyncio.to_thread(_show_tools, guide, request, conversation, prompt)
         if not only_counts:
             request.vllm_xargs = admitted = await self._admit(fields, arguments, asked)
@@ -71,19 +76,14 @@ class Admission:
             if not request.tool_choice or request.tool_choice == "none":
                 request.tool_choice = "auto"  # the mask holds it to its choice
 
-    async def _replayed(self, messages: list[Any], fields: Fields) -> tuple[list[Any], Fields]:
-        guide = await self._declared_guide(fields)
-        messages, tools, removed = await asyncio.to_thread(
-            replay, messages, fields.tools, guide, self._habits.appends_system
-        )
-        return messages, fields._replace(tools=tools, removed=removed)
-
     async def _declared_guide(self, fields: Fields) -> md.Guide:
         """That of the tools at the top, in the request's format. Only the prompt needs it."""
         return await asyncio.to_thread(self._workers.guides.of, fields.catalog())
 
     async def _completion(self, request: Any, *inputs: Any, **options: Any) -> Any:
-        fields = Fields(getattr(request, "vllm_xargs", None) or {})
+        fields = Fields(
+            getattr(request, "vllm_xargs", None) or {}, extra=current_exchange.get(Exchange()).carried.extra
+        )
         if asked := read_request(arguments := fields.arguments()):
             _refuse_rivals(request)
             request.vllm_xargs = await self._admit(fields, arguments, asked)
@@ -96,7 +96,7 @@ class Admission:
         return admitted
 
 
-def _fields_of(request: Any) -> Fields:
+def _fields_of(request: Any, carried: Carried) -> Fields:
     answer, strict = None, False
     if isinstance(request, ResponsesRequest):
         described = form = request.text and request.text.format
@@ -108,17 +108,18 @@ def _fields_of(request: Any) -> Fields:
     if form and form.type in ("json_schema", "json_object"):
         answer = {"type": "object", "additionalProperties": True} if schema is None else schema
         strict = bool(getattr(described, "strict", False))
-    xargs = request.vllm_xargs or {}
-    tools = definitions(carried_in(xargs).get("tools", [tool.model_dump() for tool in request.tools or ()]))
+    given = [tool.model_dump() for tool in request.tools or ()] if carried.tools is None else carried.tools
+    tools = definitions(given)
     has_grammar = not tools and answer is None and request.extract_structured_outputs() is not None
     return Fields(
-        xargs,
+        request.vllm_xargs or {},
         tools,
-        request.tool_choice,
+        carried.tool_choice or request.tool_choice,
         request.parallel_tool_calls,
         answer,
         strict,
         None if has_grammar else request.thinking_token_budget,  # such a request is all vLLM's
+        extra=carried.extra,
     )
 
 

@@ -1,4 +1,4 @@
-"""The plugin that vLLM loads in each of its processes. It only makes a name known for `--speculative-config`."""
+"""The plugin that vLLM loads in each process. It only makes a name known to `--speculative-config`."""
 
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, register_speculative_method
 

@@ -10,7 +10,7 @@ from jsonschema.validators import validator_for
 import maskdecode as md
 from maskdecode.hosts._request import PREFIX, TURN_ID, Catalog, read_request
 from maskdecode.hosts._vllm_server.tools import Definition, compiled, read_choice
-from maskdecode.hosts._vllm_server.wire import CARRIED, EXTRA_FIELD
+from maskdecode.hosts._vllm_server.wire import EXTRA_FIELD
 
 CHARACTERS_A_TOKEN = 10
 """About twice what a tool's definition has, so that only a catalog that cannot fit is refused unread."""
@@ -27,12 +27,6 @@ _EXTRAS = (
 )
 
 
-def carried_in(xargs: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(carried := json.loads(xargs.get(CARRIED, "{}")), dict):
-        raise md.ChoiceError(f"{CARRIED} is the server's own. Leave it out of vllm_xargs.")
-    return carried
-
-
 class Fields(NamedTuple):
     """What a request says about its turn, on any of the APIs."""
 
@@ -44,14 +38,16 @@ class Fields(NamedTuple):
     strict_answer: bool = False
     max_thinking: int | None = None
     removed: Sequence[str] = ()  # by the history
+    extra: Any = None  # our own field
 
     def arguments(self) -> dict[str, Any]:
         """`xargs` with the processor's arguments among them, if there is anything to mask."""
-        carried = carried_in(self.xargs)
-        xargs = {key: value for key, value in self.xargs.items() if key not in (CARRIED, TURN_ID)}
-        choice = read_choice(carried.get("tool_choice", self.tool_choice), self.tools)
+        xargs = {key: value for key, value in self.xargs.items() if key != TURN_ID}
+        choice = read_choice(self.tool_choice, self.tools)
         has_schemas = self.tools or self.answer is not None or PREFIX + "tools" in xargs
-        has_rules = carried or self.max_thinking is not None or choice.mode in ("required", "specified")
+        has_rules = (
+            choice.names or choice.mode == "required" or (self.extra, self.max_thinking) != (None, None)
+        )
         if not (has_schemas or has_rules):
             return xargs
         asked: dict[str, Any] = {
@@ -65,14 +61,12 @@ class Fields(NamedTuple):
             asked |= {"mode": choice.mode, "names": list(choice.names) or None}
         if self.answer is not None and xargs.get(PREFIX + "mode", choice.mode) in ("auto", "none"):
             asked["answer"] = json.dumps(self.answer)
-        asked |= _extras(carried.get(EXTRA_FIELD, {}))
+        asked |= _extras({} if self.extra is None else self.extra)
         return {PREFIX + key: value for key, value in asked.items() if value is not None} | xargs
 
     def catalog(self) -> Catalog:
         """Of these tools, whatever the choice and the history."""
-        options = carried_in(self.xargs).get(EXTRA_FIELD, {})
-        fields = Fields({CARRIED: json.dumps({EXTRA_FIELD: options})}, self.tools)
-        asked = read_request(fields.arguments())
+        asked = read_request(Fields({}, self.tools, extra=self.extra or {}).arguments())
         assert asked
         return asked.catalog
 

@@ -79,6 +79,8 @@ class _Sample:
         self._generation, self._index, self._prompt = generation, index, prompt
         self._params, self._request_id, self._options = copy(params), request_id, dict(options)
         self._params.n = 1
+        if params.n > 1:
+            self._request_id = f"{index}_{request_id}"
         if params.seed is not None:
             self._params.seed += index
         self._first: Any = None  # the latest output of the first attempt, whose prompt is the client's

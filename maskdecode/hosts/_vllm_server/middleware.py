@@ -9,7 +9,7 @@ from maskdecode.hosts._vllm_server.admission import Admission
 from maskdecode.hosts._vllm_server.generation import Generation
 from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
 from maskdecode.hosts._vllm_server.responder import Responder
-from maskdecode.hosts._vllm_server.wire import carry
+from maskdecode.hosts._vllm_server.wire import Carried
 from maskdecode.hosts._vllm_server.workers import Workers
 
 Receive = Callable[[], Awaitable[dict[str, Any]]]
@@ -28,14 +28,14 @@ class Middleware:
                 await send({"type": "lifespan.startup.failed", "message": f"maskdecode: {error!r}"})
                 raise
         elif scope["type"] == "http" and b"json" in dict(scope["headers"]).get(b"content-type", b"").lower():
-            return await self._request(scope, _carrying(receive), send)
+            return await self._request(scope, receive, send)
         await self._app(scope, receive, send)
 
     async def _request(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
         current_exchange.set(exchange := Exchange())
         with closing(Responder(send, exchange)) as responder:
             try:
-                await self._app(scope, receive, responder)
+                await self._app(scope, _carrying(receive, exchange.carried), responder)
             except Exception:
                 if not await responder.report_fault():
                     raise
@@ -47,7 +47,7 @@ async def _start(engine: Any, renderer: Any) -> None:
     engine.generate = Generation(engine, workers)
 
 
-def _carrying(receive: Receive) -> Receive:
+def _carrying(receive: Receive, carried: Carried) -> Receive:
     """Nothing is read until vLLM asks for it, which is after it has checked the API key."""
 
     async def receive_whole_body() -> dict[str, Any]:
@@ -55,7 +55,8 @@ def _carrying(receive: Receive) -> Receive:
         while (message := await receive())["type"] == "http.request":
             chunks.append(message.get("body", b""))
             if not message.get("more_body"):
-                return {"type": "http.request", "body": await asyncio.to_thread(carry, b"".join(chunks))}
+                body = await asyncio.to_thread(carried.take_from, b"".join(chunks))
+                return {"type": "http.request", "body": body}
         return message
 
     return receive_whole_body

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import maskdecode as md
-from maskdecode.hosts._vllm_server.wire import EXTRA_FIELD
+from maskdecode.hosts._vllm_server.wire import EXTRA_FIELD, Carried
 
 Json = dict[str, Any]
 
@@ -26,6 +26,7 @@ class Report:
 class Exchange:
     """One HTTP request. The middleware makes it, and all the request's tasks share it."""
 
+    carried: Carried = field(default_factory=Carried)
     is_masked: bool = False
     reports: list[Report] = field(default_factory=list)  # in the order of the response's choices
     custom_tools: frozenset[str] = frozenset()

@@ -16,10 +16,11 @@ class MaskSpeculator(BaseSpeculator):
 
     def propose(self, input_batch: Any, *_: Any, dummy_run: bool = False, **__: Any) -> torch.Tensor:
         drafts = torch.zeros((input_batch.num_reqs, self._width), dtype=torch.int64)
-        # vLLM gives a speculator no way to the processors.
-        if not dummy_run and (processor := ToolCallProcessor.latest()):
+        if not dummy_run and (processor := ToolCallProcessor.by_device.get(self._requests.device)):
             slots = input_batch.idx_mapping
-            ends = torch.stack([slots, self._requests.total_len.gpu[slots], self._requests.last_sampled_tokens[slots, 0]])
+            ends = torch.stack(
+                [slots, self._requests.total_len.gpu[slots], self._requests.last_sampled_tokens[slots, 0]]
+            )
             for row, (slot, length, token) in enumerate(ends.T.tolist()):
                 draft = processor.draft(slot, length, token, self._width)
                 drafts[row, : len(draft)] = torch.tensor(draft, dtype=torch.int64)

@@ -1,52 +1,54 @@
 """Edits a request's JSON so that it passes vLLM's validation with all that vLLM would refuse or drop."""
 
 import json
+from dataclasses import dataclass, field
 from typing import Any
 
-from maskdecode.hosts._vllm_server import history
+from maskdecode.hosts._vllm_server.history import SIGNS, History, leading_tools
 
 EXTRA_FIELD = "maskdecode"
-CARRIED = "carried_for_maskdecode"
-"""The key in `vllm_xargs` under which such fields travel, as JSON."""
 
-_SIGNS = [f'"{sign}"'.encode() for sign in (EXTRA_FIELD, "allowed_tools", "custom", *history.SIGNS)]
+_SIGNS = [f'"{sign}"'.encode() for sign in (EXTRA_FIELD, "allowed_tools", "custom", *SIGNS)]
 
 
-def carry(raw: bytes) -> bytes:
-    if not any(sign in raw for sign in _SIGNS):
-        return raw
-    try:
-        body = json.loads(raw)
-    except (ValueError, RecursionError):
-        return raw  # vLLM says what is wrong with it
-    if not isinstance(body, dict) or not isinstance(xargs := body.get("vllm_xargs") or {}, dict):
-        return raw
-    carried: dict[str, Any] = {}
-    if (extra := body.pop(EXTRA_FIELD, None)) is not None:
-        carried[EXTRA_FIELD] = extra
-    match body:
-        case {"messages": [*messages]}:
-            body["messages"] = history.marked(list(map(_with_function_calls, messages)), "messages")
-            carried |= _take_from_chat(body)
-        case {"input": [*items]}:
-            body["input"] = history.marked(items, "input")
-            if len(body["input"]) > len(items):  # each change has become two
-                carried["tools"] = body.get("tools") or []  # vLLM merges the later ones into them
-    if carried:
-        body["vllm_xargs"] = xargs | {CARRIED: json.dumps(carried)}
-    return json.dumps(body).encode()
+@dataclass
+class Carried:
+    """What was taken out of one request. None stands for what vLLM has as the client sent it."""
 
+    extra: Any = None
+    tool_choice: Any = None
+    tools: list[Any] | None = None
+    history: History = field(default_factory=History)
 
-def _take_from_chat(body: dict[str, Any]) -> dict[str, Any]:
-    """vLLM's chat completions know neither `allowed_tools` nor custom tools."""
-    carried = {}
-    match body:
-        case {"tool_choice": {"type": "allowed_tools" | "custom"} as choice}:
-            carried["tool_choice"], body["tool_choice"] = choice, "auto"
-    match body:
-        case {"tools": [*tools]} if (functions := list(map(_as_function, tools))) != tools:
-            carried["tools"], body["tools"] = tools, functions
-    return carried
+    def take_from(self, raw: bytes) -> bytes:
+        """Returns the body for vLLM."""
+        if not any(sign in raw for sign in _SIGNS):
+            return raw
+        try:
+            body = json.loads(raw)
+        except (ValueError, RecursionError):
+            return raw  # vLLM says what is wrong with it
+        if not isinstance(body, dict):
+            return raw
+        self.extra = body.pop(EXTRA_FIELD, None)
+        match body:
+            case {"messages": [*messages]}:
+                body["messages"] = self.history.marked(list(map(_with_function_calls, messages)), "messages")
+                self._take_from_chat(body)
+            case {"input": [*items]}:
+                body["input"] = self.history.marked(items, "input")
+                if self.history.changes and isinstance(declared := body.get("tools") or [], list):
+                    self.tools = declared + leading_tools(items)  # vLLM merges the later ones into them
+        return json.dumps(body).encode()
+
+    def _take_from_chat(self, body: dict[str, Any]) -> None:
+        """vLLM's chat completions know neither `allowed_tools` nor custom tools."""
+        match body:
+            case {"tool_choice": {"type": "allowed_tools" | "custom"} as choice}:
+                self.tool_choice, body["tool_choice"] = choice, "auto"
+        match body:
+            case {"tools": [*tools]} if (functions := list(map(_as_function, tools))) != tools:
+                self.tools, body["tools"] = tools, functions
 
 
 def _as_function(tool: Any) -> Any:

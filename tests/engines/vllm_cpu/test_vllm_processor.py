@@ -2,6 +2,7 @@
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  (it must patch torch before the rest loads)
 
+import asyncio
 import json
 import random
 import runpy
@@ -17,14 +18,17 @@ import torch
 from support.hosts import TOOLS, finite, legal_after, random_llama
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import GenerationError, VLLMValidationError
+from vllm.tokenizers.deepseek_v32_encoding import encode_messages
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.sample import logits_processor as loader
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 import maskdecode as md
-from maskdecode.hosts._request import CATALOGS, TURN_ID
+from maskdecode.hosts._request import CATALOGS, TURN_ID, read_request
+from maskdecode.hosts._vllm_server import workers
+from maskdecode.hosts._vllm_server.probes import probe
 from maskdecode.hosts._vllm_server.worker import Extension
 from maskdecode.runtime.batches.cpu_batch import CpuBatch
 
@@ -198,6 +202,59 @@ def test_draft_rows(folder, tiny_tokenizer):
                 if not accepted or request.finished:
                     break
     assert [request.called() for request in requests][1:] == ["get_file", "user"]
+
+
+def test_the_drafters_tokens_are_legal_behind_what_was_accepted(folder, tiny_tokenizer):
+    worker, request, draft, held = (
+        Worker(folder, 2, drafts=4),
+        Request(tiny_tokenizer, TOOLS, "get_file"),
+        [],
+        0,
+    )
+    worker.admit(request)
+    while not request.finished:
+        tokens, masks = worker.sample([request], [draft])
+        assert all(token in mask for token, mask in zip(draft, masks, strict=False))
+        kept = len(draft) // 2
+        request.output += [*draft[:kept], tokens[kept]]
+        held += kept
+        draft = worker.processor.draft(request.slot, len(request.ids), request.output[-1], 4)
+    assert request.called() == "get_file" and held > len(request.output) // 2 and not draft
+
+
+def test_a_renderer_that_writes_another_format_stops_the_start(folder, tiny_tokenizer):
+    async def as_deepseek(request, messages, tools):
+        text = encode_messages(
+            [{"role": "system", "content": "", "tools": tools}, *messages], thinking_mode="chat"
+        )
+        return None, [{"prompt_token_ids": tiny_tokenizer.encode(text)}]
+
+    async def as_the_template(request, messages, tools):
+        return None, [{"prompt_token_ids": md.compile(tools, tiny_tokenizer).prompt(messages)}]
+
+    def start(render):
+        renderer = SimpleNamespace(preprocess_chat=render, renderer=SimpleNamespace(tokenizer=tiny_tokenizer))
+        return asyncio.run(probe(renderer, Worker(folder, 1).processor.guides))
+
+    assert start(as_the_template).shows_tools
+    with pytest.raises(md.TokenizerError, match="'hermes' format.*--tokenizer-mode"):
+        start(as_deepseek)
+
+
+def test_a_worker_that_never_answers_or_never_finishes_fails_the_request(folder, monkeypatch):
+    async def silent(*_):
+        await asyncio.Event().wait()
+
+    async def unfinished(*_):
+        return [[True, True], [True, False]]
+
+    monkeypatch.setattr(workers, "PATIENCE", 0.05)
+    monkeypatch.setattr(workers, "SLOW", -1)
+    model = ModelConfig(str(folder), dtype="float32", max_model_len=256)
+    for ask, cause in [(silent, "did not answer"), (unfinished, "did not compile")]:
+        engine = SimpleNamespace(model_config=model, engine_core=SimpleNamespace(call_utility_all_async=ask))
+        with pytest.raises(GenerationError, match=cause):
+            asyncio.run(workers.Workers(engine).compile(arguments(TOOLS), read_request(arguments(TOOLS))))
 
 
 def test_a_ban_holds_unless_it_leaves_no_legal_token(folder, tiny_tokenizer):

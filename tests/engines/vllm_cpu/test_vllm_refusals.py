@@ -101,8 +101,8 @@ def test_what_the_mask_cannot_check_is_refused_logged_and_counted(server):
     url, signing = server.url, wanting(call_text("sign", mark="secret"), "No.")
     tools = [tool("sign", mark=UNMET), tool("link", to={"$ref": "#/nowhere"})]
     request = chat_request("Sign.", schema=holding(mark=UNMET), **wanting('{"mark": "secret"}'))
-    batch = request | request.pop("extra_body") | {"messages": [request["messages"]] * 2}
-    batch.pop("extra_body")
+    script = request.pop("extra_body")
+    batch = request | script | {"messages": [request["messages"]] * 2}
     retrying = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY)
     answer = partial(responses, url, "Sign.", schema=holding(mark=UNMET), **wanting('{"mark": "secret"}'))
     before = counts(url)
@@ -111,7 +111,7 @@ def test_what_the_mask_cannot_check_is_refused_logged_and_counted(server):
         partial(chat, url, "Link.", tools, **wanting(call_text("link", to=1), "No.")),
         partial(
             refusal,
-            partial(retrying.chat.completions.create, **request, extra_body=wanting('{"mark": "secret"}')),
+            partial(retrying.chat.completions.create, **request, extra_body=script),
             FAILED,
         ),
         partial(refusal, partial(answer, stream=True), FAILED),
@@ -137,7 +137,11 @@ def test_a_call_that_a_stop_token_cuts_off_is_left_out(url):
 
 
 def test_each_of_n_samples_has_its_own_attempts(url):
-    request = chat_request("Pay.", PAY, limit=200, **wanting(TOO_MUCH, FITTING)) | {"n": 2, "logprobs": True}
+    request = chat_request("Pay.", PAY, limit=200, **wanting(TOO_MUCH, FITTING)) | {
+        "n": 2,
+        "temperature": 0.1,
+        "logprobs": True,
+    }
     completion = openai_client(url).chat.completions.create(**request)
     assert [each.message.tool_calls[0].function.arguments for each in completion.choices] == [
         '{"amount": 80}'

@@ -49,7 +49,19 @@ def save_tiny_model(folder):
     from support.tiny import PIECES, build_tiny_tokenizer
 
     markup = ['\n{"name": "', '", "arguments": {"', 'path": "', 'amount": ', 'n": ', 'input": "', 'mark": "']
-    words = ["read", "write", "delete", "patch", "sign", "pay", "secret", "begin ", " end", "I may not.", "No."]
+    words = [
+        "read",
+        "write",
+        "delete",
+        "patch",
+        "sign",
+        "pay",
+        "secret",
+        "begin ",
+        " end",
+        "I may not.",
+        "No.",
+    ]
     tokenizer = build_tiny_tokenizer([*PIECES, *map(str.encode, markup + words)])
     tokenizer.save_pretrained(folder)
     random_llama(tokenizer, width=64).save_pretrained(folder)
