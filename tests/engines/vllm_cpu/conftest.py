@@ -32,6 +32,7 @@ SETTINGS = {
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # with any value, several workers may share one node of memory
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker stays in the engine's process
 }
 FLAGS = (

@@ -22,7 +22,7 @@ from stock_clients import (
 )
 
 APIS = [chat, responses, messages]
-FLAGS = "--tensor-parallel-size 2 --data-parallel-size 2 --data-parallel-address 127.0.0.1 --max-num-seqs 64"
+FLAGS = "-tp 2 -dp 2 --data-parallel-address 127.0.0.1 --api-server-count 1 --max-num-seqs 64"
 
 
 @pytest.fixture(scope="module")
