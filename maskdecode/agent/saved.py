@@ -9,6 +9,8 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from maskdecode.errors import MaskdecodeError, MaskdecodeWarning, TokenizerError
 from maskdecode.guide import Guide, changed
 from maskdecode.prompts.tool_changes import ToolChanges, definition_text
 from maskdecode.spec.checks import token_ids, whole_number
+from maskdecode.spec.declared import Declared
 from maskdecode.spec.reply import Call, Steered
 from maskdecode.spec.tools import Tool, read_tools
 
@@ -32,9 +35,9 @@ def write(
     path: str | os.PathLike[str],
     state: ConversationState,
     options: Mapping[str, Any],
-    variation: Variation | None,
 ) -> None:
     """The file is replaced in one step: whatever happens, it is the old one or the new one."""
+    variation = state.variation
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -64,15 +67,31 @@ def write(
 
 
 def _replace(target: Path, content: bytes) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=".maskdecode-", suffix=".tmp")
+    """It also clears away the drafts of this file that killed processes have left."""
+    prefix = f".maskdecode-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}-"
+    while not _replaced(target, content, prefix):
+        pass
+    for draft in target.parent.glob(f"{prefix}*.tmp"):
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _replaced(target: Path, content: bytes, prefix: str) -> bool:
+    """False if another save has ended meanwhile, and has taken this one's draft for a leftover."""
+    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=prefix, suffix=".tmp")
     try:
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
+    except FileNotFoundError:
+        if os.path.exists(draft):
+            raise
+        return False
     finally:
         Path(draft).unlink(missing_ok=True)
+    return True
 
 
 def read(path: str | os.PathLike[str]) -> Document:
@@ -100,12 +119,16 @@ def matching_guide(path: str | os.PathLike[str], document: Document, guide: Guid
             f"{path} was saved with another tokenizer. Compile the guide with that one, or pass the file's "
             '"messages" to a new Conversation.'
         )
-    saved = {tool.name: tool for tool in read_tools(document["tools"])}
+    saved = {fields["name"]: _tool(fields) for fields in document["tools"]}
     changes = ToolChanges(guide.engine.program)
-    lacking = [name for name in document["added_tools"] if name not in guide.engine.program.fragments]
+    masked = document.get("masked_tools", {})
+    removed = [name for name in masked if masked[name] == "removed"]
+    lacking = [
+        name for name in (*document["added_tools"], *removed) if name not in guide.engine.program.fragments
+    ]
     for name in (*lacking, *document.get("replaced_tools", ())):
         changes.define(saved[name])
-    guide = changed(guide, list(changes.defined.values()), document.get("masked_tools", {}))
+    guide = changed(guide, list(changes.defined.values()), masked)
     if difference := _catalog_difference(saved.values(), guide.tools):
         raise ToolError(
             f"{path} was saved with another catalog: {difference}. Compile the guide from the same tools, "
@@ -155,6 +178,7 @@ def read_state(document: Document, empty: ConversationState) -> ConversationStat
         notices=tuple(document["notices"]),
         added_tools=tuple(document["added_tools"]),
         replaced_tools=tuple(document.get("replaced_tools", ())),
+        variation=empty.variation,
     )
     return state.with_results_held()
 
@@ -184,7 +208,18 @@ def _vocabulary_digest(guide: Guide) -> str:
 
 def _definition(tool: Tool) -> Document:
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return fields | {"defer_loading": True} if tool.defer_loading else fields
+    if tool.defer_loading:
+        fields["defer_loading"] = True
+    if tool.declared and tool.enforced != tool.parameters:
+        fields["enforced"] = tool.enforced
+    return fields
+
+
+def _tool(fields: Document) -> Tool:
+    (tool,) = read_tools([fields])
+    if "enforced" not in fields:
+        return tool
+    return replace(tool, declared=Declared(tool.parameters, fields["enforced"]))
 
 
 def _catalog_difference(saved: Iterable[Tool], given: Iterable[Tool]) -> str | None:

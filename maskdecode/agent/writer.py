@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from maskdecode.agent import notices
-from maskdecode.agent.observations import Variation, as_data, as_text, is_failure
-from maskdecode.agent.policy import Event
+from maskdecode.agent.observations import as_data, as_text, is_failure
+from maskdecode.agent.policy import Event, result_event
 from maskdecode.agent.state import ConversationState
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.agent.workspace import Workspace
@@ -18,7 +19,7 @@ from maskdecode.guide import Guide
 from maskdecode.models.decoder import Decoder
 from maskdecode.prompts.messages import read_messages
 from maskdecode.prompts.results import Message
-from maskdecode.prompts.tool_changes import ToolChanges, is_reference
+from maskdecode.prompts.tool_changes import ToolChanges, is_reference, split_references
 from maskdecode.spec.reply import Call
 from maskdecode.spec.tools import read_tools
 
@@ -31,7 +32,6 @@ class MessageWriter:
     system: str | None
     template_options: Mapping[str, Any]
     workspace: Workspace | None
-    variation: Variation | None
 
     def begin(self, guide: Guide, history: Sequence[Message], changes: ToolChanges) -> ConversationState:
         """`changes` are those that `history` has as text."""
@@ -86,8 +86,8 @@ class MessageWriter:
         if not state.transcript.ids:  # nothing is written yet, so the list at the top can still change
             return replace(state, transcript=self._empty_transcript(state.guide))
         if not notice:
-            return state
-        state = state.with_notices(notice)
+            return self._with_room(state)
+        state = state.with_notices(as_text(notice))
         written = self._with_room(state.with_notices_written())
         return state if state.open_calls else written
 
@@ -110,15 +110,15 @@ class MessageWriter:
                 f"This call of {given.name!r} is not waiting for a result. Observe each call of the latest "
                 "reply once, before the next step or user message."
             )
-        text, data = as_text(result), as_data(result)
-        failed = failed or is_failure(result)
-        event = Event("failure" if failed else "success", call.name, arguments=call.arguments, result=data)
+        text = as_text(result)
+        event = result_event(call, as_data(result), failed=failed or is_failure(result))
         if isinstance(result, list | tuple) and any(map(is_reference, result)):
             return self._loaded(call, result, event, state, must_go_on=reply_room is not None)
         if self.workspace:
             text = self.workspace.shorten(text)
-        if self.variation:
-            text = self.variation.lay_out(call.name, text)
+        if variation := deepcopy(state.variation):
+            text = variation.lay_out(call.name, text)
+            state = replace(state, variation=variation)
         showing = partial(state.with_result, call, event=event)
         if reply_room is not None and (window := self.decoder.window):
             half = max(window - state.prompt_length, 0) // 2
@@ -129,12 +129,16 @@ class MessageWriter:
     def _loaded(
         self, call: Call, blocks: Sequence[Any], event: Event, state: ConversationState, *, must_go_on: bool
     ) -> ConversationState:
-        """A result that refers to tools. Their definitions go in whole, or else none of them is loaded."""
+        """A result that refers to tools. They are announced as added ones are, or else none is loaded."""
         changes = ToolChanges(state.guide.engine.program)
         try:
-            (message,) = read_messages([{"role": "tool", "content": changes.result(blocks)}])
-            text = as_text(message["content"])
-            return self._with_room(state.with_changes(changes).with_result(call, text, event))
+            rest, names = split_references(blocks)
+            notice = changes.load(names)
+            loaded = [name for name in names if name not in changes.masked]
+            summary = f"Loaded: {', '.join(loaded)}" if loaded else notice
+            (message,) = read_messages([{"role": "tool", "content": [*rest, summary]}])
+            shown = state.with_result(call, as_text(message["content"]), event)
+            return self._announced(notice if loaded else "", changes, shown)
         except MaskdecodeError as error:
             if not must_go_on:
                 raise

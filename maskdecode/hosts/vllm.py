@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProc
 
 import maskdecode as md
 from maskdecode.hosts._request import TURN_ID, Admitted, Catalog, Guides, check_request, read_request
-from maskdecode.hosts._shared.devices import mask_device
+from maskdecode.runtime.batches.devices import mask_device
 from maskdecode.runtime.cursor import Cursor, mask_rows
 from maskdecode.runtime.drafts.drafter import Drafter
 from maskdecode.runtime.watch import OnDevice, StepProbabilities, read
@@ -166,7 +166,7 @@ class ToolCallProcessor(LogitsProcessor):
     def _new_batch(self) -> md.Batch:
         """All that stays on the device. vLLM makes its processors before it measures what memory is left."""
         guide = self.guides.of(_ROOMY)
-        device = mask_device(self._requests.device, guide)
+        device = mask_device(self._requests.device, guide.engine)
         return guide.batch(
             [md.none()] * self._requests.max_num_reqs, device=device, history=max(self._drafts, 1)
         )

@@ -10,10 +10,10 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 import maskdecode as md
 from maskdecode.hosts._request import Admitted, Request, read_request
 from maskdecode.hosts._vllm_server.fields import Fields
-from maskdecode.hosts._vllm_server.wire import Carried
 from maskdecode.hosts._vllm_server.probes import Habits, probe
 from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
 from maskdecode.hosts._vllm_server.tools import Definition, definitions, shown
+from maskdecode.hosts._vllm_server.wire import Carried
 from maskdecode.hosts._vllm_server.workers import Workers
 
 _SET_BY_A_RETRY = {"add_generation_prompt", "continue_final_message", "tools", "tokenize", "return_dict"}

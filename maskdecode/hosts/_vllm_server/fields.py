@@ -86,7 +86,7 @@ class Fields(NamedTuple):
         is_strict = {tool["name"]: tool.get("strict") for tool in self.tools}
         for gap in guide.unenforced:
             place = f"{gap.keyword!r} at '#{gap.path}' of tool {gap.tool!r} ({gap.reason})"
-            if gap.tool in is_strict and gap.reason.startswith("malformed"):
+            if gap.tool in is_strict and gap.kind == "malformed":
                 raise md.SchemaError(f"Correct the schema: {place}.")
             if is_strict.get(gap.tool):
                 raise _too_strict(place)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import maskdecode as md
+from maskdecode.hosts._shared.stops import before_partial_stop, before_stop
 from maskdecode.runtime.reports.refusals import steerable_names
 
 
@@ -60,13 +61,11 @@ class Relay:
         if tokens and tokens[-1] in self._ending.tokens and not self._ending.is_shown:
             thinking += self._gather(self._stream.finish())
             self._text = self._text.removesuffix(self._vocabulary.spell(tokens[-1:]).decode(errors="replace"))
-        # The tokens include the stop string that ended the turn, which the text must not.
-        end = max(len(self._text) - max(map(len, self._stops), default=0), 0)
-        return Piece(thinking, self._take_text(end), self._take_streamed())
+        return Piece(thinking, self._take_text(is_last=False), self._take_streamed())
 
     def finish(self) -> Piece:
         thinking = self._gather(self._stream.finish())
-        return Piece(thinking, self._take_text(len(self._text)), self._take_streamed())
+        return Piece(thinking, self._take_text(is_last=True), self._take_streamed())
 
     def release(self, reply: md.Reply) -> Piece:
         """The calls that stand and were held: as they were written, unless the model wrote them anew."""
@@ -87,8 +86,10 @@ class Relay:
     def _take_streamed(self) -> list[dict[str, Any]]:
         return [self._unsent.pop(index) for index in list(self._unsent) if index < self._streamed]
 
-    def _take_text(self, end: int) -> str:
-        text = self._text
-        end = min([end, *(text.index(stop) for stop in self._stops if stop in text)])
-        self._text = text[end:]
-        return text[:end]
+    def _take_text(self, *, is_last: bool) -> str:
+        """The tokens include the stop string that ended the turn, which the text must not."""
+        text = before_stop(self._text, self._stops)
+        if not is_last:
+            text = before_partial_stop(text, self._stops)
+        self._text = self._text.removeprefix(text)
+        return text
