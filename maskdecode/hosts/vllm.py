@@ -112,7 +112,7 @@ class ToolCallProcessor(LogitsProcessor):
         return read([cursor.watched for cursor in beginning.follow(output).path()[:-1]])
 
     def draft(self, slot: int, length: int, token: int, limit: int) -> list[int]:
-        """For `--draft-tokens`, behind a step: the likely tokens behind a sequence that now ends in `token`."""
+        """For `--draft-tokens`: the likely tokens behind a sequence to which a step has added `token`."""
         turn = self._turns.get(slot)
         if turn is None or turn.drafter is None or length <= turn.prefill_length:
             return []

@@ -19,8 +19,8 @@ from support.hosts import TOOLS, finite, legal_after, random_llama
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import GenerationError, VLLMValidationError
-from vllm.tokenizers.deepseek_v32_encoding import encode_messages
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.tokenizers.deepseek_v32_encoding import encode_messages
 from vllm.v1.worker.gpu.sample import logits_processor as loader
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
