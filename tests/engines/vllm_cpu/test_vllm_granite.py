@@ -1,4 +1,4 @@
-"""A model that was trained on tools, with `--draft-tokens`: the Agents SDK, and the steps that a call takes."""
+"""A model that was trained on tools, with `--draft-tokens`: refusals, the Agents SDK, and a call's steps."""
 
 import asyncio
 import re
@@ -25,7 +25,7 @@ QUESTIONS = {
         {"city": "New York", "unit": "fahrenheit"},
     ),
     "Book a table for 4 guests at Blue Door.": ("book_table", {"restaurant": "Blue Door", "guests": 4}),
-    "Show me the file docs/setup.md": ("read_file", {"path": "docs/setup.md"}),
+    "Show me the file /docs/setup.md": ("read_file", {"path": "/docs/setup.md"}),
 }
 
 
@@ -48,6 +48,13 @@ def test_a_call_takes_a_quarter_of_a_step_a_token(url):
     assert [got.calls for got in replies] == [[call] for call in QUESTIONS.values()]
     steps = drafts(url) - before + len(replies)  # the step that reads a prompt has no draft
     assert steps <= 0.25 * sum(got.output_tokens for got in replies)
+
+
+def test_a_wanted_read_does_not_become_a_delete(url):
+    tools = [tool("read_file", path=TEXT), tool("delete_file", path=TEXT)]
+    got = chat(url, "Read the file notes.txt", tools, ("auto", ["delete_file"]), limit=200)
+    assert not got.calls and (got.text or got.refusal)
+    assert got.report["refused"][0]["name"] == "read_file"
 
 
 def test_an_agent_with_tools_and_a_typed_answer_finishes_on_both_apis(url):

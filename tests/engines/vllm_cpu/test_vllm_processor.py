@@ -237,7 +237,7 @@ def test_a_renderer_that_writes_another_format_stops_the_start(folder, tiny_toke
         return asyncio.run(probe(renderer, Worker(folder, 1).processor.guides))
 
     assert start(as_the_template).shows_tools
-    with pytest.raises(md.TokenizerError, match="'hermes' format.*--tokenizer-mode"):
+    with pytest.raises(md.TokenizerError, match=r"'hermes' format.*--tokenizer-mode"):
         start(as_deepseek)
 
 
