@@ -1,13 +1,16 @@
-"""`--middleware`: starts the admission with the server, and edits a body on its way to vLLM's validation."""
+"""`--middleware`: starts the rest with the server, and stands between a request's bodies and vLLM."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from typing import Any
 
 from maskdecode.hosts._vllm_server.admission import Admission
-from maskdecode.hosts._vllm_server.fields import carry
-from maskdecode.hosts._vllm_server.parser import faults
+from maskdecode.hosts._vllm_server.generation import Generation
+from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
+from maskdecode.hosts._vllm_server.responder import Responder
+from maskdecode.hosts._vllm_server.wire import Carried
+from maskdecode.hosts._vllm_server.workers import Workers
 
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 
@@ -20,35 +23,31 @@ class Middleware:
         if scope["type"] == "lifespan":
             state = scope["app"].state
             try:
-                await Admission(state.engine_client, state.online_renderer).start()
+                await _start(state.engine_client, state.online_renderer)
             except Exception as error:  # uvicorn would take it for a lack of support, and serve unmasked
                 await send({"type": "lifespan.startup.failed", "message": f"maskdecode: {error!r}"})
                 raise
         elif scope["type"] == "http" and b"json" in dict(scope["headers"]).get(b"content-type", b"").lower():
-            return await self._request(scope, _carrying(receive), send)
+            return await self._request(scope, receive, send)
         await self._app(scope, receive, send)
 
     async def _request(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
-        """vLLM's Responses API has no event for an error, and would drop the connection without a word."""
-        is_streaming = False
-        faults.set([])
-
-        async def watch(message: dict[str, Any]) -> None:
-            nonlocal is_streaming
-            is_streaming = message.get("more_body", False)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, watch)
-        except Exception:
-            if not (faults.get() and is_streaming):
-                raise
-            details = {"code": "server_error", "message": faults.get()[0], "param": None}
-            event = json.dumps({"type": "error", **details, "error": details})
-            await send({"type": "http.response.body", "body": f"event: error\ndata: {event}\n\n".encode()})
+        current_exchange.set(exchange := Exchange())
+        with closing(Responder(send, exchange)) as responder:
+            try:
+                await self._app(scope, _carrying(receive, exchange.carried), responder)
+            except Exception:
+                if not await responder.report_fault():
+                    raise
 
 
-def _carrying(receive: Receive) -> Receive:
+async def _start(engine: Any, renderer: Any) -> None:
+    workers = Workers(engine)
+    await Admission(workers, renderer).start()
+    engine.generate = Generation(engine, workers)
+
+
+def _carrying(receive: Receive, carried: Carried) -> Receive:
     """Nothing is read until vLLM asks for it, which is after it has checked the API key."""
 
     async def receive_whole_body() -> dict[str, Any]:
@@ -56,7 +55,8 @@ def _carrying(receive: Receive) -> Receive:
         while (message := await receive())["type"] == "http.request":
             chunks.append(message.get("body", b""))
             if not message.get("more_body"):
-                return {"type": "http.request", "body": await asyncio.to_thread(carry, b"".join(chunks))}
+                body = await asyncio.to_thread(carried.take_from, b"".join(chunks))
+                return {"type": "http.request", "body": body}
         return message
 
     return receive_whole_body

@@ -2,6 +2,7 @@
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  (it must patch torch before the rest loads)
 
+import asyncio
 import json
 import random
 import runpy
@@ -17,15 +18,19 @@ import torch
 from support.hosts import TOOLS, finite, legal_after, random_llama
 from vllm.config import ModelConfig, ParallelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.tokenizers.deepseek_v32_encoding import encode_messages
 from vllm.v1.worker.gpu.sample import logits_processor as loader
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 import maskdecode as md
-from maskdecode.hosts._request import CATALOGS
+from maskdecode.hosts._request import CATALOGS, TURN_ID, read_request
+from maskdecode.hosts._vllm_server import workers
+from maskdecode.hosts._vllm_server.probes import probe
 from maskdecode.hosts._vllm_server.worker import Extension
+from maskdecode.runtime.batches.cpu_batch import CpuBatch
 
 NAME = "maskdecode.hosts.vllm:ToolCallProcessor"
 CPU = torch.device("cpu")
@@ -149,7 +154,6 @@ def test_catalogs_choices_and_plain_requests_share_a_batch(folder, tiny_tokenize
     ]
     worker.admit(plain, *requests)
     worker.finish(requests, beside=[plain])
-    assert len(worker.processor._benches) == 1
     assert [request.called() for request in requests] == ["browser_open", "get_file", "user"]
 
 
@@ -200,6 +204,59 @@ def test_draft_rows(folder, tiny_tokenizer):
     assert [request.called() for request in requests][1:] == ["get_file", "user"]
 
 
+def test_the_drafters_tokens_are_legal_behind_what_was_accepted(folder, tiny_tokenizer):
+    worker, request, draft, held = (
+        Worker(folder, 2, drafts=4),
+        Request(tiny_tokenizer, TOOLS, "get_file"),
+        [],
+        0,
+    )
+    worker.admit(request)
+    while not request.finished:
+        tokens, masks = worker.sample([request], [draft])
+        assert all(token in mask for token, mask in zip(draft, masks, strict=False))
+        kept = len(draft) // 2
+        request.output += [*draft[:kept], tokens[kept]]
+        held += kept
+        draft = worker.processor.draft(request.slot, len(request.ids), request.output[-1], 4)
+    assert request.called() == "get_file" and held > len(request.output) // 2 and not draft
+
+
+def test_a_renderer_that_writes_another_format_stops_the_start(folder, tiny_tokenizer):
+    async def as_deepseek(request, messages, tools):
+        text = encode_messages(
+            [{"role": "system", "content": "", "tools": tools}, *messages], thinking_mode="chat"
+        )
+        return None, [{"prompt_token_ids": tiny_tokenizer.encode(text)}]
+
+    async def as_the_template(request, messages, tools):
+        return None, [{"prompt_token_ids": md.compile(tools, tiny_tokenizer).prompt(messages)}]
+
+    def start(render):
+        renderer = SimpleNamespace(preprocess_chat=render, renderer=SimpleNamespace(tokenizer=tiny_tokenizer))
+        return asyncio.run(probe(renderer, Worker(folder, 1).processor.guides))
+
+    assert start(as_the_template).shows_tools
+    with pytest.raises(md.TokenizerError, match=r"'hermes' format.*--tokenizer-mode"):
+        start(as_deepseek)
+
+
+def test_a_worker_that_never_answers_or_never_finishes_fails_the_request(folder, monkeypatch):
+    async def silent(*_):
+        await asyncio.Event().wait()
+
+    async def unfinished(*_):
+        return [[True, True], [True, False]]
+
+    monkeypatch.setattr(workers, "PATIENCE", 0.05)
+    monkeypatch.setattr(workers, "SLOW", -1)
+    model = ModelConfig(str(folder), dtype="float32", max_model_len=256)
+    for ask, cause in [(silent, "did not answer"), (unfinished, "did not compile")]:
+        engine = SimpleNamespace(model_config=model, engine_core=SimpleNamespace(call_utility_all_async=ask))
+        with pytest.raises(GenerationError, match=cause):
+            asyncio.run(workers.Workers(engine).compile(arguments(TOOLS), read_request(arguments(TOOLS))))
+
+
 def test_a_ban_holds_unless_it_leaves_no_legal_token(folder, tiny_tokenizer):
     worker, plain = Worker(folder, 2), Request(tiny_tokenizer)
     request = Request(tiny_tokenizer, OTHER_TOOLS, turn='<tool_call>\n{"name": "user", "arguments": {"on": ')
@@ -212,35 +269,65 @@ def test_a_ban_holds_unless_it_leaves_no_legal_token(folder, tiny_tokenizer):
     assert request.guide.parse(request.ids).calls[0].arguments == {"on": False}
 
 
-def test_more_requests_than_a_first_batch_holds(folder, tiny_tokenizer):
-    worker = Worker(folder, 12)
-    requests = [
-        Request(tiny_tokenizer, TOOLS, tool["name"], turn='<tool_call>\n{"name": ') for tool in TOOLS * 4
-    ]
-    worker.admit(*requests)
-    for _ in range(3):
-        worker.step(requests)
-    assert [len(bench.batch) for bench in worker.processor._benches] == [8, 12]
-
-
-def test_a_request_too_wide_for_a_batch_gets_another(folder, tiny_tokenizer, monkeypatch):
+@pytest.mark.parametrize("obstacle", [md.LimitError("as on a GPU"), torch.OutOfMemoryError()])
+def test_a_request_that_the_batch_cannot_take_is_masked_from_the_host(
+    folder, tiny_tokenizer, monkeypatch, obstacle
+):
     worker, requests = Worker(folder, 4), [Request(tiny_tokenizer, each) for each in (TOOLS, OTHER_TOOLS)]
     worker.admit(requests[0])
-    (bench,) = worker.processor._benches
-    monkeypatch.setattr(bench.batch, "reset", Mock(side_effect=md.LimitError("as on a GPU")))
+    monkeypatch.setattr(worker.processor._batch, "reset", Mock(side_effect=obstacle))
     worker.admit(requests[1])
     worker.finish(requests)
     assert requests[1].called() == "user"
 
 
-def test_guides_are_shared_and_bounded(folder, tiny_tokenizer):
-    worker = Worker(folder, 1)
-    for number in [0, 0, *range(1, CATALOGS + 4)]:
+def test_no_request_builds_a_batch_and_what_is_kept_of_them_is_bounded(folder, tiny_tokenizer, monkeypatch):
+    worker = Worker(folder, 2)
+    records = worker.processor._batch._records
+    monkeypatch.setattr(md.Batch, "__init__", Mock(side_effect=AssertionError))
+    monkeypatch.setattr("maskdecode.hosts.vllm.UNCLAIMED_TURNS", 3)
+    for number in range(CATALOGS + 4):
         request = Request(tiny_tokenizer, [{"name": f"tool{number}"}])
+        request.params.extra_args[TURN_ID] = str(number)
         worker.admit(request)
+        assert worker.processor._turns[request.slot].is_in_batch
         worker.remove(request)
-    cache = worker.processor.guides.of.cache_info()
-    assert (cache.hits, cache.currsize, len(worker.processor._benches)) == (1, CATALOGS, 1)
+    assert worker.processor._batch._records is records
+    assert worker.processor.guides.of.cache_info().currsize == CATALOGS
+    assert len(worker.processor._beginnings) == 2 + 3
+
+
+def test_running_out_of_memory_in_a_step_fails_its_requests_and_no_later_one(
+    folder, tiny_tokenizer, monkeypatch
+):
+    worker, request, plain = Worker(folder, 3), Request(tiny_tokenizer, TOOLS), Request(tiny_tokenizer)
+    request.params.extra_args[TURN_ID] = "a"
+    worker.admit(request, plain)
+    worker.step([request])
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.processor._batch, "step_and_watch", Mock(side_effect=torch.OutOfMemoryError))
+        assert worker.sample([request, plain])[1] == [{tiny_tokenizer.eos_token_id}, set(range(worker.width))]
+    assert worker.processor.take_watched("a", request.output) is None
+    worker.admit(later := Request(tiny_tokenizer, TOOLS))
+    worker.step([later])
+
+
+def test_what_was_watched_outlasts_preemption_and_the_slot(folder, tiny_tokenizer, monkeypatch):
+    """With the figures where a GPU has them, and brought over whenever five wait."""
+    monkeypatch.setattr(CpuBatch, "step_and_watch", md.Batch.step_and_watch)
+    monkeypatch.setattr("maskdecode.hosts.vllm.UNREAD_STEPS", 4)
+    worker, request = Worker(folder, 1), Request(tiny_tokenizer, TOOLS, "get_file")
+    request.params.extra_args[TURN_ID] = "a"
+    for _ in range(2):
+        worker.admit(request)
+        for _ in range(6):
+            worker.step([request])
+        worker.remove(request)
+    worker.admit(Request(tiny_tokenizer, OTHER_TOOLS))
+    assert len(worker.processor._unread) == 2
+    steps = worker.processor.take_watched("a", request.output)
+    assert len(steps) == 12 and all(step.rivals for step in steps)
+    assert worker.processor.take_watched("a", request.output) is None
 
 
 def test_the_batch_steps_while_a_catalog_compiles(folder, tiny_tokenizer, monkeypatch):
@@ -252,11 +339,12 @@ def test_the_batch_steps_while_a_catalog_compiles(folder, tiny_tokenizer, monkey
     monkeypatch.setattr(guides, "prepare", lambda request: may_finish.wait(60) and prepare(request))
     assert extension.maskdecode_start(None)
     for _ in range(3):
-        assert not extension.maskdecode_prepare(coming.params.extra_args)
+        assert not extension.maskdecode_prepare("ticket", coming.params.extra_args)
         worker.step([running])
     may_finish.set()
-    while not extension.maskdecode_prepare(coming.params.extra_args):
+    while not extension.maskdecode_prepare("ticket", coming.params.extra_args):
         time.sleep(0.01)
+    assert extension.maskdecode_prepare("ticket", coming.params.extra_args)  # as for a slower rank
     compiled = guides.of.cache_info().misses
     worker.admit(coming)
     worker.step([running, coming])
