@@ -1,13 +1,17 @@
 """Deterministic automata over Unicode scalar values: the languages of strings and numbers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import blake2b
 from itertools import pairwise
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from maskdecode.automata.work import CURRENT, Work, spend
 from maskdecode_kernels.automata.dfa import WORK_ROWS, Arc, find_lengths, minimise
 from maskdecode_kernels.machine.layout import UNBOUNDED
 
@@ -20,6 +24,8 @@ SCALAR_RANGES = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 MAX_STATES = 10_000
 MAX_EDGES = 150_000  # one state may have hundreds: \p{L} is some 700 ranges
 MAX_STEPS = 1_000_000  # one state may stand for a set of thousands, so the work is capped as well
+_EDGE_COST = 3  # in steps: Python will read it, and keep it as a tuple
+_CALL_COST = 40  # of a kernel, with its arrays
 
 
 class TooManyStates(Exception):
@@ -27,12 +33,14 @@ class TooManyStates(Exception):
 
 
 class Effort:
-    """Counts the steps of one construction, so that it gives up in bounded time."""
+    """Counts the steps of one construction, so that it gives up in bounded time. The job pays for them."""
 
     def __init__(self) -> None:
         self._left = MAX_STEPS
+        self._work = CURRENT.get() or Work()
 
     def spend(self, steps: int) -> None:
+        self._work.spend(min(steps, MAX_STEPS))
         self._left -= steps
         if self._left < 0:
             raise TooManyStates(f"its automaton takes more than {MAX_STEPS:,} steps to build")
@@ -91,6 +99,9 @@ class Dfa:
 ANY_TEXT = Dfa.of([[(first, last, 0) for first, last in SCALAR_RANGES]], [0])
 NO_TEXT = Dfa.of([], [])
 
+_ALIVE: WeakValueDictionary[bytes, Dfa] = WeakValueDictionary()
+"""By digest. Equal automata are one object, so it makes no difference which of them a cache has dropped."""
+
 
 def accepts(dfa: Dfa, text: str) -> bool:
     if not dfa.states:
@@ -101,6 +112,7 @@ def accepts(dfa: Dfa, text: str) -> bool:
 
 def walk(dfa: Dfa, text: str) -> tuple[int, int]:
     """How many characters it takes, and its state behind them."""
+    spend(2 + len(text) // 3)
     state = 0
     for length, code in enumerate(map(ord, text)):
         if (target := follow_edge(dfa, state, code)) is None:
@@ -110,10 +122,12 @@ def walk(dfa: Dfa, text: str) -> tuple[int, int]:
 
 
 def follow_edge(dfa: Dfa, state: int, code: int) -> int | None:
-    for first, last, target in dfa.edges[state]:
-        if first <= code <= last:
-            return target
-    return None
+    edges = dfa.edges[state]
+    beyond = bisect_left(edges, (code + 1,))
+    if not beyond:
+        return None
+    _, last, target = edges[beyond - 1]
+    return target if code <= last else None
 
 
 def words_of(dfa: Dfa, limit: int, min_length: int = 0, max_length: int | None = None) -> list[str] | None:
@@ -149,6 +163,7 @@ def from_words(words: Iterable[str]) -> Dfa:
     trie: list[dict[int, int]] = [{}]
     ends = set()
     for word in words:
+        spend(1 + len(word))
         if any("\ud800" <= character <= "\udfff" for character in word):
             continue
         node = 0
@@ -206,6 +221,7 @@ def explore(
     numbers = {start: 0}
     arcs: list[int] = []
     for source, key in enumerate(keys):
+        written = len(arcs)
         previous = end = -1  # the last arc's target, and the character behind it
         for first, last, target in step(key):
             if (number := numbers.get(target)) is None:
@@ -216,6 +232,7 @@ def explore(
             else:
                 arcs += source, first, last, number
             previous, end = number, last + 1
+        spend(_EDGE_COST + len(arcs) - written)
         check_size(len(keys), len(arcs) // Arc.SIZE)
     flags = np.fromiter(map(is_accepting, keys), bool)
     return minimal(Dfa(np.array(arcs, np.int32).reshape(-1, Arc.SIZE), flags))
@@ -234,19 +251,30 @@ def overlay(edges: Sequence[tuple[int, int, Key]]) -> list[tuple[int, int, froze
 
 def minimal(dfa: Dfa) -> Dfa:
     """The same language with no dead state and no two states alike."""
+    smallest = minimised(dfa)
+    return finished(smallest.arcs, smallest.accepts)
+
+
+def minimised(dfa: Dfa) -> Dfa:
+    """As `minimal`, for an automaton that only a kernel will read."""
+    spend(_CALL_COST + len(dfa.arcs) // 4)
     arcs, flags = np.empty_like(dfa.arcs), np.empty_like(dfa.accepts)
     states, count = minimise(*_with_room(dfa), arcs, flags)
-    return finished(arcs[:count], flags[:states])
+    check_size(states, count)
+    return Dfa(arcs[:count], flags[:states])
 
 
 def finished(arcs: np.ndarray, flags: np.ndarray) -> Dfa:
     """What a kernel wrote, if it is not too large. The two trivial languages are known by their identity."""
+    spend(_CALL_COST + len(arcs) // 8)
     check_size(len(flags), len(arcs))
+    spend(_EDGE_COST * len(arcs))
     if not len(flags):
         return NO_TEXT
     if len(flags) == 1 and np.array_equal(arcs, ANY_TEXT.arcs):
         return ANY_TEXT
-    return Dfa(arcs.copy(), flags)
+    digest = blake2b(arcs.tobytes() + flags.tobytes(), salt=b"%d" % len(flags)).digest()
+    return _ALIVE.setdefault(digest, Dfa(arcs.copy(), flags))
 
 
 def _with_room(dfa: Dfa) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

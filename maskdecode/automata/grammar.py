@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import ANY_TEXT, Dfa, Effort, TooManyStates, is_within, walk
 from maskdecode.automata.earley import FIRST_LABEL, fitting_length
 from maskdecode.automata.grammar_syntax import START, GrammarError, parse_grammar
@@ -19,7 +20,6 @@ from maskdecode.automata.nfa import Nfa
 from maskdecode.automata.regex import NfaWriter, whole_matches
 from maskdecode.automata.regex_syntax import Alternatives, Node, Reference, Repeat, UnsupportedPattern
 from maskdecode.spec.grammars import GrammarSource
-from maskdecode.spec.recent import Recent
 from maskdecode_kernels.automata.subsets import MATCHED, NOWHERE
 
 MAX_GRAMMAR_LENGTH = 50_000
@@ -27,7 +27,6 @@ MAX_GRAMMAR_LENGTH = 50_000
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MOST_NESTED_STATES = 3_000  # well under the cap, since a format's tags multiply them
 _RULE_COST = 20  # steps of an Effort, for each copy
-_EDGE_BYTES = 100  # with the tuples that Python reads them from
 _QUOTED = 30  # characters on each side of a fault
 
 
@@ -73,17 +72,12 @@ def _forced_text(language: Dfa, state: int) -> str:
     return text
 
 
-_COMPILED: Recent[GrammarSource, CompiledGrammar] = Recent(32 << 20)
-
-
+@cached
 def compile_grammar(grammar: GrammarSource) -> CompiledGrammar:
     """Raises `GrammarError` or `TooManyStates`, whose message is the reason."""
-    if (compiled := _COMPILED.get(grammar)) is None:
-        compiled = _compile(*grammar)
-        if not compiled.language.states:
-            raise GrammarError("line 1: no text fits it")
-        edges = sum(len(dfa.arcs) for dfa in (compiled.language, compiled.rules) if dfa)
-        _COMPILED.put(grammar, compiled, len(grammar.definition) + _EDGE_BYTES * edges)
+    compiled = _compile(*grammar)
+    if not compiled.language.states:
+        raise GrammarError("line 1: no text fits it")
     return compiled
 
 

@@ -19,8 +19,9 @@ from maskdecode.automata.dfa import (
     TooManyStates,
     check_size,
     finished,
-    minimal,
+    minimised,
 )
+from maskdecode.automata.work import spend
 from maskdecode_kernels.automata.dfa import Arc
 from maskdecode_kernels.automata.subsets import (
     ANY_REST,
@@ -37,6 +38,7 @@ from maskdecode_kernels.automata.subsets import (
 _ANY_SET = WORD_SET + 1
 _ANYWHERE = (1 << Side.COUNT**2) - 1  # every pair of Sides
 _MAX_NODES = 250_000
+_KERNEL_STEPS = 500  # in one of ours
 _TOO_INTRICATE = "its automaton takes more than a moment to build"
 
 # For states before they are minimised. Most need few, and fresh memory is slow to touch.
@@ -90,6 +92,7 @@ class Nfa:
 
     def embed(self, dfa: Dfa, then: int) -> int:
         """A text of `dfa`, which must have one, and `then`."""
+        spend(len(dfa.arcs))
         entries = [self.loop(then if accepts else NOWHERE) for accepts in dfa.accepts.tolist()]
         for entry, edges in zip(entries, dfa.edges, strict=True):
             by_target = defaultdict(list)
@@ -104,11 +107,12 @@ class Nfa:
     def language(self, start: int, *, minimise: bool = True) -> Dfa:
         """The texts that lead from `start` to MATCHED. Without `minimise` it has dead states if this has."""
         self._add(-_ANYWHERE, start, NOWHERE)  # the kernel starts at the last node
+        spend(len(self._tests))
         spans, sets = self._alphabet()
         targets = np.empty(len(sets), np.int32)
         by_kind = self._determinised(sets, targets)
         if minimise:
-            by_kind = minimal(by_kind)
+            by_kind = minimised(by_kind)
         arcs = np.empty((min(by_kind.states * len(spans), MAX_EDGES + 1), Arc.SIZE), np.int32)
         return finished(arcs[: spell_out(by_kind.arcs, spans, targets, arcs)], by_kind.accepts)
 
@@ -120,7 +124,8 @@ class Nfa:
             subsets = np.zeros((room, Subset.SIZE), np.int32)
             members = np.empty(room * _MEMBERS_PER_STATE, np.int32)
             arcs = np.empty((room * min(len(sets), _ARCS_PER_STATE), Arc.SIZE), np.int32)
-            states, count, is_whole = determinise(nodes, sets, targets, subsets, members, arcs)
+            states, count, steps, is_whole = determinise(nodes, sets, targets, subsets, members, arcs)
+            spend(states + steps // _KERNEL_STEPS)
             if is_whole:
                 return Dfa(arcs[:count], subsets[:states, Subset.ACCEPTS] != 0)
         check_size(states, count)
@@ -135,6 +140,7 @@ class Nfa:
 
     def _next_node(self, count: int) -> int:
         if len(self._tests) + count > _MAX_NODES:
+            spend(len(self._tests))
             raise TooManyStates(_TOO_INTRICATE)
         return len(self._tests)
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
 from itertools import product
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.character_sets import WORD
 from maskdecode.automata.dfa import SCALAR_RANGES, Dfa, Effort, TooManyStates
 from maskdecode.automata.nfa import Nfa
@@ -98,7 +98,7 @@ def _length(node: Node) -> int | None:
     return int(isinstance(node, OneOf))
 
 
-@lru_cache(maxsize=512)
+@cached
 def _outcome(pattern: str) -> Dfa | tuple[type[Exception], str]:
     """Refusals are remembered too: they are the slowest outcome, and catalogs repeat their patterns."""
     effort = Effort()

@@ -3,8 +3,7 @@
 The machine never takes that character. It allows an end token wherever it could.
 """
 
-from functools import lru_cache
-
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import ANY_TEXT, Dfa, TooManyStates, accepts, complement, from_words, intersect
 from maskdecode.automata.nfa import concatenate
 from maskdecode.errors import LimitError
@@ -51,7 +50,7 @@ def _written(shape: Shape, like_markup: Dfa, endings: list[str]) -> Shape | None
     return text_shape(language.followed_by(END_OF_TEXT), fewest, most)
 
 
-@lru_cache(maxsize=32)
+@cached
 def _like_markup(format: Format) -> Dfa:
     """Within a block, a text holds no marker. Without one, it only must not begin as thinking does."""
     if format.text:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
-from maskdecode.automata.dfa import ANY_TEXT, Dfa, complement, from_words, intersect
+from maskdecode.automata.cache import cached
+from maskdecode.automata.dfa import ANY_TEXT, Dfa, complement, finished, from_words, intersect
 from maskdecode.automata.nfa import concatenate, unite
+from maskdecode.automata.work import metered, spend
 from maskdecode.formats import KeywordArguments, XmlArguments
 from maskdecode.formats.prose import raw_endings
 from maskdecode.formats.record import JSON_TYPES
@@ -54,6 +56,7 @@ class Delimiters:
         return "".join(sorted({*(text[end] for text in texts for end in (0, -1)), *self._missing_ascii}))
 
     @cached_property
+    @metered()
     def any_key(self) -> Text:
         return self.keys(Text()) or Text()
 
@@ -151,6 +154,7 @@ class Delimiters:
         return "".join(chr(byte) for byte in self.missing_bytes if byte < 0x80)
 
     @cached_property
+    @metered()
     def _writable_keys(self) -> Dfa:
         keys = _without(self.not_in_keys)
         if self.closer:
@@ -159,6 +163,7 @@ class Delimiters:
         return intersect(keys, complement(unite(concatenate(space, ANY_TEXT), concatenate(ANY_TEXT, space))))
 
     @cached_property
+    @metered()
     def _ended_once(self) -> Dfa:
         """The texts that hold nothing which ends or spoils a string, but at their very end."""
         stops = from_words(self.not_in_strings + self.other_endings)
@@ -166,6 +171,7 @@ class Delimiters:
         return complement(concatenate(ANY_TEXT, stops, one_more))
 
     @cached_property
+    @metered()
     def _free_text(self) -> Text | None:
         ended = concatenate(ANY_TEXT, from_words([self.after_string, *self.other_endings]))
         return text_shape(concatenate(from_words([self.before[0]]), intersect(ended, self._ended_once)))
@@ -222,19 +228,20 @@ def _enclosed(before: str, text: Text, after: str, within: Dfa) -> Text | None:
     return text_shape(_between(before, text.language, after, within), text.min_length + tags, most)
 
 
-@lru_cache(maxsize=256)
+@cached
 def _between(before: str, language: Dfa, after: str, within: Dfa) -> Dfa:
     return concatenate(from_words([before]), intersect(concatenate(language, from_words([after])), within))
 
 
-@lru_cache(maxsize=32)
+@cached
 def _without(characters: Iterable[str]) -> Dfa:
     return complement(concatenate(ANY_TEXT, from_words(characters), ANY_TEXT)) if characters else ANY_TEXT
 
 
-@lru_cache(maxsize=256)
+@cached
 def _number_between(before: str, numbers: Dfa, after: str) -> Dfa:
     """No number goes on with the first character of `after`, so the automata need only be joined."""
+    spend(len(numbers.arcs))
     shift, end = len(before), len(before) + numbers.states
     label = [((code, code, at + 1),) for at, code in enumerate(map(ord, before))]
     entry, *rest = [((code, code, end + at),) for at, code in enumerate(map(ord, after))]
@@ -242,4 +249,5 @@ def _number_between(before: str, numbers: Dfa, after: str) -> Dfa:
     for state, edges in enumerate(numbers.edges):
         moved = [(first, last, target + shift) for first, last, target in edges]
         digits.append(tuple(sorted([*moved, *(entry if state in numbers.accepting else ())])))
-    return Dfa.of((*label, *digits, *rest, ()), [end + len(rest)])
+    joined = Dfa.of((*label, *digits, *rest, ()), [end + len(rest)])
+    return finished(joined.arcs, joined.accepts)

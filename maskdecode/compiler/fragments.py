@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from maskdecode.automata.cache import COMPILED, automata_of
+from maskdecode.automata.work import OutOfWork, Work, metered
 from maskdecode.compiler.bare_text import as_bare_text
 from maskdecode.compiler.markup import CompiledMarkup, compile_markup
 from maskdecode.compiler.syntax import JSON, Syntax, syntax_of
 from maskdecode.compiler.tables import Tables
-from maskdecode.errors import MaskdecodeWarning, SchemaError
+from maskdecode.errors import LimitError, MaskdecodeWarning, SchemaError
 from maskdecode.formats import Format
 from maskdecode.schema.normalise.builder import shared_values
 from maskdecode.schema.normalise.normal import normalise
@@ -20,12 +22,11 @@ from maskdecode.schema.scalars.admitted import admits
 from maskdecode.schema.shapes import Strings, Text, Unenforced, Value
 from maskdecode.schema.validation import Validator
 from maskdecode.spec.grammars import is_bare
-from maskdecode.spec.recent import Recent
 
 ANSWER = ""  # in the place of a tool's name, which cannot be empty
 
-KEPT_BYTES = 64 << 20
 _SHAPE_BYTES = 16  # about what the normal form takes for each byte of its schema
+_STEP_BYTES = 8  # and for each step of work, since unions multiply it
 
 
 class Settings(NamedTuple):
@@ -89,10 +90,8 @@ class Fragment:
         return Validator(schema, self.root if self.closes_objects else None, narrowing, is_answer)
 
 
-FRAGMENTS: Recent[tuple[Prelude, str, bytes], Fragment] = Recent(KEPT_BYTES)
-
-
 @lru_cache(maxsize=32)
+@metered()
 def prelude_of(settings: Settings) -> Prelude:
     markup = compile_markup(settings.format, settings.adds_space)
     syntax = syntax_of(settings.format, settings.missing_bytes)
@@ -106,15 +105,35 @@ def prelude_of(settings: Settings) -> Prelude:
 def fragment_of(name: str, schema: bytes, prelude: Prelude) -> Fragment:
     """Of a tool, or of an ANSWER. It is compiled only if the cache lacks it."""
     key = prelude, name, schema
-    if (fragment := FRAGMENTS.get(key)) is None:
-        fragment = _compile(Source(name, schema), prelude)
-        FRAGMENTS.put(key, fragment, 8 * len(fragment.words) + _SHAPE_BYTES * len(schema))
+    fragment: Fragment | None = COMPILED.get(key)
+    if fragment is None:
+        fragment, work = _compile_within_budget(Source(name, schema), prelude)
+        form_bytes = _SHAPE_BYTES * len(schema) + _STEP_BYTES * (work.spent - work.cached_steps)
+        COMPILED.put(key, fragment, 8 * len(fragment.words) + form_bytes, automata_of(work.paid.values()))
     return fragment
 
 
 def narrowed_fragment(tool: Fragment, narrowings: list[Any], prelude: Prelude) -> Fragment:
     """It is not cached: values change with each turn, and would push the tools out."""
-    return _compile(tool.source._replace(narrowing=marshal.dumps({"allOf": narrowings})), prelude)
+    source = tool.source._replace(narrowing=marshal.dumps({"allOf": narrowings}))
+    fragment, _ = _compile_within_budget(source, prelude)
+    return fragment
+
+
+def _compile_within_budget(source: Source, prelude: Prelude) -> tuple[Fragment, Work]:
+    with metered(len(source.schema) + len(source.narrowing or b"")) as work:
+        try:
+            return _compile(source, prelude), work
+        except OutOfWork:
+            pass  # so that no traceback keeps what was built alive
+    raise LimitError(
+        f"The schema of {_owner(source.name)} is past the limit of {work.limit:,.0f} steps of work. Simplify "
+        "its patterns, its keys and its combinations of branches, or split the tool."
+    )
+
+
+def _owner(name: str) -> str:
+    return "the answer" if name == ANSWER else f"tool {name!r}"
 
 
 def _compile(source: Source, prelude: Prelude) -> Fragment:
@@ -148,8 +167,7 @@ def report_unenforced(unenforced: Sequence[Unenforced], strict: bool, advice: st
         return
     first, others = unenforced[0], len(unenforced) - 1
     more = f", nor {others} more" if others else ""
-    owner = "the answer" if first.tool == ANSWER else f"tool {first.tool!r}"
-    place = f"{'#' + first.path!r} of {owner}"
+    place = f"{'#' + first.path!r} of {_owner(first.tool)}"
     summary = f"The mask cannot enforce {first.keyword!r} at {place} ({first.reason}){more}."
     if strict:
         raise SchemaError(f"{summary} Change the schema, or leave out strict=True to have `parse` check it.")

@@ -7,7 +7,7 @@ import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cache, lru_cache, reduce
+from functools import cache, reduce
 from hashlib import blake2b
 from itertools import accumulate
 from operator import itemgetter, or_
@@ -15,7 +15,9 @@ from os.path import commonprefix
 
 import numpy as np
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import MAX_EDGES, Effort, TooManyStates, overlay
+from maskdecode.automata.work import spend
 from maskdecode.compiler.tracks import Track
 from maskdecode_kernels.automata.nodes import Unwritten, write_automaton, write_trie
 from maskdecode_kernels.machine.layout import UNBOUNDED, Edge, Guard, GuardHint, Lexeme, Node
@@ -83,7 +85,7 @@ def _trie(words: tuple[str, ...], shapes: tuple[int, ...]) -> array:
     return _TRIE_HEADER + array("q", nodes[:used].tobytes())
 
 
-@lru_cache(maxsize=128)
+@cached
 def _common_lexeme(words: tuple[str, ...], shapes: tuple[int, ...] | None, tracks: Tracks) -> array:
     """Such as any number, or a number or null."""
     return _LexemeWriter(words, shapes, tracks, None).run()
@@ -157,6 +159,7 @@ class _LexemeWriter:
         pending = [(0, len(words), 0, start, 0, 0)]
         while pending:
             first, end, depth, places, source, edge = pending.pop()
+            spend(8)
             self._link(source, edge, len(out))
             if not places and first < end:
                 depth = self._write_chain(first, end, depth)

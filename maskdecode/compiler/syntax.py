@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from maskdecode.automata.dfa import ANY_TEXT, TooManyStates
+from maskdecode.automata.work import SPARED, has_spent, metered
 from maskdecode.compiler.delimiters import Delimiters, keyword_delimiters, xml_delimiters
 from maskdecode.formats import Format, KeywordArguments, XmlArguments
 from maskdecode.schema.normalise.builder import any_value
@@ -22,6 +23,8 @@ from maskdecode_kernels.machine.layout import MAX_DEPTH, Style
 _TOO_LARGE = "with the format's tags around it, its automaton is too large"
 _BLURRED = "a key takes any text in one alternative and JSON in another, which XML cannot tell apart"
 _NEVER_OFFERED = "a key or value that it needs cannot be written in the format, so the tool is never offered"
+
+_ENCLOSING_SHARE = 0.6  # of a tool's work: past it, no more tags are put around patterns
 
 _Report = Callable[[str, str], None]
 """Takes a keyword that was relaxed, and the reason."""
@@ -45,6 +48,7 @@ class Syntax:
         return (self.top.scalar(wider) or wider) if is_raw and isinstance(wider, Text | Number) else wider
 
     @cached_property
+    @metered()
     def _anything(self) -> Value:
         return _Rewriting(self, "").nested_value(any_value()) if self.nested.is_respelled else any_value()
 
@@ -232,6 +236,12 @@ def _beside_free_text(objects: list[Object]) -> set[Value]:
 
 def _relaxing(enclose: Callable[[Text], Text | None], text: Text, report: _Report) -> Text | None:
     """Tags multiply the states of a pattern, and of lengths that are closer together than a tag is long."""
+    if text != Text() and has_spent(_ENCLOSING_SHARE):
+        if text.language is not ANY_TEXT:
+            report("pattern", SPARED)
+        if text.min_length:
+            report("minLength", SPARED)
+        return enclose(Text(max_length=text.max_length))
     any_length, any_language = replace(text, min_length=0), replace(text, language=ANY_TEXT)
     for keyword, wider in [("", text), ("minLength", any_length), ("pattern", any_language)]:
         with suppress(TooManyStates):

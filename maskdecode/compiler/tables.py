@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any
 
 from maskdecode.automata.dfa import Effort, TooManyStates
+from maskdecode.automata.work import spend
 from maskdecode.compiler.delimiters import Delimiters
 from maskdecode.compiler.lexemes import leaf_lexeme, value_lexeme
 from maskdecode.compiler.syntax import JSON, Syntax
@@ -87,6 +88,8 @@ class Tables:
     def append(self, record: Sequence[int]) -> int:
         address = self._origin + len(self.words)
         self.words.extend(record)
+        if len(record) > 64:
+            spend(len(record) // 8)  # for its memory
         return address
 
     def _append_linked(self, records: Sequence[int], size: int) -> int:

@@ -1,12 +1,14 @@
 """A string or number shape as the kernels follow it: an automaton, and what its registers are held to."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import SCALAR_RANGES, Dfa, Edge
+from maskdecode.automata.work import spend
 from maskdecode.schema.scalars.numbers import multiple_hints
 from maskdecode.schema.shapes import Number, Text
 from maskdecode_kernels.automata.dfa import Arc
@@ -44,13 +46,14 @@ class Track:
         return bool((self.hints[targets] == (0, UNBOUNDED)).all())
 
 
-@lru_cache(maxsize=1024)
+@cached
 def track_of(shape: Text | Number, stops: str = "") -> Track:
     """`stops` are the characters that may have a part in ending a raw text. "Any text" has none of them."""
     language = shape.language
     if isinstance(shape, Number):
         if shape.multiple_of == 1:
             return Track(language, None, _NO_HINTS, frozenset())
+        spend(2 * len(language.arcs))
         hints = np.array(multiple_hints(shape), np.int64)
         return Track(language, Limits(multiple=shape.multiple_of), hints, frozenset())
 
@@ -65,6 +68,7 @@ def _free_states(language: Dfa, stops: str, in_place: bool) -> frozenset[int]:
     """Where no text is refused. Under a maximum, the text must also leave the way to the end as it is."""
     if SCALAR_RANGES[-1][1] not in language.arcs[:, Arc.LAST]:
         return frozenset()
+    spend(len(language.arcs))
     codes = [ord(stop) for stop in stops]
 
     def width(edge: Edge) -> int:

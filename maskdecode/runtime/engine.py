@@ -78,6 +78,7 @@ class Engine:
         if (start := self._starts.get(choice)) is None:
             start = self._new_start(choice)
             own_bytes = 0 if start.program is self.program else start.program.tables.nbytes
+            own_bytes = min(own_bytes, KEPT_BYTES // 4)  # or the slowest to compile would never be kept
             self._starts.put(choice, start, KEPT_BYTES // KEPT_CHOICES + own_bytes)
         return start
 

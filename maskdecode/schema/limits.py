@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from maskdecode.automata.work import CURRENT, Work
 from maskdecode.errors import LimitError
 
 MAX_STEPS = 100_000
@@ -16,6 +17,11 @@ MAX_CHAIN = 100
 MAX_COUNT = 2**31 - 1
 """Lengths and counts are kept in 32-bit registers."""
 
+RELAXING_SHARE = 0.4
+"""Of a tool's work. Past it no more patterns and ranges are built, and no form is built again."""
+
+_STEP_COST = 5  # in steps of that work
+
 
 class Budget:
     """Meters the work on one tool, so that an exponential schema is refused rather than waited for."""
@@ -23,6 +29,7 @@ class Budget:
     def __init__(self, tool: str) -> None:
         self.tool = tool
         self.left = MAX_STEPS
+        self._work = CURRENT.get() or Work()
         self._paid: set[Hashable] = set()
 
     def spend_once(self, work: Hashable, steps: int, path: str) -> None:
@@ -39,6 +46,7 @@ class Budget:
                 f"is past the limit of {MAX_STEPS:,} subschemas, keys and combinations of branches. Each "
                 "anyOf or oneOf under an allOf multiplies them; flatten those, or split the tool",
             )
+        self._work.spend(_STEP_COST * steps)
 
     def refusal(self, path: str, complaint: str) -> LimitError:
         place = path if len(path) <= 120 else f"{path[:60]}...{path[-57:]}"

@@ -4,20 +4,24 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import regress
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.grammar import compile_grammar
+from maskdecode.automata.work import SPARED, OutOfWork, Work, metered, spend
 from maskdecode.errors import LimitError
+from maskdecode.schema.limits import RELAXING_SHARE
 from maskdecode.schema.normalise.normal import read_document
 from maskdecode.schema.normalise.unions import value_at
 from maskdecode.schema.read.dialects import ANYTHING, IMPOSSIBLE, Subschema, is_number
 from maskdecode.schema.scalars.admitted import admits, exact, identity, pattern_text
 from maskdecode.schema.scalars.string_formats import format_shape
-from maskdecode.schema.shapes import Array, Object, Value
+from maskdecode.schema.shapes import Array, Object, Text, Value
 from maskdecode.spec.grammars import GrammarSource
 from maskdecode.spec.pointers import pointer, pointer_to
 from maskdecode.spec.rules import mismatch
@@ -31,8 +35,25 @@ _ESCAPED_PUNCTUATION = re.compile(r"\\([ -/:-@\[-`{-~])")
 _FOREIGN = re.compile(r"\\[^0-9bBcdDfknrsStuvwWx]|\\[ux]\{|\{,[0-9]*\}|\[:\^?[a-z]+:\]")
 _UNLIKE_PYTHON = re.compile(r"\[\[|\[:\^?[a-z]+:\]|--|&&|~~|\|\|")  # nested sets, which it misreads
 
-_verdicts: ContextVar[dict[tuple[str, int], tuple[Any, str | None]]] = ContextVar("verdicts")
-"""Within one check: by reference and id of the instance, that instance and its first error."""
+_KEYWORD_COST = 6  # in steps of work
+_ERROR_COST = 10
+_IN_PLACE = ("allOf", "anyOf", "oneOf")
+
+
+@dataclass
+class _Check:
+    """What one check has found out. Schemas and instances go by their ids, and outlive it."""
+
+    work: Work
+    definitions: dict[str, Any]
+    first_errors: dict[tuple[str, int], tuple[Any, str | None]] = field(default_factory=dict)  # by reference
+    verdicts: dict[tuple[int, int], tuple[Any, bool]] = field(default_factory=dict)
+    evaluated: dict[tuple[int, int], set[Any]] = field(default_factory=dict)
+    listed: dict[int, set[Hashable]] = field(default_factory=dict)  # by enum
+    patterns: dict[str, Text | str | None] = field(default_factory=dict)  # as `pattern_text` gives them
+
+
+_check: ContextVar[_Check] = ContextVar("check")
 
 
 class Fault(NamedTuple):
@@ -56,18 +77,23 @@ class Validator:
         return list(dict.fromkeys(messages))
 
     def faults(self, arguments: Any) -> list[Fault]:
-        token = _verdicts.set({})
         try:
-            errors = list(islice(self._checker.iter_errors(arguments), _MAX_ERRORS))
-        except re.error as error:  # jsonschema reads patterns as Python's under unevaluatedProperties
-            return [_unchecked(f" against the pattern {error.pattern!r}")]
+            with metered(len(repr(arguments))) as work:
+                token = _check.set(_Check(work, self._checker.schema["$defs"]))
+                try:
+                    return self._faults(arguments)
+                finally:
+                    _check.reset(token)
+        except OutOfWork:
+            return [_unchecked(": that takes more work than one call may")]
         except BaseException as error:
             # A RecursionError within jsonschema's Rust maps comes out as a panic, whose class has no module.
             if isinstance(error, RecursionError | LimitError) or type(error).__name__ == "PanicException":
                 return [_unchecked(": they or the schema's references nest too deeply")]
             raise
-        finally:
-            _verdicts.reset(token)
+
+    def _faults(self, arguments: Any) -> list[Fault]:
+        errors = list(islice(self._checker.iter_errors(arguments), _MAX_ERRORS))
         found = [
             Fault(pointer_to(error.absolute_path), error.validator or "schema", _shorten(error.message))
             for error in errors
@@ -85,6 +111,7 @@ class Validator:
         return found
 
     @cached_property
+    @metered()
     def _checker(self) -> Any:
         document = read_document("", *self._source)
         schema = _as_draft_2020([document.at(document.raw, ""), *document.beside])
@@ -104,7 +131,10 @@ def _undeclared_keys(instance: Any, values: list[Value], path: str, depth: int) 
     """The keys that no alternative for their object has a place for."""
     if not values or not depth:
         return
+    if not isinstance(instance, dict | list):
+        return
     shapes = dict.fromkeys(shape for value in values for shape in value.shapes)
+    spend((1 + len(instance)) * (1 + len(shapes) // 4))
     if isinstance(instance, dict) and (objects := [shape for shape in shapes if isinstance(shape, Object)]):
         for key, item in instance.items():
             places = [
@@ -177,9 +207,10 @@ def _as_ecmascript(pattern: str) -> regress.Regex | None:
     return None
 
 
-@lru_cache(maxsize=256)
+@cached
 def _finder(pattern: str) -> Callable[[str], object] | None:
     """A backtracking search."""
+    spend(len(pattern))
     if regex := _as_ecmascript(pattern):
         return regex.find
     if not _UNLIKE_PYTHON.search(spelled := _without_escaped_punctuation(pattern)):
@@ -190,7 +221,12 @@ def _finder(pattern: str) -> Callable[[str], object] | None:
 
 def _search(pattern: str, text: str) -> bool | None:
     """Whether `pattern` is found in `text`; None if neither ECMAScript nor Python can read it."""
-    shape = pattern_text(pattern)
+    check = _check.get()
+    if pattern not in check.patterns:
+        is_spared = check.work.cached_steps > RELAXING_SHARE * check.work.limit
+        check.patterns[pattern] = SPARED if is_spared else pattern_text(pattern)
+    shape = check.patterns[pattern]
+    spend(2)
     if not isinstance(shape, str):
         return shape is not None and admits(shape, text)  # in linear time; backtracking may take for ever
     find = _finder(pattern)
@@ -214,9 +250,84 @@ def _has_format(text: str, name: str) -> bool:
 
 def _hashable(value: Any) -> Hashable:
     """Equal for values that JSON Schema calls equal."""
+    if isinstance(value, dict | list):
+        spend(1 + len(value))
     if isinstance(value, dict):
         return frozenset((key, _hashable(item)) for key, item in value.items())
     return (list, *map(_hashable, value)) if isinstance(value, list) else identity(value)
+
+
+def _holds(checker: Any, instance: Any, schema: Any) -> bool:
+    verdicts, key = _check.get().verdicts, (id(schema), id(instance))
+    if key not in verdicts:
+        verdicts[key] = instance, next(checker.descend(instance, schema), None) is None
+    return verdicts[key][1]
+
+
+def _evaluated(checker: Any, instance: Any, schema: Any) -> set[Any]:
+    """The keys or indices that `schema` evaluates, but for its own `unevaluated` keyword.
+
+    jsonschema works them out anew at every level, which takes exponential time.
+    """
+    check, key = _check.get(), (id(schema), id(instance))
+    if key in check.evaluated:
+        return check.evaluated[key]
+    is_object = isinstance(instance, dict)
+    everything = set(instance if is_object else range(len(instance)))
+    if ("additionalProperties" if is_object else "items") in schema:
+        found = everything
+    elif is_object:
+        patterns = schema.get("patternProperties", ())
+        found = {name for name in instance if any(_search(each, name) is not False for each in patterns)}
+        found |= everything.intersection(schema.get("properties", ()))
+    else:
+        found = set(range(len(schema.get("prefixItems", ()))))
+        if "contains" in schema:
+            found |= {index for index in everything if _holds(checker, instance[index], schema["contains"])}
+    for branch in _applied_in_place(checker, instance, schema):
+        spend(_KEYWORD_COST + len(instance) // 4)
+        if isinstance(branch, dict):
+            takes_the_rest = ("unevaluatedProperties" if is_object else "unevaluatedItems") in branch
+            found |= everything if takes_the_rest else _evaluated(checker, instance, branch)
+    check.evaluated[key] = found
+    return found
+
+
+def _applied_in_place(checker: Any, instance: Any, schema: Any) -> Iterator[Any]:
+    """The subschemas whose evaluations count. Where one that must hold does not, that is the error."""
+    if "$ref" in schema:
+        yield _check.get().definitions[schema["$ref"].rpartition("/")[2]]
+    yield from schema.get("allOf", ())
+    for union in ("anyOf", "oneOf"):
+        yield from (branch for branch in schema.get(union, ()) if _holds(checker, instance, branch))
+    if isinstance(instance, dict):
+        yield from (branch for name, branch in schema.get("dependentSchemas", {}).items() if name in instance)
+    if "if" in schema:
+        case = ("if", "then") if _holds(checker, instance, schema["if"]) else ("else",)
+        yield from (schema[keyword] for keyword in case if keyword in schema)
+
+
+def _billed(keyword: str, apply: Callable[..., Any]) -> Callable[..., Iterator[Any]]:
+    """It adds no frame to the stack while the keyword is applied."""
+    reads_its_value = keyword != "enum"
+
+    def billed(checker: Any, value: Any, instance: Any, schema: Any) -> Iterator[Any]:
+        steps = _KEYWORD_COST
+        if reads_its_value and isinstance(value, dict | list):
+            steps += len(value) // (1 if keyword in _IN_PLACE else 16)
+        if keyword != "type" and isinstance(instance, dict | list):
+            steps += len(instance) // 2
+        spend(steps)
+        return map(_billed_error, apply(checker, value, instance, schema) or ())
+
+    return billed
+
+
+def _billed_error(error: Any) -> Any:
+    """A message quotes the instance, however long that is."""
+    is_new = not error.relative_schema_path
+    spend(_ERROR_COST + len(error.message) // 32 if is_new else 2)
+    return error
 
 
 @cache
@@ -226,7 +337,7 @@ def _checker_class() -> Any:
 
     def reference(checker: Any, target: str, instance: Any, schema: Any) -> Iterator[Any]:
         # References that fan out and meet again would take exponential time without the verdicts.
-        verdicts, key = _verdicts.get(), (target, id(instance))
+        verdicts, key = _check.get().first_errors, (target, id(instance))
         if key not in verdicts:
             follow = Draft202012Validator.VALIDATORS["$ref"]
             errors = list(islice(follow(checker, target, instance, schema), _MAX_ERRORS))
@@ -242,7 +353,9 @@ def _checker_class() -> Any:
         if not isinstance(instance, str):
             return
         if isinstance(source, GrammarSource):
-            if fault := compile_grammar(source).fault(instance):
+            with metered():  # the tool has paid for it
+                grammar = compile_grammar(source)
+            if fault := grammar.fault(instance):
                 yield ValidationError(fault)
         elif _search(source, instance) is False:
             yield ValidationError(mismatch(instance, source))
@@ -276,16 +389,38 @@ def _checker_class() -> Any:
             else:
                 yield from checker.descend(instance[key], subschema, path=key)
 
-    return validators.extend(
-        Draft202012Validator,
-        {
-            "$ref": reference,
-            "additionalProperties": additional_properties,
-            "format": string_format,
-            "multipleOf": multiple_of,
-            "pattern": pattern,
-            "patternProperties": pattern_properties,
-            "uniqueItems": unique_items,
-            "unresolved": unresolved,
-        },
-    )
+    def enum(checker: Any, values: list[Any], instance: Any, schema: Any) -> Iterator[Any]:
+        listed = _check.get().listed
+        if id(values) not in listed:
+            listed[id(values)] = set(map(_hashable, values))
+        if _hashable(instance) not in listed[id(values)]:
+            yield ValidationError(f"{instance!r} is not one of {values!r}")
+
+    def unevaluated(kind: type, noun: str, checker: Any, subschema: Any, instance: Any, schema: Any) -> Any:
+        if not isinstance(instance, dict | list) or not isinstance(instance, kind):
+            return
+        evaluated = _evaluated(checker, instance, schema)
+        members = instance.items() if isinstance(instance, dict) else enumerate(instance)
+        rest = [(place, member) for place, member in members if place not in evaluated]
+        if refused := [pair for pair in rest if not _holds(checker, pair[1], subschema)]:
+            quoted = ", ".join(repr(place if kind is dict else member) for place, member in refused)
+            problem = "are not allowed" if subschema is False else "are not valid under the given schema"
+            verb = "was" if len(refused) == 1 else "were"
+            yield ValidationError(f"Unevaluated {noun} {problem} ({quoted} {verb} unexpected)")
+
+    keywords = {
+        **Draft202012Validator.VALIDATORS,
+        "$ref": reference,
+        "additionalProperties": additional_properties,
+        "enum": enum,
+        "format": string_format,
+        "multipleOf": multiple_of,
+        "pattern": pattern,
+        "patternProperties": pattern_properties,
+        "unevaluatedItems": partial(unevaluated, list, "items"),
+        "unevaluatedProperties": partial(unevaluated, dict, "properties"),
+        "uniqueItems": unique_items,
+        "unresolved": unresolved,
+    }
+    billed = {keyword: _billed(keyword, apply) for keyword, apply in keywords.items()}
+    return validators.extend(Draft202012Validator, billed)

@@ -19,7 +19,7 @@ UNENFORCED = {"name": "loose", "parameters": record({"s": {"type": "string", "pa
 def compiled(monkeypatch):
     """The names of the tools that have been normalised, from an empty cache on."""
     names, normalise = [], fragments.normalise
-    monkeypatch.setattr(fragments, "FRAGMENTS", Recent(fragments.KEPT_BYTES))
+    monkeypatch.setattr(fragments, "COMPILED", Recent(fragments.COMPILED.capacity))
     monkeypatch.setattr(
         fragments,
         "normalise",
@@ -69,7 +69,7 @@ def test_a_tool_masks_alike_alone_and_among_others(tiny_tokenizer, format):
 
 def test_extend_compiles_only_the_new_tools_and_leaves_the_old_guide(tiny_tokenizer, compiled):
     guide = md.compile(TOOLS, tiny_tokenizer, vocab_size=400)
-    fragments.FRAGMENTS.clear()
+    fragments.COMPILED.clear()
     compiled.clear()
     extended = guide.extend([{"name": "f"}])
     assert compiled == ["f"] and extended.tools[:-1] == guide.tools and extended.vocab_size == 400

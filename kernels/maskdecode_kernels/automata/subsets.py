@@ -167,14 +167,14 @@ def _find_targets(
 
 
 @kernel(
-    "UniTuple(int64, 3)(int32[:, ::1], uint8[:, ::1], int32[::1], int32[:, ::1], int32[::1], int32[:, ::1])"
+    "UniTuple(int64, 4)(int32[:, ::1], uint8[:, ::1], int32[::1], int32[:, ::1], int32[::1], int32[:, ::1])"
 )
 def determinise(
     nodes: Words, sets: Words, targets: Words, subsets: Words, members: Words, arcs: Words
-) -> tuple[int, int, int]:
+) -> tuple[int, int, int, int]:
     """It starts at the last node. `subsets` is zeros.
 
-    Returns the counts of states and arcs, and whether that is all of them: room and steps may run out.
+    Returns the counts of states, arcs and steps, and whether it is whole: room and steps may run out.
     """
     alphabet, last_side = Alphabet(sets, targets), word(Side.OTHER)
     for kind in range(len(sets)):
@@ -188,14 +188,16 @@ def determinise(
         steps += _GATHERING * reach
         for side in range(Side.OTHER, last_side + 1):
             count, taken = _find_targets(nodes, alphabet, subsets, members, state, count, side)
+            if taken >= MOST_STEPS:
+                return count, written, steps, 0
             steps += taken
         if steps >= MOST_STEPS or written + len(sets) > len(arcs):
-            return count, written, 0
+            return count, written, steps, 0
         for kind in range(len(sets)):
             if targets[kind] != NONE:
                 written = append_arc(arcs, written, state, kind, kind, word(targets[kind]))
         state += 1
-    return count, written, 1
+    return count, written, steps, 1
 
 
 @kernel("int64(int32[:, ::1], int32[:, ::1], int32[::1], int32[:, ::1])")

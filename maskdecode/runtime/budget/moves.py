@@ -26,6 +26,7 @@ from maskdecode_kernels.machine.containers import (
     open_style,
 )
 from maskdecode_kernels.machine.layout import (
+    REMEMBERED_KEYS,
     UNBOUNDED,
     Frame,
     Group,
@@ -201,6 +202,7 @@ class Moves:
         group = state[state[State.FRAME] + Frame.GROUP]
         undeclared, closer = tables[group + Group.SLOTS], tables[group + Group.CLOSER]
         width = tables[group + Group.VARIANTS]
+        self.stepper.steps += 20 + len(below) * width
         classes = {  # by slot: the shapes of each class of undeclared keys that are still alive
             undeclared + index: shapes
             for index in range(tables[group + Group.KEY_CLASSES])
@@ -256,9 +258,28 @@ class Moves:
         hashes = frame + Frame.SIZE + tables[state[frame + Frame.GROUP] + Group.SEEN_WORDS]
         keys = state[State.TOP] - hashes
         texts = self._towards_a_match(state, keys + 1, any_way=keys > 0)
+        if state[State.PHASE] == Phase.RAW_KEY and keys:
+            # Every key leads to states of its own, so a choice at each character would multiply them.
+            whole = (self._new_raw_key(at, state, text) for text in texts)
+            if move := next(filter(None, whole), None):
+                return [move]
         if is_repeat and is_free and texts:  # another start for each key saves trying those that are taken
             texts = texts[keys % len(texts) :] + texts[: keys % len(texts)]
         return list(islice(self._taken(at, texts), 1 if is_free else keys + 1))
+
+    def _new_raw_key(self, at: Snapshot, state: Words, start: bytes) -> Move | None:
+        """`start`, and the shortest way on to the end of the key, unless that makes it a repeat."""
+        text, after = start, self.stepper.after_text(at, start)
+        while after and words_of(after)[State.PHASE] == Phase.RAW_KEY:
+            aimed = array("q", after)
+            aimed[State.SHAPES] &= state[State.SHAPES]
+            if not (onward := self._towards_a_match(words_of(aimed.tobytes()), 1)):
+                return None
+            text, after = text + onward[0], self.stepper.after_text(after, onward[0])
+        if not after:
+            return None
+        is_repeat = words_of(after)[State.REMEMBERED] == state[State.REMEMBERED] < REMEMBERED_KEYS
+        return None if is_repeat else (text, after)
 
     def _scalar(self, at: Snapshot, state: Words) -> list[Move]:
         tables, lexeme = self._tables, state[State.LEXEME]
@@ -315,6 +336,7 @@ class Moves:
             for character in characters(first, last, count)
             if character != END
         )
+        self.stepper.steps += 20 + 4 * len(ranked)
         return [
             _written(character, state)
             for left, _, _, character in ranked

@@ -19,10 +19,19 @@ from maskdecode.runtime.budget.stepper import (
     words_of,
 )
 from maskdecode.runtime.engine import Engine, Start
+from maskdecode.spec.recent import Recent
 from maskdecode_kernels.machine.layout import NO_TOKEN, UNBOUNDED
 from maskdecode_kernels.machine.machine import may_end
 
 KEPT_PLACES = 100_000
+KEPT_BYTES = 8 << 20  # of the states from which a route was asked for and found
+
+FORWARD_STEPS = 1_000
+"""What a search may spend beside its effort, for each token of its path. So a long route is found too."""
+
+
+class _GivenUp(Exception):
+    pass
 
 
 class Route(NamedTuple):
@@ -56,21 +65,34 @@ class Routes:
         self.ending = Route(1, engine.codec.end_ids[0], None)
         self._moves: dict[Snapshot, list[Move]] = {}
         self._places: dict[Move, _Place] = {}
+        self._found: Recent[Snapshot, Route] = Recent(KEPT_BYTES)  # so that a token once allowed stays so
+        self._last_step = 0  # of the stepper, that the search may take
 
     def __deepcopy__(self, memo: Any) -> Routes:
         return Routes(self.stepper.engine, self.stepper.start)  # all the rest is scratch space and caches
 
     def find(self, state: Snapshot, limit: int, effort: int) -> Route | None:
-        """A route of at most `limit` tokens. Gives up once it has turned back `effort` times."""
+        """A route of at most `limit` tokens. Gives up after about `effort` steps of work."""
         if len(self._places) > KEPT_PLACES:
             self._moves, self._places = {}, {}
+        self._last_step = self.stepper.steps + effort
+        try:
+            route = self._find(state, limit)
+        except _GivenUp:
+            route = self._found.get(state)
+            return route if route and route.length <= limit else None
+        if route:
+            self._found.put(state, route, 2 * len(state))
+        return route
+
+    def _find(self, state: Snapshot, limit: int) -> Route | None:
         # Each undeclared key makes states of its own. Most go on alike, so they share one search.
         state = without_thinking_limit(state)
         if (typical := with_a_new_key(state)) != state:
-            route = self._search(typical, limit, effort)
+            route = self._search(typical, limit)
             if route is None or self._is_legal(route, state):
                 return route
-        return self._search(state, limit, effort)
+        return self._search(state, limit)
 
     def _is_legal(self, route: Route | None, state: Snapshot | None) -> bool:
         while route and state:
@@ -78,14 +100,19 @@ class Routes:
             route = route.rest
         return state is not None
 
-    def _search(self, state: Snapshot, limit: int, effort: int) -> Route | None:
+    def _search(self, state: Snapshot, limit: int) -> Route | None:
         start = self._place(b"", state)
         if start.route and start.route.length <= limit:
             return start.route
         if start.at_least > limit:
             return None
         path = [(NO_TOKEN, start, iter(self._onward(start)))]
-        while path and effort and len(path) < KEPT_PLACES:
+        deepest = 0
+        while path and len(path) < KEPT_PLACES:
+            if len(path) > deepest:
+                deepest = len(path)
+                self._last_step += FORWARD_STEPS
+            self._spend(2)
             room = limit - len(path)
             for token, place in path[-1][2]:
                 if place.route and place.route.length <= room:
@@ -102,8 +129,13 @@ class Routes:
                 place.at_least = 1 + min(
                     [after.at_least for _, after in self._onward(place)], default=UNBOUNDED
                 )
-                effort -= 1
+                self._spend(len(self._onward(place)) // 4)
         return None
+
+    def _spend(self, steps: int) -> None:
+        self.stepper.steps += steps
+        if self.stepper.steps > self._last_step:
+            raise _GivenUp
 
     def _place(self, unspelled: bytes, state: Snapshot) -> _Place:
         if (place := self._places.get((unspelled, state))) is None:
@@ -125,12 +157,14 @@ class Routes:
         self, text: bytes, ahead: bytes, state: Snapshot, found: list[tuple[int, int, _Place]]
     ) -> None:
         for taken in range(1, len(ahead) + 1):
+            self._spend(3)
             token, may_grow = self.stepper.spell(text + ahead[:taken])
             if token != NO_TOKEN:
                 found.append((len(text) + taken, token, self._place(ahead[taken:], state)))
             if not may_grow:
                 return
         if state not in self._moves:
+            self._spend(15)
             self._moves[state] = (
                 [] if may_end(self.stepper.tables, words_of(state)) else self._moves_of(state)
             )

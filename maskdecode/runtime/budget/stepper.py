@@ -50,13 +50,16 @@ class Stepper:
         self._state = start.state[:]
         self._addresses = engine.addresses(start, self._state)
         self._bytes = memoryview(self._state).cast("B")
+        self.steps = 0  # of work so far, each about a microsecond
         self._byte_tokens = [self.spell(bytes([byte]))[0] for byte in range(256)]
 
     def after_token(self, at: Snapshot, token: int) -> Snapshot | None:
+        self.steps += 2
         self._bytes[: len(at)] = at
         return snapshot_of(self._state) if accept(*self._addresses, token) == Verdict.ACCEPTED else None
 
     def after_text(self, at: Snapshot, text: bytes) -> Snapshot | None:
+        self.steps += 2 + len(text) // 2
         self._bytes[: len(at)] = at
         for byte in text:
             if accept(*self._addresses, self._byte_tokens[byte]) != Verdict.ACCEPTED:

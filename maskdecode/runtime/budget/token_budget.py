@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 FEW_TOKENS, BEST_TOKENS = 512, 64
 """Every candidate is checked if they are few. Otherwise the best are, and the others are masked."""
 
-OPENING_EFFORT, TOKEN_EFFORT = 100_000, 5_000
+OPENING_EFFORT, TOKEN_EFFORT, STEP_EFFORT = 1_000_000, 100_000, 200_000
+"""In steps of work: to find the first route, one behind a token, and those behind all candidates."""
 
 NEAR_MISS = 512
 """A refusal names the shortest turn, if that is at most this many tokens over the budget."""
@@ -70,7 +71,8 @@ class TokenBudget(NamedTuple):
         if witness := routes.find(state, budget, OPENING_EFFORT):
             return cls(routes, state, budget, witness)
         too_long = shortest = budget + NEAR_MISS
-        while route := routes.find(state, shortest - 1, OPENING_EFFORT):
+        last_step = routes.stepper.steps + OPENING_EFFORT
+        while route := routes.find(state, shortest - 1, last_step - routes.stepper.steps):
             shortest = route.length
             if shortest <= budget:
                 return cls(routes, state, budget, route)
@@ -101,8 +103,11 @@ class TokenBudget(NamedTuple):
         favourite = int(values.argmax())
         if len(tokens) > FEW_TOKENS:
             tokens = tokens[np.argpartition(values[tokens], -BEST_TOKENS)[-BEST_TOKENS:]]
-        checked = {favourite, self.witness.token, *tokens.tolist()}
-        fitting = [token for token in checked if self.after(token)]
+        best_first = tokens[np.argsort(-values[tokens], kind="stable")].tolist()
+        checked = dict.fromkeys([self.witness.token, favourite, *best_first])
+        stepper = self.routes.stepper
+        last_step = stepper.steps + STEP_EFFORT
+        fitting = [token for token in checked if stepper.steps <= last_step and self.after(token)]
         doubtful[fitting] = False
         lost = np.flatnonzero(doubtful)
 

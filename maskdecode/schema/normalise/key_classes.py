@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import ANY_TEXT, NO_TEXT, Dfa, TooManyStates, complement, intersect
 from maskdecode.automata.nfa import unite
 from maskdecode.schema.normalise.pruning import NOTHING
@@ -18,7 +18,7 @@ _NO_KEYS = None, NOTHING
 _TOO_MANY = f"keys fall into more than {MAX_SHAPES} classes"
 
 
-@lru_cache(maxsize=256)
+@cached
 def partition(
     labelled: tuple[tuple[Dfa, int], ...],
 ) -> tuple[dict[frozenset[int], Dfa], list[tuple[int, str]]]:

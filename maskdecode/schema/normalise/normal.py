@@ -13,9 +13,10 @@ A relaxed keyword only ever widens the form, and is reported only if a call can 
 from functools import partial
 from typing import Any
 
+from maskdecode.automata.work import has_spent
 from maskdecode.errors import LimitError, SchemaError
 from maskdecode.schema.diagnostics.unsatisfiable import unsatisfiable
-from maskdecode.schema.limits import MAX_STEPS, Budget
+from maskdecode.schema.limits import MAX_STEPS, RELAXING_SHARE, Budget
 from maskdecode.schema.normalise.builder import Builder, Form
 from maskdecode.schema.normalise.overlaps import Overlap
 from maskdecode.schema.read.dialects import Document, Gap
@@ -85,7 +86,7 @@ def _best_form(document: Document, *, closing: bool, ordered: bool) -> Form:
         return new_builder(relaxing=True).run()
     overlaps = frozenset[Overlap]()
     for _ in range(_MAX_ROUNDS):
-        if not form.overlaps:
+        if not form.overlaps or has_spent(RELAXING_SHARE):
             break
         overlaps |= form.overlaps
         document.budget.left = MAX_STEPS
@@ -98,6 +99,8 @@ def _best_form(document: Document, *, closing: bool, ordered: bool) -> Form:
 
 def _unsatisfiable(written: Document) -> list[Gap]:
     """Read passively, a subschema is empty only by what it says, and not by the undeclared-keys rule."""
+    if has_spent(RELAXING_SHARE):
+        return []
     document = Document(written.raw, Budget(written.budget.tool), passive=True)
     builder = Builder(document, closing=False, ordered=False)
     try:

@@ -4,9 +4,10 @@ import math
 import re
 from collections.abc import Callable, Hashable, Iterable
 from fractions import Fraction
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import (
     ANY_TEXT,
     MAX_STATES,
@@ -21,7 +22,8 @@ from maskdecode.automata.dfa import (
 from maskdecode.automata.grammar import compile_grammar
 from maskdecode.automata.nfa import concatenate, unite
 from maskdecode.automata.regex import UnsupportedPattern, compile_pattern, counted_form
-from maskdecode.schema.limits import MAX_COUNT
+from maskdecode.automata.work import SPARED, has_spent
+from maskdecode.schema.limits import MAX_COUNT, RELAXING_SHARE
 from maskdecode.schema.normalise.terms import Term
 from maskdecode.schema.read.dialects import NUMBERS, Gap, Types, is_number
 from maskdecode.schema.scalars.decimals import multiples_with_a_point, not_whole
@@ -33,6 +35,7 @@ from maskdecode.spec.grammars import GrammarSource
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "notEnum")
 _STRING_RULES = ("format", "pattern", "notFormat", "notPattern")
+_ANY_STRING = Text()
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS: dict[str, dict[str, bool | None]] = {
     "boolean": {"true": True, "false": False},
@@ -110,7 +113,11 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
     )
     if words is None and (refused := frozenset(w for w in _excluded(term) if isinstance(w, str))):
         rules += (("notEnum", refused),)
-    text, relaxed = _text(rules, low, high)
+    spared: tuple[tuple[str, Any, str], ...] = ()
+    if rules and has_spent(RELAXING_SHARE):  # formats are few, so they stay
+        spared = tuple((keyword, value, SPARED) for keyword, value in rules if keyword != "format")
+        rules = tuple(rule for rule in rules if rule[0] == "format")
+    text, relaxed = _text(rules, low, high) if rules or low or high is not None else (_ANY_STRING, ())
     if len(rules) > 1:  # unions multiply these intersections, and each costs far more than a step
         states = (text.language.states if text else 0) + len(relaxed) * MAX_STATES
         part = term.parts[0]
@@ -121,14 +128,14 @@ def string_shapes(term: Term, listed: dict[Hashable, Any] | None, gaps: list[Gap
         words = _admitted(text, words)
         if not words:
             return []
-    for keyword, value, reason in relaxed:
+    for keyword, value, reason in relaxed + spared:
         owners = [part for part in term.parts if part.keywords.get(keyword) == value]
         gaps += [part.gap(keyword, reason) for part in owners] or term.gaps(keyword, reason)
     return [text if words is None else Strings(frozenset(words))]
 
 
 def _admitted(text: Text, words: list[str]) -> list[str]:
-    if text == Text() and not _SURROGATE.search("".join(words)):
+    if text == _ANY_STRING and not _SURROGATE.search("".join(words)):
         return words
     return [word for word in words if admits(text, word)]
 
@@ -141,7 +148,7 @@ def admits(shape: Strings | Text, word: str) -> bool:
     return (shape.language is ANY_TEXT and word.isascii()) or accepts(shape.language, word)
 
 
-@lru_cache(maxsize=1024)
+@cached
 def pattern_language(pattern: str) -> Dfa | str:
     """The strings that `pattern` is found in, or the reason why no automaton here can tell."""
     try:
@@ -150,7 +157,7 @@ def pattern_language(pattern: str) -> Dfa | str:
         return str(reason)
 
 
-@lru_cache(maxsize=1024)
+@cached
 def pattern_text(pattern: str) -> Text | str | None:
     """As `pattern_language`, with a long repeat left to the length counter. None if no string matches."""
     try:
@@ -164,7 +171,7 @@ def pattern_text(pattern: str) -> Text | str | None:
         return str(reason)
 
 
-@lru_cache(maxsize=1024)
+@cached
 def _text(
     rules: tuple[tuple[str, Any], ...], low: int, high: int | None
 ) -> tuple[Text | None, tuple[tuple[str, Any, str], ...]]:
@@ -248,10 +255,11 @@ def _number_shapes(
 
     excluded = frozenset(filter(is_number, _excluded(term)))
     step, relaxed = _common_step(term)
-    shapes = _number_range(lower, upper, excluded, types, step)
+    number_range = _spared if has_spent(RELAXING_SHARE) else _number_range
+    shapes = number_range(lower, upper, excluded, types, step)
     if isinstance(shapes, str) and step and step.denominator > 1:
         relaxed += term.gaps("multipleOf", shapes)
-        shapes = _number_range(lower, upper, excluded, types, None)
+        shapes = number_range(lower, upper, excluded, types, None)
     if isinstance(shapes, str):
         relaxed += [gap for keyword in _BOUNDS for gap in term.gaps(keyword, shapes)]
         whole_step = step if step and step.denominator == 1 else None
@@ -262,7 +270,11 @@ def _number_shapes(
     return [*shapes]
 
 
-@lru_cache(maxsize=1024)
+def _spared(*_: Any) -> str:
+    return SPARED
+
+
+@cached
 def _number_range(
     lower: Bound | None, upper: Bound | None, excluded: frozenset[Any], types: Types, step: Fraction | None
 ) -> tuple[Number, ...] | str:

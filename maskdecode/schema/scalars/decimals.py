@@ -5,11 +5,12 @@ A double keeps 15 significant digits, so only within those does a spelling's fra
 
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache
 from typing import NamedTuple
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import Dfa, TooManyStates, complement, explore, intersect
 from maskdecode.automata.regex import compile_pattern
+from maskdecode.automata.work import spend
 from maskdecode.schema.scalars.spellings import MAX_DIGITS
 
 KEPT_DIGITS = 15
@@ -50,6 +51,7 @@ def multiples_with_a_point(spellings: Dfa, step: Fraction) -> Dfa:
         return None if remainder else _Progress(state, 0, places, 0)  # only zeros may follow
 
     def edges(place: _Progress) -> Iterator[tuple[int, int, _Progress]]:
+        spend(20)
         for first, last, state in spellings.edges[place.state]:
             for code in range(first, last + 1):
                 if target := after(place, chr(code), state):
@@ -61,7 +63,7 @@ def multiples_with_a_point(spellings: Dfa, step: Fraction) -> Dfa:
     return explore(_Progress(0), edges, is_multiple)
 
 
-@cache
+@cached
 def not_whole() -> Dfa:
     """The spellings that are not read as a whole number."""
     blurred = [

@@ -7,16 +7,16 @@ possible skip the whole window between the two bounds; only then is the count fo
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import Dfa, Effort, explore
 from maskdecode.schema.shapes import Text
 from maskdecode_kernels.automata.dfa import Arc
 
 
-@lru_cache(maxsize=1024)
+@cached
 def text_shape(language: Dfa, min_length: int = 0, max_length: int | None = None) -> Text | None:
     """The strings of `language` within the bounds, in a form that has no dead end. None if there are none."""
     if not language.states:

@@ -14,10 +14,10 @@ integer, the same with ".0" below 2**53. Zero may have a minus sign.
 
 import math
 from decimal import Decimal
-from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import TooManyStates
 from maskdecode.schema.scalars.spellings import LARGEST_DOUBLE, MAX_DIGITS, SCALE, Spellings
 from maskdecode.schema.shapes import Number
@@ -86,7 +86,7 @@ def multiple_hints(shape: Number) -> list[tuple[bool, int]]:
     return hints
 
 
-@lru_cache(maxsize=1024)  # 1 and 1.0 may share an entry: bounds are only ever compared by value
+@cached  # 1 and 1.0 may share an entry: bounds are only ever compared by value
 def number_shape(
     *,
     integer: bool,

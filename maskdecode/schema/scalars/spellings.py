@@ -7,6 +7,7 @@ from functools import cached_property
 from maskdecode.automata.character_sets import DIGIT, Characters
 from maskdecode.automata.dfa import Effort
 from maskdecode.automata.nfa import Nfa
+from maskdecode.automata.work import spend
 from maskdecode_kernels.automata.subsets import MATCHED, NOWHERE
 
 MAX_DIGITS = 40
@@ -136,6 +137,8 @@ class Spellings(Nfa):
         low, high = low.rstrip("0"), high.rstrip("9")
         ends_in_zeros = len(high) == most
         depth = max(len(low), len(high.rstrip("0") if ends_in_zeros else high))
+
+        spend(20 + 6 * depth)
 
         # These are the rest of a text that has so far kept to `low`, and of one that has kept to `high`.
         on_low = on_high = unbound = chain + depth if depth < most else then

@@ -4,8 +4,7 @@ Three kinds of valid string are left out. Python's own parsers refuse leap secon
 small automaton can check a host name's `xn--` label, which is Punycode.
 """
 
-from functools import lru_cache
-
+from maskdecode.automata.cache import cached
 from maskdecode.automata.dfa import TooManyStates, complement, intersect
 from maskdecode.automata.regex import UnsupportedPattern, compile_pattern
 from maskdecode.schema.shapes import Text
@@ -147,7 +146,7 @@ def is_known_format(name: str) -> bool:
     return name in _PATTERNS or name in UNMASKED
 
 
-@lru_cache(maxsize=256)
+@cached
 def spells_out_a_time(pattern: str) -> bool:
     """Whether it gives every field of a time or a date-time, and so says itself which may be left out."""
     try:
@@ -156,7 +155,7 @@ def spells_out_a_time(pattern: str) -> bool:
         return False
 
 
-@lru_cache(maxsize=256)
+@cached
 def format_shape(name: str) -> Text | None:
     """The strings of that format, or None if it is not one that the mask knows."""
     if name not in _PATTERNS:
