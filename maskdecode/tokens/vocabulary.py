@@ -109,9 +109,9 @@ class Vocabulary:
         return bytes(byte for byte in (*range(0xC0), *range(0xC2, 0xF5)) if bytes([byte]) not in singles)
 
     def spell(self, ids: Iterable[int]) -> bytes:
-        """Logits may be wider than the vocabulary. An id past its end spells nothing."""
+        """Logits may be wider than the vocabulary. An id outside it, such as a medium's, spells nothing."""
         spellings = self.spellings
-        return b"".join([spellings[token] for token in ids if token < len(spellings)])
+        return b"".join([spellings[token] for token in ids if 0 <= token < len(spellings)])
 
     def encode(self, text: str, tags: Collection[str] = ()) -> list[int]:
         """The tokenizer's own spelling of `text` in mid-sequence. Only `tags` become markup tokens.

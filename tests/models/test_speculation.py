@@ -172,3 +172,50 @@ def test_no_option_is_dropped_in_silence(tiny_tokenizer, guide, prompt):
             generate(model, guide, prompt, custom_generate=md.speculate, **options)
     with pytest.raises(md.MaskdecodeError, match="drafts from a mask"):
         model.generate(torch.tensor([prompt]), max_new_tokens=3, custom_generate=md.speculate)
+
+
+def test_a_turn_that_is_continued_keeps_its_refusals(tiny_tokenizer, guide, prompt):
+    model = scripted_model(tiny_tokenizer, call_text("lamp", room="garden"))
+    replies = []
+    for options in ({}, {"custom_generate": md.speculate}):
+        processor, ids = guide.processor(md.required(max_calls=1)), torch.tensor([prompt])
+        whole = model.generate(ids, logits_processor=[processor], max_new_tokens=99)
+        for count in (whole.shape[1] - len(prompt) - 3, 9):
+            ids = model.generate(ids, logits_processor=[processor], max_new_tokens=count, **options)
+        replies += processor.replies(ids)
+    assert report(replies[0]) == report(replies[1]) and replies[1].refused and not replies[1].calls
+
+
+def test_a_model_that_prepares_its_own_inputs_is_decoded_as_usual(tiny_tokenizer, guide, prompt):
+    model, prepared = leaning(tiny_tokenizer), []
+    usual = model.prepare_inputs_for_generation
+
+    def prepare(input_ids, **inputs):
+        prepared.append(input_ids.shape[1])
+        return usual(input_ids, **inputs)
+
+    model.prepare_inputs_for_generation = prepare
+    generate(model, guide, prompt, custom_generate=md.speculate, max_new_tokens=5)
+    assert prepared == list(range(len(prompt), len(prompt) + 5))
+
+
+def test_a_cache_may_come_with_only_the_new_ids(tiny_tokenizer, guide, prompt):
+    model, outputs = leaning(tiny_tokenizer), []
+    for options in ({}, {"custom_generate": md.speculate}):
+        cache, mask = DynamicCache(), torch.ones(1, len(prompt), dtype=torch.int64)
+        model(input_ids=torch.tensor([prompt[:9]]), cache=cache)
+        outputs.append(generate(model, guide, prompt[9:], cache=cache, attention_mask=mask, **options)[0])
+    assert torch.equal(*outputs)
+
+
+def test_an_interrupt_leaves_no_draft_in_the_callers_cache(tiny_tokenizer, guide, prompt):
+    class Interrupt(StoppingCriteria):
+        def __call__(self, ids, scores, **options):
+            raise InterruptedError
+
+    model, cache = leaning(tiny_tokenizer), DynamicCache()
+    with pytest.raises(InterruptedError):
+        generate(
+            model, guide, prompt, cache=cache, stopping_criteria=[Interrupt()], custom_generate=md.speculate
+        )
+    assert cache.get_seq_length() == len(prompt)

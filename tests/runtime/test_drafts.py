@@ -117,6 +117,16 @@ def test_from_any_state_a_draft_is_legal_and_nothing_is_accepted(syntax):
             assert all(map(matcher.fork().accept, draft))
 
 
+@pytest.mark.parametrize(
+    "question", ["Ship parcels of 1, 2, 1, 2 kg to Oslo.", "Ship " + "a" * 2000, "Ship " + "/" * 2000]
+)
+def test_a_draft_ends_whatever_the_context_holds(syntax, question):
+    format, guide = syntax
+    context = [-200, *asking(guide, question), 10**6]  # media have such ids
+    turn = turn_in(format, ("ship_parcels", {"to": {"city": "Oslo"}, "weights": [1, 2, 1, 2]}))
+    assert passes_for(guide, md.required(max_thinking=0), context, turn) < len(turn) / 3
+
+
 def test_what_the_model_showed_behind_a_wrong_value_is_drafted_next(guide):
     encode, matcher = guide.tokenizer.encode, guide.matcher(md.specified("get_weather", max_thinking=0))
     drafter = Drafter(guide.engine, [], asking(guide, "How is it there?"))

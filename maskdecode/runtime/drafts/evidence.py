@@ -15,9 +15,12 @@ RECENT_MESSAGES, MESSAGE_CHARACTERS = 4, 2_000
 _WORD = re.compile(r"[A-Z]?[a-z]{2,}|[A-Z]{2,}(?![a-z])")
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 _QUOTED = r"""(?<!\w)(?:'(?P<single>[^'\n]+)'|"(?P<double>[^"\n]+)"|`(?P<code>[^`\n]+)`)(?!\w)"""
-_IDENTIFIER = r"[\w~/]*[A-Za-z_][\w~/]*(?:[./@:_-][\w~/]+)+|/[\w./-]*\w|\d+(?:[-:/]\d+)+"
+# Each starts only where a run of its characters does, or a long run would be read again from every place.
+_NAME = r"(?<![\w~/])(?=[\w~/]*?[A-Za-z_])[\w~/]+(?:[./@:_-][\w~/]+)+"
+_PATH = r"(?<!/)/[\w./-]{0,200}\w"
+_DATE = r"(?<!\d)\d+(?:[-:/]\d+)+"
 _PROPER_NAME = r"(?<=[\w,] )[A-Z]\w+(?: (?:of |the )*[A-Z]\w*)*"
-_PHRASE = re.compile(f"{_QUOTED}|(?P<plain>{_IDENTIFIER}|{_PROPER_NAME})")
+_PHRASE = re.compile(f"{_QUOTED}|(?P<plain>{_NAME}|{_PATH}|{_DATE}|{_PROPER_NAME})")
 
 _ESCAPE = re.compile(rb"""\\([ntr"'\\/])""")
 _ESCAPE_OR_QUOTE = re.compile(_ESCAPE.pattern + b'|"')
@@ -62,14 +65,17 @@ class Evidence:
     @cached_property
     def request(self) -> str:
         """The latest messages, the oldest first, without the tools' definitions."""
-        codec, texts, whole = self._codec, list[str](), 0  # the first `whole` texts are of later messages
+        codec = self._codec
+        texts: list[str] = []  # the latest first
+        whole = 0  # how many of them are of later messages than the one that is being read
         for start, stop in islice(codec.layout.stretches(self._context), 8 * RECENT_MESSAGES):
-            if ids_between(self._context, stop, stop + 1) in ([end] for end in codec.end_ids):
+            if stop < len(self._context) and self._context[stop] in codec.end_ids:
                 whole = len(texts)
             text = codec.vocabulary.spell(ids_between(self._context, start, stop)).decode(errors="ignore")
             if self._lists_tools(text):
                 # The rest of that message tells how to call, unless the template has the question there too.
-                texts = texts[:whole] or [*texts, text.rpartition("}")[2]]
+                behind_tools = text.rpartition("}")[2][-MESSAGE_CHARACTERS:]
+                texts = texts[:whole] or [*texts, behind_tools]
                 break
             if len(text.split()) > 1:  # and not a role's name
                 texts.append(text[:MESSAGE_CHARACTERS])

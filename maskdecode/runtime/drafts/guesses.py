@@ -40,6 +40,10 @@ class Guess(NamedTuple):
     basis: str  # guesses on one basis hold about equally often
 
 
+COPY = Guess("", "copy")
+"""Stands for what follows the same text in the context, which only the writer can find and spell."""
+
+
 @dataclass
 class Written:
     """What the turn's calls hold so far."""
@@ -118,7 +122,7 @@ class Guesser:
         is_words = len(begun) < LONGEST_PHRASE and _WORDS.fullmatch(begun)
         found = re.search(rf"(?<!\w){re.escape(begun)}", request, re.IGNORECASE) if is_words else None
         if is_text and not found:
-            yield Guess("", "copy")  # which only the writer can spell
+            yield COPY
         if is_text and found:
             if begun.count(" ") >= 3:
                 yield Guess(_matched(_REST_OF_CLAUSE, request, found.end()), "rest of clause")

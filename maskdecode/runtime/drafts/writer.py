@@ -10,7 +10,7 @@ from maskdecode.formats.spelling import parts
 from maskdecode.parser.trace import Position, Trace
 from maskdecode.runtime.budget.stepper import Snapshot, Stepper
 from maskdecode.runtime.drafts.evidence import Evidence
-from maskdecode.runtime.drafts.guesses import Guess, Guesser, Steps
+from maskdecode.runtime.drafts.guesses import COPY, Guess, Guesser, Steps
 from maskdecode.runtime.drafts.lengths import CHANCES
 from maskdecode.runtime.drafts.reading import TurnSoFar
 from maskdecode.schema.shapes import Array, Number, Object, Shape, Strings, Text, shapes_at
@@ -67,15 +67,13 @@ class Writer:
         self._stepper, self._state, self._trace, self._room = stepper, state, trace, room
         self._choice, self._program = stepper.start.choice, stepper.start.program
         self._format, self._evidence = self._program.format, evidence
-        self._reading, self._guesser = (
-            TurnSoFar(trace, self._format),
-            Guesser(evidence, stepper.engine.program),
-        )
+        self._reading = TurnSoFar(trace, self._format)
+        self._guesser = Guesser(evidence, stepper.engine.program)
 
     def write(self) -> bytes:
         """Piece by piece, until there is enough or nothing more is known."""
-        first, length = len(self._trace.text), -1
-        while length < len(self.bases) < self._room and self._chance > HOPELESS and not self.ends_turn:
+        first = len(self._trace.text)
+        while self._wants_more():
             length, place = len(self.bases), self._trace.end
             if self._program.has_bare_answer and place.part != "thinking":
                 self._in_bare_text()
@@ -83,7 +81,12 @@ class Writer:
                 self._in_arguments(place)
             else:
                 self._in_markup(place)
+            if len(self.bases) == length:
+                break
         return bytes(self._trace.text[first:])
+
+    def _wants_more(self) -> bool:
+        return len(self.bases) < self._room and self._chance > HOPELESS and not self.ends_turn
 
     # Markup
 
@@ -175,8 +178,8 @@ class Writer:
         comma, written = self._punctuation(steps).comma, self._reading.written(with_open_value=True)
         if not self._guesser.has_next_item(array, steps, written) and self._put(b"]", "no more items"):
             return
-        awaits_item = not steps[-1] or self._trace.text.endswith(comma.encode())
-        if awaits_item or self._complete(comma, "next item"):
+        is_behind_comma = self._trace.text.endswith(comma.encode()) and not self._trace.end.in_scalar
+        if not steps[-1] or is_behind_comma or self._complete(comma, "next item"):
             self._value(self._trace.end, steps)
         else:
             self._put(b"]", "forced")
@@ -205,13 +208,14 @@ class Writer:
             else self._guesser.values(shapes, steps, written)
         )
         for guess in guesses:
-            if guess.basis == "copy" and self._copy_string(begun.encode(), place, marks):
-                return
-            if guess.basis != "copy" and self._end_value(guess, marks if quote else None):
+            if guess is COPY:
+                if self._copy_string(begun.encode(), place, marks):
+                    return
+            elif self._end_value(guess, marks if quote else None):
                 break
         else:
             return
-        if self._trace.end.in_scalar:  # only what follows it will end it
+        if self._trace.end.in_scalar and self._wants_more():  # only what follows it will end it
             self._next_member(self._trace.end.behind_scalar())
 
     def _open(self, kind: str, steps: Steps, marks: Punctuation, place: Position) -> None:

@@ -110,16 +110,13 @@ class Processor(LogitsProcessor):
             return pipeline_replies(sequences, list(self._remembered))
         return [turn.verdict().with_refusals() for turn in self._returned(sequences)]
 
-    def first_cursor(self, prompt: list[int]) -> Cursor:
-        """For `speculate`, which drafts before there are scores. The next call is a new prompt."""
-        self.reset()
-        return Cursor.begin(self._engine, self._choices[0], prompt)
+    def first_cursor(self, ids: list[int]) -> Cursor:
+        """For `speculate`, which drafts before there are scores. It changes nothing here."""
+        return Cursor.begin(self._engine, self._choices[0], ids)
 
-    def cursor_behind(self, output: list[int]) -> Cursor:
-        """For `speculate`: where the one sequence stands, with what the scores so far have decided."""
-        if self._cursors:
-            return self._cursors[0].after(output[-1])
-        return next(iter(self._beginnings.values())).follow(output)
+    def cursor_behind(self, token: int) -> Cursor | None:
+        """For `speculate`: with what the scores have decided. None if they decide nothing."""
+        return self._cursors[0].after(token) if self._cursors else None
 
     def _returned(self, sequences: Any) -> list[Cursor]:
         """The end of each sequence's turn."""

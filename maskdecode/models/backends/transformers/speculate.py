@@ -80,7 +80,18 @@ def _can_draft(model: Any, input_ids: torch.Tensor, config: GenerationConfig, in
     switches_rope = switch is not None and input_ids.shape[1] <= switch < config.max_length
     if needs_each_pass or switches_rope or not (is_plain_text and config.use_cache):
         return False
-    return longest_draft(cache, model.config) > 0 and cache.get_seq_length() < input_ids.shape[1]
+    if _prepares_its_own_inputs(model) or not longest_draft(cache, model.config):
+        return False
+    # A caller with a cache may pass only the new ids, and then the mask or the positions are longer.
+    lengths = [inputs[name].shape[-1] for name in given & {"attention_mask", "position_ids"}]
+    lengths.append(getattr(config, "_mask_length", None) or input_ids.shape[1])
+    return set(lengths) == {input_ids.shape[1]} and cache.get_seq_length() < input_ids.shape[1]
+
+
+def _prepares_its_own_inputs(model: Any) -> bool:
+    """As PEFT does, or a model with remote code. A pass with a draft would go round that."""
+    module = getattr(model.prepare_inputs_for_generation, "__module__", None) or ""
+    return not module.startswith("transformers.")
 
 
 class _Passes:
@@ -115,6 +126,10 @@ class _Passes:
         self.seen = length
 
 
+def _draw(scores: torch.Tensor, config: GenerationConfig) -> torch.Tensor:
+    return torch.multinomial(scores.softmax(-1), 1)[0] if config.do_sample else scores.argmax(-1)
+
+
 def _decode(
     passes: _Passes,
     sequence: torch.Tensor,
@@ -136,25 +151,27 @@ def _decode(
         limit = min(longest, config.max_length - sequence.shape[1] - 1)
         draft = speculation.propose(cursor, output, limit, behind_prompt=sequence.shape[1] - passes.seen > 1)
         logits, before = speculation.run(partial(passes.feed, sequence, draft)), len(output)
-        for row, drafted in zip(logits, [*draft, None], strict=True):
-            raw = row[None].clone()
-            processed = logits_processor(sequence, raw)
-            scores = scores if scores is None else (*scores, processed)
-            raw_logits = raw_logits if raw_logits is None else (*raw_logits, raw)
-            token = (
-                torch.multinomial(processed.softmax(-1), 1)[0] if config.do_sample else processed.argmax(-1)
-            )
-            sequence = torch.cat([sequence, token[None]], dim=1)
-            output.append(int(token))
-            if streamer is not None:
-                streamer.put(token.cpu())
-            is_done = bool(stopping_criteria(sequence, scores).all())
-            if is_done or output[-1] != drafted:
-                break
-        if draft:
-            passes.keep(sequence.shape[1] - 1)
+        try:
+            for row, drafted in zip(logits, [*draft, None], strict=True):
+                raw = row[None].clone()
+                processed = logits_processor(sequence, raw)
+                if scores is not None:
+                    scores += (processed,)
+                if raw_logits is not None:
+                    raw_logits += (raw,)
+                token = _draw(processed, config)
+                sequence = torch.cat([sequence, token[None]], dim=1)
+                output.append(int(token))
+                if streamer is not None:
+                    streamer.put(token.cpu())
+                is_done = bool(stopping_criteria(sequence, scores).all())
+                if is_done or output[-1] != drafted:
+                    break
+        finally:  # the caller's cache must hold no draft, even if a streamer or a criterion raises
+            if draft:
+                passes.keep(sequence.shape[1] - 1)
         speculation.settle(output, len(output) - before)
-        cursor = processor.cursor_behind(output)
+        cursor = processor.cursor_behind(output[-1]) or cursor.follow(output[before:])
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
