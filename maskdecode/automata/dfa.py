@@ -151,6 +151,8 @@ def words_of(dfa: Dfa, limit: int, min_length: int = 0, max_length: int | None =
             for first, last, target in reversed(dfa.edges[state]):
                 shortest, longest = lengths[target]
                 if is_within(written + shortest, 0, max_length) and min_length - written <= longest:
+                    if last - first >= limit:
+                        return None
                     effort.spend((last - first + 1) * (1 + written // 64))
                     pending += [(word + chr(code), target) for code in range(last, first - 1, -1)]
     except TooManyStates:

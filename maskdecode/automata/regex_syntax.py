@@ -10,9 +10,11 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
+from typing import cast
 
 from maskdecode.automata.character_sets import (
     DIGIT,
@@ -81,6 +83,9 @@ _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]+)(?:(,)([0-9]*))?\})\??")  # lazi
 _GROUP = re.compile(r"\((?:\?:|\?<[\w$]+>|(?!\?))")
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _BACK_REFERENCE = re.compile(r"\\(?:[1-9]|k<)")
+_STRUCTURE = re.compile(
+    rf"{_GROUP.pattern}|{_LOOK_AROUND.pattern}|{_QUANTIFIER.pattern}|[|)]|\\[1-9]\d*|\\k<\w+>"
+)
 _OPEN_QUANTIFIER = re.compile(r"\{,[0-9]*\}")
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 _RANGE_HYPHEN = re.compile(r"-(?!\])")
@@ -111,6 +116,20 @@ def parse_terminal(pattern: str, flags: str, effort: Effort) -> Node:
     if unknown := set(flags) - set("isum"):
         raise UnsupportedPattern(f"it has the flag {min(unknown)}")
     return _Parser(pattern, effort, set(flags), is_terminal=True).whole()
+
+
+def pattern_tokens(pattern: str) -> Iterator[Anchor | OneOf | str]:
+    """For a backtracking engine: groups, look-around, back-references and quantifiers stay as text."""
+    parser = _Parser(pattern, Effort(), None)
+    if parser.is_unicode:
+        raise UnsupportedPattern("it is Rust's or Python's")
+    while parser.position < len(pattern):
+        if anchor := parser.read(_ANCHOR):
+            yield Anchor(anchor[0])
+        elif structure := parser.read(_STRUCTURE):
+            yield structure[0]
+        else:
+            yield cast(OneOf, parser.atom(depth=0))
 
 
 class _Parser:

@@ -13,7 +13,7 @@ from hashlib import sha256
 from typing import Any
 
 from maskdecode.errors import MaskdecodeError
-from maskdecode.prompts.outlines import UNIONS, Place, needs_showing, note, places, required, simplified
+from maskdecode.prompts.outlines import UNIONS, SchemaPlace, needs_showing, note, places, required, simplified
 from maskdecode.prompts.shield import unshield
 from maskdecode.spec.recent import Recent
 from maskdecode.templates.prober import ASKED, Render
@@ -132,7 +132,7 @@ def _with_mark(value: Any, keyword: str, mark: int) -> Any:
     return f"{value}{mark}" if isinstance(value, str) else mark
 
 
-def _rename(keys: list[tuple[Place, str]]) -> None:
+def _rename(keys: list[tuple[SchemaPlace, str]]) -> None:
     names: dict[int, dict[str, str]] = defaultdict(dict)  # for each object
     for place, name in keys:
         names[id(place.parent)][place.step] = name

@@ -22,7 +22,7 @@ _ALONE |= {keyword: f" ({keyword})" for keyword in ("propertyNames", "contains",
 _MOST_COPIES = 500  # of subschemas, past which a reference that was written out once is only named
 
 
-class Place(NamedTuple):
+class SchemaPlace(NamedTuple):
     """A subschema, and the way to it."""
 
     schema: Any
@@ -33,10 +33,10 @@ class Place(NamedTuple):
     step: Any = None  # the key or index within that keyword
 
 
-def places(root: Any) -> Iterator[Place]:
+def places(root: Any) -> Iterator[SchemaPlace]:
     """Each subschema that the root leads to, once, with parents first."""
     references = References(root, draft=2020)
-    pending, seen = [Place(root, "")], set()
+    pending, seen = [SchemaPlace(root, "")], set()
     while pending:
         place = pending.pop()
         if place.pointer not in seen:
@@ -45,10 +45,10 @@ def places(root: Any) -> Iterator[Place]:
             pending += reversed([*_children(place), *filter(None, [_target(place, references)])])
 
 
-def _children(place: Place) -> Iterator[Place]:
-    def child(schema: Any, way: str, keyword: str, *step: Any) -> Place:
+def _children(place: SchemaPlace) -> Iterator[SchemaPlace]:
+    def child(schema: Any, way: str, keyword: str, *step: Any) -> SchemaPlace:
         below = place.pointer + pointer_to([keyword, *step])
-        return Place(schema, place.path + way.format(*step), below, place.schema, keyword, *step)
+        return SchemaPlace(schema, place.path + way.format(*step), below, place.schema, keyword, *step)
 
     for keyword, value in place.schema.items() if isinstance(place.schema, dict) else ():
         if keyword in _IN_MAPS and isinstance(value, dict):
@@ -59,19 +59,19 @@ def _children(place: Place) -> Iterator[Place]:
             yield child(value, _ALONE[keyword], keyword)
 
 
-def _target(place: Place, references: References) -> Place | None:
+def _target(place: SchemaPlace, references: References) -> SchemaPlace | None:
     if isinstance(place.schema, dict) and isinstance(reference := place.schema.get("$ref"), str):
         with suppress(Unresolved):
             target, where = references.resolve(reference, place.pointer, dynamic=False)
-            return Place(target, place.path, where)
+            return SchemaPlace(target, place.path, where)
     return None
 
 
-def label(place: Place) -> str:
+def label(place: SchemaPlace) -> str:
     return place.path.removeprefix(".") if place.path.startswith(".") else f"arguments{place.path}"
 
 
-def note(place: Place, hidden: set[str]) -> str:
+def note(place: SchemaPlace, hidden: set[str]) -> str:
     """A line that tells what a template hides there: some keywords, or with "", the place itself."""
     schema = place.schema if isinstance(place.schema, dict) else {}
     nested = {child.keyword for child in _children(place)}
@@ -108,17 +108,17 @@ def needs_showing(schema: Schema) -> list[str]:
 
 def simplified(root: Any) -> Schema:
     """The same in the few keywords that all templates know: with no references, and few unions."""
-    return _Simplifier(root).copy(Place(root, ""))
+    return _Simplifier(root).copy(SchemaPlace(root, ""))
 
 
 class _Simplifier:
     def __init__(self, root: Any) -> None:
         self._references = References(root, draft=2020)
-        self._first: dict[str, Place] = {}  # where each subschema was first written, by its pointer
+        self._first: dict[str, SchemaPlace] = {}  # where each subschema was first written, by its pointer
         self._open: set[str] = set()
         self._copies = 0
 
-    def copy(self, place: Place) -> Schema:
+    def copy(self, place: SchemaPlace) -> Schema:
         if not isinstance(place.schema, dict):
             return {} if place.schema else {"not": {}}
         is_repeated = place.pointer in self._first

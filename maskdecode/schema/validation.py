@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import regress
 
-from maskdecode.automata.cache import cached
+from maskdecode.automata.backtracking import Searcher
 from maskdecode.automata.grammar import compile_grammar
 from maskdecode.automata.work import SPARED, OutOfWork, Work, metered, spend
 from maskdecode.errors import LimitError
@@ -33,7 +33,6 @@ _MAX_BRANCHES = 1_000  # groups and bars: `regress` recurses on them, and a full
 
 _ESCAPED_PUNCTUATION = re.compile(r"\\([ -/:-@\[-`{-~])")
 _FOREIGN = re.compile(r"\\[^0-9bBcdDfknrsStuvwWx]|\\[ux]\{|\{,[0-9]*\}|\[:\^?[a-z]+:\]")
-_UNLIKE_PYTHON = re.compile(r"\[\[|\[:\^?[a-z]+:\]|--|&&|~~|\|\|")  # nested sets, which it misreads
 
 _KEYWORD_COST = 6  # in steps of work
 _ERROR_COST = 10
@@ -51,6 +50,7 @@ class _Check:
     evaluated: dict[tuple[int, int], set[Any]] = field(default_factory=dict)
     listed: dict[int, set[Hashable]] = field(default_factory=dict)  # by enum
     patterns: dict[str, Text | str | None] = field(default_factory=dict)  # as `pattern_text` gives them
+    searcher: Searcher = field(default_factory=Searcher)
 
 
 _check: ContextVar[_Check] = ContextVar("check")
@@ -207,18 +207,6 @@ def _as_ecmascript(pattern: str) -> regress.Regex | None:
     return None
 
 
-@cached
-def _finder(pattern: str) -> Callable[[str], object] | None:
-    """A backtracking search."""
-    spend(len(pattern))
-    if regex := _as_ecmascript(pattern):
-        return regex.find
-    if not _UNLIKE_PYTHON.search(spelled := _without_escaped_punctuation(pattern)):
-        with suppress(re.error, OverflowError, RecursionError, ValueError):
-            return re.compile(spelled.replace("\\z", "\\Z")).search
-    return None
-
-
 def _search(pattern: str, text: str) -> bool | None:
     """Whether `pattern` is found in `text`; None if neither ECMAScript nor Python can read it."""
     check = _check.get()
@@ -228,11 +216,8 @@ def _search(pattern: str, text: str) -> bool | None:
     shape = check.patterns[pattern]
     spend(2)
     if not isinstance(shape, str):
-        return shape is not None and admits(shape, text)  # in linear time; backtracking may take for ever
-    find = _finder(pattern)
-    if find is None:
-        return None
-    return find(text.encode(errors="replace").decode()) is not None
+        return shape is not None and admits(shape, text)  # in linear time
+    return check.searcher.finds(pattern, text.encode(errors="replace").decode())
 
 
 def _has_format(text: str, name: str) -> bool:

@@ -274,7 +274,8 @@ def test_a_file_from_before_args_blocks_were_read_still_loads(tiny_tokenizer, pa
         "description": "Reads.\n\nArgs:\n    path: Which file.",
         "parameters": parameters,
     }
-    saved = md.Conversation(ScriptedModel([]), md.compile([older], tiny_tokenizer))
+    model = ScriptedModel(["Hello."])
+    saved = md.Conversation(model, md.compile([older], tiny_tokenizer))
     saved.user("Go.")
     saved.save(path)
-    assert md.Conversation.load(path, ScriptedModel([]), guide).ids == saved.ids
+    assert md.Conversation.load(path, model, guide).ids == saved.ids

@@ -9,8 +9,11 @@ from itertools import product
 import pytest
 import regress
 
+from maskdecode.automata import backtracking
+from maskdecode.automata.backtracking import Searcher
 from maskdecode.automata.dfa import ANY_TEXT, TooManyStates, accepts
 from maskdecode.automata.regex import UnsupportedPattern, compile_pattern
+from maskdecode.automata.work import OutOfWork
 from maskdecode.schema.scalars.string_formats import format_shape
 
 CLASSES = r"\d \D \w \W \s \S \n \. [ab] [^a] [a-z] [^\w\n] [\s1-] [] [^] \u{1F600}"
@@ -44,6 +47,23 @@ def test_random_patterns_agree_with_an_ecmascript_engine():
         pattern = rng.choice(["{}", "^(?:{})$"]).format(random_pattern(rng))
         dfa, oracle = compile_pattern(pattern), regress.Regex(pattern, "u")
         assert [t for t in texts if accepts(dfa, t) != (oracle.find(t) is not None)] == [], pattern
+
+
+def test_the_backtracking_search_agrees_with_an_ecmascript_engine():
+    rng = random.Random(1)
+    frames = ["(?={})({})", "^(?!{}){}", "(?<={})(?:{})$", "^({})?\\1(?:{})$", "(?<n>{})(?<!{})\\k<n>"]
+    texts = ["".join(rng.choices("aaab1_ .\né😀", k=rng.randint(0, 5))) for _ in range(60)]
+    for _ in range(400):
+        pattern = rng.choice(frames).format(random_pattern(rng, 2), random_pattern(rng, 1))
+        searcher, oracle = Searcher(), regress.Regex(pattern, "u")
+        assert [t for t in texts if searcher.finds(pattern, t) != (oracle.find(t) is not None)] == [], pattern
+
+
+@pytest.mark.parametrize("pattern", [r"^(a+)+\1$", "(?i)^(a+)+\\1$", "(?=a)((a{999}){999}){999}"])
+def test_a_search_without_end_is_cut_off(pattern, monkeypatch):
+    monkeypatch.setattr(backtracking, "PATIENCE", 0.01)
+    with pytest.raises(OutOfWork):
+        Searcher().finds(pattern, "a" * 60 + "!")
 
 
 @pytest.mark.parametrize("atom", SINGLE_CHARACTERS.split())

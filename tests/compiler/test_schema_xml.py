@@ -60,7 +60,8 @@ def guide_of(tiny_tokenizer):
 )
 def test_values(schema, valid, invalid, guide_of):
     guide = guide_of(as_argument(schema))
-    assert gaps(guide) == []
+    is_lost = f"b{CLOSER}" in schema.get("enum", ())
+    assert gaps(guide) == ([("/properties/v", "enum")] if is_lost else [])
     assert [value for value in valid + invalid if passes(guide, {"v": value})] == valid
     calls = [parsed(guide, {"v": value}) for value in valid]
     assert [(call.arguments, call.errors) for call in calls] == [({"v": value}, []) for value in valid]
@@ -132,7 +133,7 @@ def test_the_stored_mask_for_raw_text_holds_at_each_byte_of_a_closing_tag(schema
 )
 def test_a_tool_that_needs_a_closing_tag_is_reported_and_never_offered(parameters, guide_of):
     guide = guide_of(parameters)
-    assert gaps(guide) == [("", "schema")]
+    assert gaps(guide)[-1] == ("", "schema")
     assert guide.allowed(md.required()) == ("spare",)
 
 

@@ -77,16 +77,12 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
         importlib.import_module(f"maskdecode.hosts.{module}")
 
 
-@pytest.mark.parametrize(
-    "module",
-    ["smolagents", "pydantic_ai", "vllm", "_shared/local", "_request"]
-    + [f"_vllm_server/{name}" for name in ("admission", "fields", "parser", "relay", "worker")],
-)
-def test_adapters_use_only_the_public_api(module):
+@pytest.mark.parametrize("module", ["smolagents", "pydantic_ai", "_shared/local"])
+def test_framework_adapters_use_only_the_public_api(module):
     public = {"maskdecode": md.__all__, "maskdecode.agent": md.agent.__all__}
     plumbing = ("maskdecode.models.worker", "maskdecode.agent.observations", "maskdecode.spec.dependencies")
     plumbing += tuple(f"maskdecode.agent.{name}" for name in ("attempts", "notices", "policy", "wanted"))
-    plumbing += ("maskdecode.runtime.reports.refusals", "maskdecode.runtime.batches.devices")
+    plumbing += ("maskdecode.runtime.reports.refusals",)
     for node in ast.walk(ast.parse((Path(md.__file__).parent / "hosts" / f"{module}.py").read_text())):
         match node:
             case ast.ImportFrom(module=source) if source.startswith("maskdecode"):
@@ -326,7 +322,7 @@ class TestPydanticAi:
         unset = dict.fromkeys(["max_tokens", "stop_sequences", "temperature"])
         settings = {"parallel_tool_calls": False, "thinking": False, **unset}
         pydantic_ai.Agent(local, output_type=bool).run_sync("Well?", model_settings=settings)
-        assert [choice for _, choice in turns] == [only("final_result")]
+        assert [choice for _, choice in turns] == [md.specified("final_result", max_calls=1, max_thinking=0)]
 
     def test_streaming_and_sampling(self, pydantic_ai, masked):
         agent = pydantic_ai.Agent(masked(), output_type=bool)

@@ -24,7 +24,7 @@ class _Change(NamedTuple):
     tools: Sequence[Any] = ()  # that it defines
 
 
-class History:
+class MarkedHistory:
     """Of one request."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from maskdecode.hosts._vllm_server.history import SIGNS, History, leading_tools
+from maskdecode.hosts._vllm_server.history import SIGNS, MarkedHistory, leading_tools
 
 EXTRA_FIELD = "maskdecode"
 
@@ -18,7 +18,7 @@ class Carried:
     extra: Any = None
     tool_choice: Any = None
     tools: list[Any] | None = None
-    history: History = field(default_factory=History)
+    history: MarkedHistory = field(default_factory=MarkedHistory)
 
     def take_from(self, raw: bytes) -> bytes:
         """Returns the body for vLLM."""

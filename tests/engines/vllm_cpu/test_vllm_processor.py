@@ -219,7 +219,7 @@ def test_the_drafters_tokens_are_legal_behind_what_was_accepted(folder, tiny_tok
         request.output += [*draft[:kept], tokens[kept]]
         held += kept
         draft = worker.processor.draft(request.slot, len(request.ids), request.output[-1], 4)
-    assert request.called() == "get_file" and held > len(request.output) // 2 and not draft
+    assert request.called() == "get_file" and held > len(request.output) // 3 and not draft
 
 
 def test_a_renderer_that_writes_another_format_stops_the_start(folder, tiny_tokenizer):

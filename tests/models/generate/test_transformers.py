@@ -41,7 +41,10 @@ def generate(model, guide, processor, prompts, choices, *, embeds=False, **optio
         assert torch.equal(scores, before)
         for row, sequence in enumerate(input_ids.tolist()):
             choice = choices[row * len(choices) // len(input_ids)]
-            assert finite(masked[row]) == legal_after(guide, choice, sequence[:start], sequence[start:])
+            has_ended = not set(guide.eos_token_ids).isdisjoint(sequence[start:])
+            padding = {guide.tokenizer.pad_token_id} if has_ended else set()  # it keeps its score
+            legal = legal_after(guide, choice, sequence[:start], sequence[start:])
+            assert finite(masked[row]) - padding == legal - padding
         assert torch.equal(masked[masked.isfinite()], scores[masked.isfinite()])
         lengths.append(input_ids.shape[1])
         return masked

@@ -74,7 +74,7 @@ def _can_draft(model: Any, input_ids: torch.Tensor, config: GenerationConfig, in
     given = {name for name, value in inputs.items() if value is not None}
     needs_each_pass = config.output_attentions or config.output_hidden_states or config.prefill_chunk_size
     is_plain_text = len(input_ids) == 1 and given <= _TEXT_INPUTS and not model.config.is_encoder_decoder
-    cache = next((inputs[name] for name in _CACHE_NAMES if name in given), None)
+    cache: Any = next((inputs[name] for name in _CACHE_NAMES if name in given), None)
     # Where LongRoPE changes its frequencies, `generate` starts the cache again.
     switch = rope_switch(model.config)
     switches_rope = switch is not None and input_ids.shape[1] <= switch < config.max_length
@@ -132,7 +132,7 @@ def _draw(scores: torch.Tensor, config: GenerationConfig) -> torch.Tensor:
 
 def _decode(
     passes: _Passes,
-    sequence: torch.Tensor,
+    sequence: Any,
     processor: Processor,
     streamer: Any,
     logits_processor: Any,
