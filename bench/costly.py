@@ -6,6 +6,7 @@ Each case runs in a forked process, so that it finds the caches cold and can be 
 """
 
 import argparse
+import gc
 import itertools
 import json
 import multiprocessing
@@ -223,6 +224,7 @@ def main(arguments: list[str] | None = None) -> None:
         if guide := compiled(_keyed([]), syntax, tokenizer):
             guide.parse(Case(syntax, "text", 1, [], "text").call(1))
 
+    gc.freeze()  # or a child's first collection would copy the pages of torch's objects
     results = list(search(tokenizer, args.examples, args.seed))
     for index, label in enumerate(Cost._fields):
         for case, cost in sorted(results, key=lambda result: -result[1][index])[: args.worst]:

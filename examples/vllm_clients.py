@@ -26,6 +26,8 @@ def main(url: str = "http://127.0.0.1:8000", key: str = "unused") -> None:
         tools=[{"type": "function", "function": {"name": name, "parameters": ROOM}} for name in NAMES],
         tool_choice={"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": allowed}},
         parallel_tool_calls=False,
+        # The nearest legal call does no harm here. Without this, one that the mask overruled is refused.
+        extra_body={"maskdecode": {"steer": ["lights_*"]}},
     )
     call = completion.choices[0].message.tool_calls[0].function
     print(call.name, json.loads(call.arguments))
@@ -39,7 +41,11 @@ def main(url: str = "http://127.0.0.1:8000", key: str = "unused") -> None:
         tool_choice={"type": "tool", "name": "unlock_door", "disable_parallel_tool_use": True},
         extra_body={"maskdecode": {"values": {"unlock_door": {"room": ["hall"]}}}},
     )
-    print(message.content[-1].name, message.content[-1].input)
+    for block in message.content:
+        if block.type == "tool_use":
+            print(block.name, block.input)
+    for refused in message.model_extra["maskdecode"]["refused"]:
+        print("refused:", refused["name"], refused["errors"])
 
 
 if __name__ == "__main__":

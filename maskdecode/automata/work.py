@@ -22,9 +22,9 @@ class OutOfWork(Exception):
 class Work:
     __slots__ = ("cached_steps", "limit", "paid", "spent", "used")
 
-    def __init__(self, size: float = math.inf) -> None:
-        """For a job of `size` bytes."""
-        self.limit = MAX_WORK * max(size / USUAL_BYTES, 1)
+    def __init__(self, size: float = math.inf, share: float = 1) -> None:
+        """For a job of `size` bytes, which gets this `share` of the usual."""
+        self.limit = share * MAX_WORK * max(size / USUAL_BYTES, 1)
         self.spent = 0
         self.cached_steps = 0  # those of `spent` that belong to the results in `paid`
         self.paid: dict[Hashable, Any] = {}  # each cached result is paid for once
@@ -40,9 +40,10 @@ CURRENT: ContextVar[Work | None] = ContextVar("work", default=None)
 
 
 @contextmanager
-def metered(size: float = math.inf) -> Iterator[Work]:
-    """With no size it keeps work off the current job's bill, as for what is made once for a format."""
-    token = CURRENT.set(work := Work(size))
+def metered(work: Work | None = None) -> Iterator[Work]:
+    """With no `work` it keeps steps off the current job's bill, as for what is made once for a format."""
+    work = work or Work()
+    token = CURRENT.set(work)
     try:
         yield work
     finally:

@@ -121,7 +121,7 @@ def narrowed_fragment(tool: Fragment, narrowings: list[Any], prelude: Prelude) -
 
 
 def _compile_within_budget(source: Source, prelude: Prelude) -> tuple[Fragment, Work]:
-    with metered(len(source.schema) + len(source.narrowing or b"")) as work:
+    with metered(Work(len(source.schema) + len(source.narrowing or b""))) as work:
         try:
             return _compile(source, prelude), work
         except OutOfWork:

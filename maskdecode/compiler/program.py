@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from maskdecode.automata.work import Work
 from maskdecode.compiler.fragments import Fragment, Settings, fragment_of, prelude_of
 from maskdecode.compiler.lexemes import leaf_lexeme, with_optional_space
 from maskdecode.compiler.markup import Body, CompiledMarkup
@@ -108,11 +109,14 @@ class Program:
         """Whether a turn under `choice` may open a think block. One that its prompt has opened goes on."""
         return self.settings.thinks if choice.max_thinking is None else choice.max_thinking > 0
 
-    def errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
+    def errors(
+        self, name: str, arguments: dict[str, Any], passes_mask: Callable[[], bool], work: Work | None
+    ) -> list[str]:
         """What the tool's whole schema finds wrong with a call, or else what its Python types do."""
         if absence := self.absence(name):
             return [absence]
-        found = self.fragments[name].validator.errors(arguments)
+        fragment = self.fragments[name]
+        found = fragment.validator.errors(arguments, None if fragment.unenforced else passes_mask, work)
         declared = self.tools[self.indices[name]].declared
         return declared.errors(arguments) if declared and not found else found
 

@@ -7,14 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+from maskdecode.automata.work import Work
 from maskdecode.compiler.program import Program
 from maskdecode.formats import ID_MEMBER
 from maskdecode.formats.prose import closing_marker, openings
 from maskdecode.formats.spelling import ALPHANUMERIC, INDEX, NAME, NUMBER, SLOT, parts, slot_text
+from maskdecode.formats.writing import write_arguments
 from maskdecode.parser.arguments import read_json
 from maskdecode.parser.elements import Elements
 from maskdecode.parser.keywords import read_keywords
 from maskdecode.parser.scanner import Names, Scanner, Stopped, Unexpected, Waiting, discard
+from maskdecode.parser.trace import Trace
 from maskdecode.spec.reply import Call
 
 Delta = dict[str, Any]
@@ -232,11 +235,16 @@ class CallReader:
             self.unreadable.add(len(self.calls))
         self.calls.append(Call(name, draft.arguments or {}, draft.id or "", draft.errors))
 
-    def _schema_errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
+    def _schema_errors(self, name: str, arguments: dict[str, Any], work: Work | None = None) -> list[str]:
         try:
-            return self._program.errors(name, arguments)
+            return self._program.errors(name, arguments, partial(self._passes_mask, name, arguments), work)
         except RecursionError:
             return ["the arguments are nested too deeply"]
+
+    def _passes_mask(self, name: str, arguments: dict[str, Any]) -> bool:
+        trace = Trace.of_arguments(self._program, name)
+        text = write_arguments(self._format, arguments)
+        return trace is not None and trace.feed(text.encode(errors="surrogatepass"))
 
     def _announce(self) -> None:
         draft = self._draft

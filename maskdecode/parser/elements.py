@@ -1,19 +1,21 @@
 """Reads arguments that stand one in each XML element."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from maskdecode.compiler.program import Program
 from maskdecode.formats import XmlArguments
 from maskdecode.formats.prose import raw_endings
 from maskdecode.formats.spelling import SPACING
-from maskdecode.parser.arguments import RawValues, Validate, read_json, without_duplicates
+from maskdecode.parser.arguments import RawValues, read_json, without_duplicates
 from maskdecode.parser.keywords import PYTHON_LITERALS, inside_json_string, python_as_json, read_value
 from maskdecode.parser.scanner import Names, Scanner, Sink, Stopped, Unexpected, Waiting, discard
 from maskdecode.parser.trace import Trace
 from maskdecode.schema.shapes import Object
+from maskdecode.schema.validation import work_for
 
 
 class Elements:
@@ -37,7 +39,7 @@ class Elements:
         self._untraced = len(source.taken)  # the first of those pieces that the trace lacks
         self._peeked = ""  # the start of them, which it has all the same
 
-    def read(self, validate: Validate) -> Waiting[dict[str, Any]]:
+    def read(self, validate: Callable[..., list[str]]) -> Waiting[dict[str, Any]]:
         """The arguments, up to the format's `end`."""
         source, xml = self._source, self._xml
         key_open = xml.key_open.lstrip(SPACING)
@@ -56,7 +58,8 @@ class Elements:
 
         arguments = without_duplicates(pairs, self.errors)
         if not self._is_typed:
-            arguments = self._raw_values.typed(arguments, validate)
+            # All the readings that are tried share the work of one check.
+            arguments = self._raw_values.typed(arguments, partial(validate, work=work_for(arguments)))
             self.errors += self._raw_values.json_errors(arguments)
         unsent = {key: value for key, value in arguments.items() if key not in self._sent}
         separator = ", " if self._sent and unsent else ""

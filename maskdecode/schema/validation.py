@@ -13,7 +13,7 @@ import regress
 
 from maskdecode.automata.backtracking import Searcher
 from maskdecode.automata.grammar import compile_grammar
-from maskdecode.automata.work import SPARED, OutOfWork, Work, metered, spend
+from maskdecode.automata.work import MAX_WORK, SPARED, OutOfWork, Work, metered, spend
 from maskdecode.errors import LimitError
 from maskdecode.schema.limits import RELAXING_SHARE
 from maskdecode.schema.normalise.normal import read_document
@@ -34,8 +34,9 @@ _MAX_BRANCHES = 1_000  # groups and bars: `regress` recurses on them, and a full
 _ESCAPED_PUNCTUATION = re.compile(r"\\([ -/:-@\[-`{-~])")
 _FOREIGN = re.compile(r"\\[^0-9bBcdDfknrsStuvwWx]|\\[ux]\{|\{,[0-9]*\}|\[:\^?[a-z]+:\]")
 
+_CHECKING_SHARE = 1 / 3  # of the work that a tool may take to compile
 _KEYWORD_COST = 6  # in steps of work
-_ERROR_COST = 10
+_ERROR_COST = 16
 _IN_PLACE = ("allOf", "anyOf", "oneOf")
 
 
@@ -43,13 +44,13 @@ _IN_PLACE = ("allOf", "anyOf", "oneOf")
 class _Check:
     """What one check has found out. Schemas and instances go by their ids, and outlive it."""
 
-    work: Work
     definitions: dict[str, Any]
     first_errors: dict[tuple[str, int], tuple[Any, str | None]] = field(default_factory=dict)  # by reference
     verdicts: dict[tuple[int, int], tuple[Any, bool]] = field(default_factory=dict)
     evaluated: dict[tuple[int, int], set[Any]] = field(default_factory=dict)
     listed: dict[int, set[Hashable]] = field(default_factory=dict)  # by enum
     patterns: dict[str, Text | str | None] = field(default_factory=dict)  # as `pattern_text` gives them
+    pattern_work: Work = field(default_factory=Work)  # as a rule they are cached, and take no time
     searcher: Searcher = field(default_factory=Searcher)
 
 
@@ -62,6 +63,15 @@ class Fault(NamedTuple):
     message: str
 
 
+_UNCHECKED = "the arguments could not be checked"
+_TOO_MUCH_WORK = Fault("", "schema", f"{_UNCHECKED}: that takes more work than one call may")
+_TOO_DEEP = Fault("", "schema", f"{_UNCHECKED}: they or the schema's references nest too deeply")
+
+
+def work_for(arguments: Any) -> Work:
+    return Work(len(repr(arguments)), _CHECKING_SHARE)
+
+
 class Validator:
     """Reads the schema exactly as the mask does, and has `jsonschema` apply it. Safe to share."""
 
@@ -71,25 +81,33 @@ class Validator:
         """`closed_root` is the schema's normal form, if undeclared keys are forbidden."""
         self._source, self._root = (parameters, narrowing, is_answer), closed_root
 
-    def errors(self, arguments: Any) -> list[str]:
-        """What is wrong with `arguments`, each with its JSON pointer; nothing if they are valid."""
-        messages = (f"{path}: {message}" if path else message for path, _, message in self.faults(arguments))
+    def errors(
+        self, arguments: Any, is_surely_valid: Callable[[], bool] | None = None, work: Work | None = None
+    ) -> list[str]:
+        """What is wrong with `arguments`, each with its JSON pointer; nothing if they are valid.
+
+        `is_surely_valid` is asked only if checking them takes too much work. Checks may share their `work`.
+        """
+        faults = self.faults(arguments, work)
+        if faults == [_TOO_MUCH_WORK] and is_surely_valid and is_surely_valid():
+            return []
+        messages = (f"{path}: {message}" if path else message for path, _, message in faults)
         return list(dict.fromkeys(messages))
 
-    def faults(self, arguments: Any) -> list[Fault]:
+    def faults(self, arguments: Any, work: Work | None = None) -> list[Fault]:
         try:
-            with metered(len(repr(arguments))) as work:
-                token = _check.set(_Check(work, self._checker.schema["$defs"]))
+            with metered(work or work_for(arguments)):
+                token = _check.set(_Check(self._checker.schema["$defs"]))
                 try:
                     return self._faults(arguments)
                 finally:
                     _check.reset(token)
         except OutOfWork:
-            return [_unchecked(": that takes more work than one call may")]
+            return [_TOO_MUCH_WORK]
         except BaseException as error:
             # A RecursionError within jsonschema's Rust maps comes out as a panic, whose class has no module.
             if isinstance(error, RecursionError | LimitError) or type(error).__name__ == "PanicException":
-                return [_unchecked(": they or the schema's references nest too deeply")]
+                return [_TOO_DEEP]
             raise
 
     def _faults(self, arguments: Any) -> list[Fault]:
@@ -116,10 +134,6 @@ class Validator:
         document = read_document("", *self._source)
         schema = _as_draft_2020([document.at(document.raw, ""), *document.beside])
         return _checker_class()({"type": "object"} | schema if document.is_arguments else schema)
-
-
-def _unchecked(cause: str) -> Fault:
-    return Fault("", "schema", f"the arguments could not be checked{cause}")
 
 
 def _shorten(message: str) -> str:
@@ -211,8 +225,9 @@ def _search(pattern: str, text: str) -> bool | None:
     """Whether `pattern` is found in `text`; None if neither ECMAScript nor Python can read it."""
     check = _check.get()
     if pattern not in check.patterns:
-        is_spared = check.work.cached_steps > RELAXING_SHARE * check.work.limit
-        check.patterns[pattern] = SPARED if is_spared else pattern_text(pattern)
+        with metered(check.pattern_work) as work:
+            is_spared = work.spent > RELAXING_SHARE * MAX_WORK
+            check.patterns[pattern] = SPARED if is_spared else pattern_text(pattern)
     shape = check.patterns[pattern]
     spend(2)
     if not isinstance(shape, str):
@@ -229,7 +244,8 @@ def _has_format(text: str, name: str) -> bool:
         with suppress(UnicodeError):
             return bool(idna.encode(text))
         return False
-    shape = format_shape(name)
+    with metered():  # the formats are few
+        shape = format_shape(name)
     return shape is None or admits(shape, text)
 
 

@@ -169,7 +169,7 @@ def _proofs(format: Format, prober: Prober, around: Surroundings) -> Iterator[_P
 class _Unvalidated(Program):
     """The proof compares arguments itself. To validate them too, every `compile` would import jsonschema."""
 
-    def errors(self, name: str, arguments: dict[str, Any]) -> list[str]:
+    def errors(self, *_: Any) -> list[str]:
         return []
 
 

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from maskdecode.automata.work import spend
 from maskdecode.errors import LimitError
 from maskdecode.schema.limits import MAX_STEPS
 from maskdecode.schema.normalise.negation import Derived, Negator
@@ -72,6 +73,7 @@ class Conditions:
         queue = deque((term, frozenset[_Condition]()) for term in terms)
         while queue:
             term, met = queue.popleft()
+            spend((len(term.parts) + len(met)) // 4)
             condition = next((found for found in self._conditions(term) if found not in met), None)
             if condition is None:
                 settled.append(term)
@@ -187,6 +189,7 @@ class Conditions:
     def _meeting(self, terms: list[Term], subschema: Subschema, root: bool) -> list[Term]:
         cases = []
         for term in self._expander.conjoin(terms, [subschema]):
+            self._passive.budget.spend(len(term.parts) // 32, "")
             types = self._possible_types(term, _LOOK_DOWN)
             if "object" in types and any(map(self._keys_of(term, root).refuses, term.required())):
                 types -= OBJECT

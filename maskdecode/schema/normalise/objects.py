@@ -222,7 +222,10 @@ def _dependent_keys(part: Subschema) -> list[str]:
 def conditional_parts(term: Term) -> list[Subschema]:
     """The subschemas that apply to the term's value only sometimes."""
     active = [part for part in term.parts if not part.document.passive]
-    return _with_conditionals(active)[len(active) :]
+    conditional = _with_conditionals(active)[len(active) :]
+    if conditional:
+        active[0].document.budget.spend(len(conditional) // 4, active[0].path)
+    return conditional
 
 
 def with_mentions(schemas: list[Subschema], sometimes: Iterable[Subschema]) -> list[Subschema]:

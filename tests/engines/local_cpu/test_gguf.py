@@ -166,12 +166,12 @@ def test_without_jumps_it_writes_what_llama_cpps_own_loop_writes(llama, guide, p
     assert matcher.finished
 
 
-def test_forced_tokens_cost_no_pass_and_a_new_choice_reuses_the_prompt(llama, guide, prompt):
+def test_drafted_tokens_cost_no_pass_and_a_new_choice_reuses_the_prompt(llama, guide, prompt):
     decoder = Decoder(llama, guide, temperature=1.5, seed=0)
     decoder.generate(prompt, md.none(), max_new_tokens=2)
-    turn = decoder.generate(prompt, md.specified("get_file", max_calls=1))
+    turn = decoder.generate(prompt, md.specified("get_file", max_calls=1, steer=True))
     assert [(call.name, call.errors) for call in turn.reply.calls] == [("get_file", [])]
-    assert turn.forced > 5 and turn.passes <= turn.sampled + 1
+    assert turn.forced and turn.passes == len(turn.ids) - turn.forced
     assert (turn.reused, turn.prefilled) == (len(prompt) - 1, 1)
     assert turn.reply.calls[0].steering > 0.9
 

@@ -74,7 +74,7 @@ def test_it_finishes_in_time_and_refuses_what_it_overruled(model, guide):
     )
     assert not guide.parse(prompt + output).truncated
     for reply in processor.replies([output, prompt + output]):
-        assert (reply.calls, reply.refused[0].steered[-1].path) == ([], "/tab") or reply.calls[0].cut_short
+        assert not reply.calls and "/tab" in [entry.path for entry in reply.refused[0].steered]
 
 
 def test_drafts_a_prompt_cache_and_reuse_change_nothing(model, guide):
