@@ -20,11 +20,12 @@ class OutOfWork(Exception):
 
 
 class Work:
-    __slots__ = ("cached_steps", "limit", "paid", "spent", "used")
+    __slots__ = ("cached_steps", "is_sparing", "limit", "paid", "spent", "used")
 
-    def __init__(self, size: float = math.inf, share: float = 1) -> None:
+    def __init__(self, size: float = math.inf, share: float = 1, *, is_sparing: bool = False) -> None:
         """For a job of `size` bytes, which gets this `share` of the usual."""
         self.limit = share * MAX_WORK * max(size / USUAL_BYTES, 1)
+        self.is_sparing = is_sparing  # it relaxes from the start all that it can
         self.spent = 0
         self.cached_steps = 0  # those of `spent` that belong to the results in `paid`
         self.paid: dict[Hashable, Any] = {}  # each cached result is paid for once
@@ -58,4 +59,4 @@ def spend(steps: int) -> None:
 def has_spent(share: float) -> bool:
     """Then what can be relaxed should be, to leave the rest for what cannot. No cached function may ask."""
     work = CURRENT.get()
-    return work is not None and work.spent > share * work.limit
+    return work is not None and (work.is_sparing or work.spent > share * work.limit)

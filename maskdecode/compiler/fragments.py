@@ -4,6 +4,7 @@ import marshal
 import warnings
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ ANSWER = ""  # in the place of a tool's name, which cannot be empty
 
 _SHAPE_BYTES = 16  # about what the normal form takes for each byte of its schema
 _STEP_BYTES = 8  # and for each step of work, since unions multiply it
+_SECOND_SHARE = 1 / 3
 
 
 class Settings(NamedTuple):
@@ -121,14 +123,14 @@ def narrowed_fragment(tool: Fragment, narrowings: list[Any], prelude: Prelude) -
 
 
 def _compile_within_budget(source: Source, prelude: Prelude) -> tuple[Fragment, Work]:
-    with metered(Work(len(source.schema) + len(source.narrowing or b""))) as work:
-        try:
+    """One pattern may take all the work that is left, so a second try does without patterns."""
+    size = len(source.schema) + len(source.narrowing or b"")
+    for work in Work(size), Work(size, _SECOND_SHARE, is_sparing=True):
+        with metered(work), suppress(OutOfWork):  # so that no traceback keeps what was built alive
             return _compile(source, prelude), work
-        except OutOfWork:
-            pass  # so that no traceback keeps what was built alive
     raise LimitError(
-        f"The schema of {_owner(source.name)} is past the limit of {work.limit:,.0f} steps of work. Simplify "
-        "its patterns, its keys and its combinations of branches, or split the tool."
+        f"The schema of {_owner(source.name)} is past the limit of {Work(size).limit:,.0f} steps of work. "
+        "Simplify its keys and its combinations of branches, or split the tool."
     )
 
 

@@ -51,13 +51,19 @@ def test_a_costly_schema_is_refused_or_keeps_its_promises(case, tiny_tokenizer, 
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen-xml"])
-def test_later_patterns_are_relaxed_whatever_was_compiled_before(format, tiny_tokenizer, small_budget):
+def test_the_same_patterns_are_relaxed_whatever_was_compiled_before(format, tiny_tokenizer):
     parameters = record(**{f"p{n}": subsets(n, 7) for n in range(80)})
     cold = gaps(guide := guide_for(parameters, tiny_tokenizer, format=format))
-    assert ("/properties/p0", "pattern") not in cold and ("/properties/p79", "pattern") in cold
-    assert passes(guide, {"p79": "a"}) and errors(guide, {"p79": "a"})
-    assert not errors(guide, {"p79": chr(0x100 + 79) + "a" * 7})
+    assert 0 < len(cold) < 80
+    number = int(cold[0][0].removeprefix("/properties/p"))
+    assert passes(guide, {f"p{number}": "a"}) and errors(guide, {f"p{number}": "a"})
+    assert not errors(guide, {f"p{number}": chr(0x100 + number) + "a" * 7})
     assert gaps(guide_for(parameters | {"title": "warm"}, tiny_tokenizer, format=format)) == cold
+
+
+def test_a_pattern_that_takes_all_the_work_is_relaxed(tiny_tokenizer):
+    guide = guide_for(as_argument(subsets(0)), tiny_tokenizer, format="qwen-xml")
+    assert gaps(guide) == [("/properties/v", "pattern")]
 
 
 def test_dropped_guides_leave_no_more_than_the_cache_holds(tiny_tokenizer, monkeypatch):
