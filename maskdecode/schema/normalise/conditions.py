@@ -9,9 +9,9 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from maskdecode.automata.work import spend
+from maskdecode.automata.work import has_spent, spend
 from maskdecode.errors import LimitError
-from maskdecode.schema.limits import MAX_STEPS
+from maskdecode.schema.limits import MAX_STEPS, RELAXING_SHARE
 from maskdecode.schema.normalise.negation import Derived, Negator
 from maskdecode.schema.normalise.objects import Keys, schemas_under
 from maskdecode.schema.normalise.overlaps import Overlap
@@ -30,6 +30,7 @@ from maskdecode.schema.scalars.admitted import count_range, scalar_shapes
 from maskdecode_kernels.machine.layout import MAX_SHAPES
 
 _LOOK_DOWN = 3  # levels of required keys that are searched for a contradiction
+_CASE_COST = 12  # in steps of work
 _RESERVE = MAX_STEPS // 3  # kept for building the cases
 _TOO_MANY = f"with the conditions beside it, it makes more than {MAX_SHAPES} alternatives for one value"
 _TOO_MUCH = "the tool's conditions are too many or too intricate to work out"
@@ -73,7 +74,7 @@ class Conditions:
         queue = deque((term, frozenset[_Condition]()) for term in terms)
         while queue:
             term, met = queue.popleft()
-            spend((len(term.parts) + len(met)) // 4)
+            spend(_CASE_COST + (len(term.parts) + len(met)) // 4)
             condition = next((found for found in self._conditions(term) if found not in met), None)
             if condition is None:
                 settled.append(term)
@@ -108,7 +109,8 @@ class Conditions:
 
     def _cases_within(self, term: Term, condition: _Condition, root: bool, room: int) -> list[Term]:
         negator, reason = self._negator(condition), _TOO_MUCH
-        if not self._relaxing and self._passive.budget.left > _RESERVE:
+        has_room = self._passive.budget.left > _RESERVE and not has_spent(RELAXING_SHARE)
+        if has_room and not self._relaxing:
             try:
                 cases = self._cases(term, condition, negator, root)
                 if len(cases) <= max(room, 1):
@@ -189,7 +191,7 @@ class Conditions:
     def _meeting(self, terms: list[Term], subschema: Subschema, root: bool) -> list[Term]:
         cases = []
         for term in self._expander.conjoin(terms, [subschema]):
-            self._passive.budget.spend(len(term.parts) // 32, "")
+            spend(_CASE_COST + len(term.parts) // 2)
             types = self._possible_types(term, _LOOK_DOWN)
             if "object" in types and any(map(self._keys_of(term, root).refuses, term.required())):
                 types -= OBJECT
