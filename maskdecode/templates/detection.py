@@ -14,7 +14,18 @@ from maskdecode.parser.parsing import TurnParser
 from maskdecode.spec.recent import Recent
 from maskdecode.spec.tools import Tool
 from maskdecode.templates.derivation import DERIVED, derive
-from maskdecode.templates.prober import KEYS, TEXT, THINKING_ON, THOUGHT, TOOL, Calls, Prober, Underivable
+from maskdecode.templates.prober import (
+    ASKED,
+    KEYS,
+    TEXT,
+    THINKING_ON,
+    THOUGHT,
+    TOOL,
+    Calls,
+    Manner,
+    Prober,
+    Underivable,
+)
 from maskdecode.templates.surroundings import Surroundings, named_thinking
 from maskdecode.templates.traits import behind_a_turn
 from maskdecode.tokens.logits import default_end_ids
@@ -131,7 +142,8 @@ def detect(template: ChatTemplate, vocabulary: Vocabulary) -> Finding:
 
 def _detect(prober: Prober, source: str, vocabulary: Vocabulary, ends: tuple[str, ...]) -> Finding:
     if (call := prober.find_a_call()) is None:
-        if prober.error and "tool_calls" in source:
+        drops_calls = prober.writes(ASKED, Manner().exchange(_SIMPLE, TEXT)[0])
+        if prober.error and "tool_calls" in source and not drops_calls:
             return Finding(trouble=f"fails to write a call ({prober.error})")
         return Finding()
     try:

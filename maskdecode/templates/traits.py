@@ -101,6 +101,7 @@ def probe(render: Render, has_tools: bool) -> Traits:
     top_with_system = prober.chat(ASKED, answer, system, other).partition(answer["content"])[0]
     listing = Prober(render).chat(ASKED)
     lists_tools = TOOL in listing and DESCRIPTION in listing
+    lone_result = said("tool", RESULT)  # a client may give it neither a name nor an id
     exchange = [call, result] if turn and found_result else []
 
     def is_whole(*messages: Message) -> bool:
@@ -126,7 +127,7 @@ def probe(render: Render, has_tools: bool) -> Traits:
         user_after_result=prober.writes(ASKED, call, result, other),
         opens_without_user=all(is_whole(*start, other) for start in ([answer], [*exchange, answer])),
         needs_user=not all(is_whole(system, *rest) for rest in ([], [answer], exchange)),
-        lone_results=prober.writes(ASKED, answer, result) and prober.writes(ASKED, result),
+        lone_results=prober.writes(ASKED, answer, lone_result) and prober.writes(ASKED, lone_result),
         text_as_parts=text_as_parts,
         needs_reasoning=needs_reasoning,
     )

@@ -12,6 +12,7 @@ from templates.test_detection import each_call, invented
 import maskdecode as md
 from maskdecode.agent.transcript import Template, Transcript
 from maskdecode.formats import write_calls
+from maskdecode.templates.detection import detect
 
 SOURCES = trl_templates()
 ITEM = {"item": {"description": "A part.", "type": "string"}}  # with sorted keys, as a transcript writes them
@@ -48,9 +49,9 @@ def id_of(item):
 @functools.cache
 def compiled(name):
     """And whether its format is the one that the template writes."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="ignore"):
         guide = md.compile(TOOLS, stand_in(SOURCES[name], ["<s>"]))
-    return guide, not any("uses 'hermes'" in str(warning.message) for warning in caught)
+    return guide, detect(guide.engine.codec.template, guide.engine.codec.vocabulary).format is not None
 
 
 def spell(guide, ids):
