@@ -17,6 +17,7 @@ WORKLOADS = {
     "tools-500": "500 tools",
     "mcp": "MCP catalogs",
     "mcp-singly": "MCP tools",
+    "open-singly": "Open objects",
     "generated-singly": "Generated",
     "bounded-strings": "Bounded strings",
     "patterns": "Patterns",

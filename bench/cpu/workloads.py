@@ -16,7 +16,7 @@ Tokenizer = Any
 
 SIZES = {"tools-10": 10, "tools-100": 100, "tools-500": 500}
 HARD_STATES = ("bounded-strings", "patterns", "free-json", "free-text", "enum-10000")
-USED_ONCE = ("mcp-singly", "generated-singly")
+USED_ONCE = ("mcp-singly", "open-singly", "generated-singly")
 GENERATED_SCHEMAS, MCP_STRIDE = 150, 3
 OPENING, CLOSING = "<tool_call>\n", "\n</tool_call>"
 
@@ -48,6 +48,8 @@ def catalogs(workload: str, tokenizer: Tokenizer, data: Path | None) -> list[Cat
     if workload == "mcp-singly":
         singles = [(f"{path.stem}/{tool['name']}", [tool]) for path in servers for tool in _mcp_tools(path)]
         return _sampled(tokenizer, dict(singles[::MCP_STRIDE]))
+    if workload == "open-singly":
+        return _sampled(tokenizer, {tool["name"]: [tool] for tool in _open_tools(servers)})
     if workload == "generated-singly":
         return [_generated(tokenizer, f"store_{number}") for number in range(GENERATED_SCHEMAS)]
     return [_hard_state(tokenizer, workload)]
@@ -96,6 +98,24 @@ def _mcp_tools(path: Path) -> list[Json]:
         {"name": tool["name"], "description": tool.get("description", ""), "parameters": tool["inputSchema"]}
         for tool in json.loads(path.read_bytes())["tools"]
     ]
+
+
+def _open_tools(servers: list[Path]) -> list[Json]:
+    """Real tools that have an object among their arguments, with other keys allowed in every object."""
+
+    def opened(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(opened, schema))
+        if not isinstance(schema, dict):
+            return schema
+        copy = {key: opened(value) for key, value in schema.items()}
+        is_object = schema.get("type") == "object" and not isinstance(
+            schema.get("additionalProperties"), dict
+        )
+        return copy | {"additionalProperties": True} if is_object else copy
+
+    tools = (tool | {"name": f"{path.stem}_{tool['name']}"} for path in servers for tool in _mcp_tools(path))
+    return [opened(tool) for tool in tools if _dump(tool["parameters"]).count('"properties"') > 1]
 
 
 def _sampled(tokenizer: Tokenizer, catalogs: dict[str, list[Json]]) -> list[Catalog]:

@@ -25,7 +25,7 @@ def numbers(workload, engine):
 def test_every_measure_of_ours(tmp_path):
     results = measured(tmp_path / "cpu.json", "-e maskdecode")
     workloads = results["workloads"]
-    assert set(workloads) == set(report.WORKLOADS) - {"mcp", "mcp-singly"}
+    assert set(workloads) == set(report.WORKLOADS) - {"mcp", "mcp-singly", "open-singly"}
     assert all(workload["compared"] == workload["calls"] for workload in workloads.values())
     assert numbers(workloads["tools-100"], "maskdecode") == set(summary.USUAL)
     assert numbers(workloads["generated-singly"], "maskdecode") == set(summary.COLD)
