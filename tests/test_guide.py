@@ -45,7 +45,7 @@ def test_a_wrong_option_names_its_fix(tiny_tokenizer, options, message):
 
 
 def test_an_unenforced_keyword_warns_once_or_raises(tiny_tokenizer):
-    tools = tools_of({name: record({"tags": array(STRING, uniqueItems=True)}) for name in "ab"})
+    tools = tools_of({name: record({"tags": array(array(STRING), uniqueItems=True)}) for name in "ab"})
     with pytest.warns(md.MaskdecodeWarning, match="'uniqueItems'.*nor 1 more") as warned:
         md.compile(tools, tiny_tokenizer)
     assert [warning.filename for warning in warned] == [__file__]

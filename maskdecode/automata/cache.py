@@ -14,6 +14,7 @@ COMPILED: Recent[Hashable, Any] = Recent(KEPT_BYTES)
 
 _ENTRY_BYTES = 600
 _EDGE_BYTES, _STATE_BYTES = 160, 200  # with the tuples that Python reads them from
+_COLLECTIONS = tuple, list, frozenset
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -90,7 +91,7 @@ def _weigh(items: list[Any], automata: dict[Hashable, int]) -> int:
             automata[item] = _EDGE_BYTES * len(item.arcs) + _STATE_BYTES * item.states
             continue
         size += sys.getsizeof(item)
-        if isinstance(item, tuple | list | frozenset):
+        if isinstance(item, _COLLECTIONS):
             items += item
         elif isinstance(item, dict):
             items += item.items()

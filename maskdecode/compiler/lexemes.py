@@ -4,6 +4,7 @@ A record's addresses are relative, so it can be built once and copied into any g
 """
 
 import math
+import string
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -16,13 +17,14 @@ from os.path import commonprefix
 import numpy as np
 
 from maskdecode.automata.cache import cached
-from maskdecode.automata.dfa import MAX_EDGES, Effort, TooManyStates, overlay
+from maskdecode.automata.dfa import ANY_TEXT, MAX_EDGES, SCALAR_RANGES, Effort, TooManyStates, overlay
 from maskdecode.automata.work import spend
 from maskdecode.compiler.tracks import Track
 from maskdecode_kernels.automata.nodes import Unwritten, write_automaton, write_trie
 from maskdecode_kernels.machine.layout import UNBOUNDED, Edge, Guard, GuardHint, Lexeme, Node
 
 _PLAIN_NODE = 16  # the edges of a trie's node that cost no effort
+_LETTERS_AND_DIGITS = frozenset(string.ascii_letters + string.digits)
 
 Tracks = tuple[tuple[Track, int], ...]
 """Each with the bits of the shapes that follow it."""
@@ -71,18 +73,33 @@ def _lexeme(
 ) -> array:
     if not tracks:
         return _trie(words, shapes or ())
-    if len(tracks) == 1 and sum(map(len, words)) <= 128:
+    (track, others), *rivals = tracks
+    is_any_text = not rivals and track.language is ANY_TEXT and not track.limits
+    if is_any_text and words and shapes is None and "".join(words).isprintable():
+        return _open_keys(words, others)
+    if not rivals and sum(map(len, words)) <= 128:
         return _common_lexeme(words, shapes, tracks)
     return _LexemeWriter(words, shapes, tracks, effort).run()
 
 
-def _trie(words: tuple[str, ...], shapes: tuple[int, ...]) -> array:
+def _trie(words: tuple[str, ...], shapes: tuple[int, ...], others: int = 0) -> array:
     text = np.frombuffer(bytearray("".join(words), "utf-32-le", "surrogatepass"), np.int32)
     starts = np.array([0, *accumulate(map(len, words))], np.int64)
     work = np.empty((len(starts), Unwritten.SIZE), np.int64)
-    nodes = np.empty((len(text) + 1) * (Node.SIZE + Edge.SIZE), np.int64)
-    used = write_trie(text, starts, np.array(shapes, np.int64), work, nodes)
+    nodes = np.empty((len(text) + 2) * (Node.SIZE + (4 if others else 1) * Edge.SIZE), np.int64)
+    used = write_trie(text, starts, np.array(shapes, np.int64), others, work, nodes)
     return _TRIE_HEADER + array("q", nodes[:used].tobytes())
+
+
+def _open_keys(keys: tuple[str, ...], others: int) -> array:
+    """Declared keys beside any other. Off the trie all such lexemes are alike, and share their passages."""
+    record = _trie(keys, (), others)
+    root = Lexeme.SIZE + Node.SIZE + len(SCALAR_RANGES) * Edge.SIZE
+    record[Lexeme.START], record[Lexeme.LISTED] = root, False
+    record[Lexeme.DIGEST] = digest(memoryview(record)[Lexeme.SIZE : root])
+    if all(key[-1:] in _LETTERS_AND_DIGITS for key in keys):
+        record[Lexeme.OTHER_KEYS] = Lexeme.SIZE
+    return record
 
 
 @cached

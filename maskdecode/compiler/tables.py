@@ -46,6 +46,7 @@ _KINDS = {
     Object: Kind.OBJECT,
     Array: Kind.ARRAY,
 }
+_BLURRED_ITEMS = "the items of another alternative blur its own"
 
 _Needs = tuple[int, list[tuple[int, int]]]
 """The address of a union of values, and for each of them its shapes in that union and its least depth."""
@@ -218,12 +219,19 @@ class Tables:
             for shape, (wanted, depth) in zip(shapes, needs, strict=True):
                 keeps_apart = shape.unique and not slots and wanted.bit_count() == len(shape.rest.shapes)
                 if shape.unique and not keeps_apart and shape.rest.shapes:
-                    self._report(path, "uniqueItems", "the items of another alternative blur its own")
+                    self._report(path, "uniqueItems", _BLURRED_ITEMS)
                 members += wanted, depth, Need.ONCE if keeps_apart else -1
         counts = [(shape.min_items, shape.max_items) for shape in shapes]
         self._write_group(group, slots, members, counts, shapes)
         self._write_style(group, style, ",", "]")
         self.words[group + Group.COUNT_CAP] = max(self.words[group + Group.COUNT_CAP], slots)
+        if any(shape.distinct for shape in shapes):
+            if len(shapes) > 1:
+                self._report(path, "uniqueItems", _BLURRED_ITEMS)
+            elif style & Style.RAW_SCALARS:
+                self._report(path, "uniqueItems", "items that are written as raw text are not remembered")
+            else:
+                self.words[group + Group.DISTINCT] = True
         if any(shape.unique for shape in shapes):
             self.words[group + Group.SEEN_WORDS] = 1
             self.widest_frame = max(self.widest_frame, Frame.SIZE + 1)

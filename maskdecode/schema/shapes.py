@@ -64,6 +64,7 @@ class Array:
     min_items: int = 0
     max_items: int | None = None
     unique: bool = False  # then `rest` has one shape for each value, and there is no `prefix`
+    distinct: bool = False  # in place of that, for scalars that are too many: the machine remembers them
     depth: int = 1  # levels of nesting in the shallowest instance, this one included
 
 

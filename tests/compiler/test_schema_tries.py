@@ -7,7 +7,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from maskdecode.compiler import lexemes
+from maskdecode.compiler.tracks import track_of
+from maskdecode.schema.shapes import Text
 from maskdecode_kernels.machine.layout import Edge, Lexeme, Node
+from maskdecode_kernels.machine.lexemes import follow
 
 LONG = "a" * 300  # deeper than a byte can count
 
@@ -40,3 +43,21 @@ def test_a_node_for_each_prefix(shapes):
         leaves[prefix] = Node.IS_LEAF if prefix in shapes else 0, 0, first, first + len(below)
     assert nodes_of(lexemes.value_lexeme(shapes, (), None)) == values
     assert nodes_of(lexemes.leaf_lexeme(listed)) == leaves
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.sets(st.text(st.sampled_from(" ab_é\ud7a3\uf900😀"), max_size=4), min_size=1, max_size=8))
+def test_the_kernel_writes_open_keys_as_the_general_writer_does(keys):
+    leaves, tracks = tuple(sorted(keys)), ((track_of(Text()), 5),)
+    quick, general = lexemes._open_keys(leaves, 5), lexemes._LexemeWriter(leaves, None, tracks, None).run()
+
+    def fields_behind(record, text):
+        node = record[Lexeme.START]
+        for character in text:
+            if not (node := follow(record, node, ord(character))):
+                return None
+        return record[node + Node.ACCEPTS : node + Node.SIZE]
+
+    for prefix in {key[:length] for key in keys for length in range(5)}:
+        for rest in ("", "\0", "a", "c", "\ud7ff", "\ud800", "\udfff", "\ue000", "\U0010ffff", "c\ud800"):
+            assert fields_behind(quick, prefix + rest) == fields_behind(general, prefix + rest)

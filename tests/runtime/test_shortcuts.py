@@ -3,6 +3,7 @@
 The oracle checks the steps. MASKDECODE_EFFORT=100 walks a hundred times as far.
 """
 
+import json
 import os
 import random
 from itertools import product
@@ -151,3 +152,15 @@ def test_an_answer_that_may_yet_be_a_call(pattern):
         for place, byte in enumerate(turn):
             assert_same_mask(guide, matcher, turn[:place])
             assert matcher.accept(byte)
+
+
+@pytest.mark.parametrize("keys", [("a", "ab", "a.b"), ("a", "a.", ".")])
+def test_masks_along_the_declared_keys_of_an_open_object(keys):
+    schema = record({key: {"type": "null"} for key in keys}, additionalProperties=STRING)
+    guide = md.compile(tools_of({"f": schema}), vocabulary(signs() | {b' "', b' "."', b' "a', b' ".":'}))
+    arguments = json.dumps({"a..": "", **dict.fromkeys(keys), "abc": "", "": ""})
+    matcher, ids = guide.matcher(md.required()), []
+    for byte in f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}'.encode():
+        assert_same_mask(guide, matcher, ids)
+        assert matcher.accept(byte)
+        ids.append(byte)

@@ -278,5 +278,6 @@ def test_the_mask_agrees_with_jsonschema(tiny_tokenizer, schema, seed, at_root, 
     for call in walked_calls(guide, "f", range(seed, seed + 3) if offered else ()):
         may_repeat = has_few_keys or str(call.arguments).count(":") > REMEMBERED_KEYS
         repeats = may_repeat and any("more than once" in error for error in call.errors)
+        repeats |= str(call.arguments).count(",") > REMEMBERED_KEYS and "non-unique" in str(call.errors)
         assert not call.errors or repeats or not exact, call.arguments
         assert call.errors or judge.is_valid(call.arguments), call.arguments

@@ -8,7 +8,7 @@ import maskdecode as md
 # The valid values pass. The first invalid one gets past the mask, and the others do not.
 RELAXED = {
     "pattern": Case({**STRING, "pattern": "^(?!-)", "maxLength": 2}, ["a-"], ["-a", "abc"]),
-    "uniqueItems": Case({"uniqueItems": True, "items": INTEGER}, [[1, 2]], [[1, 1], ["a"]]),
+    "uniqueItems": Case({"uniqueItems": True, "items": {"type": "array"}}, [[[1], []]], [[[], []], ["a"]]),
     "oneOf": Case({**INTEGER, "oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, [2, 9], [6, 5]),
     "$ref": Case({"$ref": "https://example.invalid/schema", **STRING}, [], ["a", 1]),
     "not": Case({**STRING, "not": {"pattern": "^(?=a)"}}, ["b"], ["a", 1]),

@@ -19,6 +19,7 @@ from maskdecode_kernels.machine.lookahead import (
     BYTE_CLASSES,
     counts_down,
     expected_classes,
+    forget_declared_keys,
     forget_distant_keys,
     forget_distant_limits,
     slice_of,
@@ -108,6 +109,8 @@ def _walk(walk: Walk, section: int) -> None:
     trie = int32s(walk.context, section)
     trie_node, level, height = word(trie[ROOT]), 0, 0
     while True:
+        if trie_node and int64s(walk.context, Section.SIZES)[Size.QUOTES_END_NO_WORD]:
+            forget_declared_keys(walk.tables, _state_at(walk, level))
         if trie_node and not (
             has_passage(walk.tables, _state_at(walk, level), trie, trie_node)
             and _take_passage(walk, section, trie_node, level, height)
@@ -128,6 +131,7 @@ def _add_tried_tokens(walk: Walk, state: Words, part: int) -> None:
     forget_distant_limits(walk.tables, key, sizes[Size.HORIZONS + part])
     key[State.THINKING_LEFT] = part  # no step reads it, and a string may have a slice at some lengths only
     if sizes[Size.QUOTES_END_NO_WORD]:
+        forget_declared_keys(walk.tables, key)
         forget_distant_keys(walk.tables, key, sizes[Size.HORIZONS + Slice.STRING])
     # Only names set choices apart in the hash; in other states a mask seldom depends on the choice.
     for_choice, for_tables = allowed[Allowed.SERIAL], allowed[Allowed.TABLES_SERIAL]

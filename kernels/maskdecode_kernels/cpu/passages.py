@@ -64,7 +64,7 @@ class Key:
     QUOTE = 7
     PENDING = 8
     CODE = 9
-    HAS_RIVALS = 10  # whether the key that is being read could turn out to be a repeat
+    HAS_RIVALS = 10  # whether the key or item that is being read could turn out to be a repeat
     SPACING = 11  # in markup
     SIZE = 12  # three words follow for each Guard
 
@@ -137,9 +137,9 @@ def _describe(tables: Words, state: Words, height: int, key: Words) -> None:
     key[Key.WORDS], key[Key.PHASE], key[Key.NODE] = Key.SIZE, phase, state[State.NODE] - lexeme
     key[Key.SHAPES], key[Key.QUOTE] = state[State.SHAPES], state[State.QUOTE]
     key[Key.PENDING], key[Key.CODE] = state[State.PENDING], state[State.CODE]
-    key[Key.HAS_RIVALS] = phase == Phase.RAW_KEY or (
-        phase == Phase.KEY and key_hashes(tables, state, state[State.FRAME]) < state[State.TOP]
-    )
+    key[Key.HAS_RIVALS] = phase == Phase.RAW_KEY or (phase == Phase.STRING and state[State.KEY_HASH] != 0)
+    if phase == Phase.KEY:
+        key[Key.HAS_RIVALS] = key_hashes(tables, state, state[State.FRAME]) < state[State.TOP]
     if phase == Phase.MARKUP:
         key[Key.DIGEST], key[Key.SPACING] = tables[Header.MARKUP_DIGEST], length
         return
@@ -209,14 +209,14 @@ def _exit_for(survey: Survey, level: int, start: int) -> int:
 def _note_leavers(survey: Survey, trie: Words, trie_node: int, level: int) -> None:
     """All the tokens of `trie_node`, whose byte leaves from the registers at `level`."""
     counts, offsets = int32s(survey.context, Section.LEAVING), int32s(survey.context, Section.OFFSETS)
-    is_key = survey.key[Key.PHASE] in (Phase.KEY, Phase.RAW_KEY)
+    is_hashed = survey.key[Key.PHASE] == Phase.KEY or survey.key[Key.HAS_RIVALS] != 0
     merged = _exit_for(survey, level, offsets[trie[trie[trie_node + TrieNode.FIRST]]] + survey.depth)
     for index in range(trie[trie_node + TrieNode.FIRST], trie[trie_node + TrieNode.END]):
         start, end = offsets[trie[index]] + survey.depth, word(offsets[trie[index] + 1])
         counts[Count.BYTES] = min(counts[Count.BYTES] + end - start, MOST_LEAVING + 1)
         if counts[Count.BYTES] > MOST_LEAVING:
             return
-        exit = 0 if is_key and _may_repeat_key(survey, start + level, end) else merged
+        exit = 0 if is_hashed and _may_repeat_key(survey, start + level, end) else merged
         leaver = tail(counts, Count.SIZE + counts[Count.TOKENS] * Leaver.SIZE)
         leaver[Leaver.TOKEN], leaver[Leaver.EXIT] = trie[index], exit
         leaver[Leaver.PLACE] = start + level if exit else start

@@ -253,18 +253,31 @@ def pop(tables: Words, state: Words) -> None:
 
 
 @shared
-def is_repeated_key(tables: Words, state: Words) -> bool:
-    """Whether the open object already has the undeclared key that has been read so far."""
+def remembers(tables: Words, state: Words, hashed: int) -> bool:
+    """Whether the open container has an undeclared key, or an item, with this hash."""
     word = key_hashes(tables, state, state[State.FRAME])
-    while word < state[State.TOP] and state[word] != state[State.KEY_HASH]:
+    while word < state[State.TOP] and state[word] != hashed:
         word += 1
     return word < state[State.TOP]
 
 
 @shared
+def is_repeat(tables: Words, state: Words) -> bool:
+    """Whether it has the one that has been read so far."""
+    return remembers(tables, state, state[State.KEY_HASH])
+
+
+@shared
+def remember(state: Words) -> None:
+    state[state[State.TOP]] = state[State.KEY_HASH]
+    state[State.TOP] += 1
+    state[State.REMEMBERED] += 1
+
+
+@shared
 def note_undeclared_key(tables: Words, state: Words) -> bool:
     """Remember the key just read, if there is room. Returns whether it is new."""
-    if is_repeated_key(tables, state):
+    if is_repeat(tables, state):
         return False
     # A repeat must never count towards minProperties, so those keys have room of their own.
     frame, group = state[State.FRAME], open_group(state)
@@ -275,7 +288,5 @@ def note_undeclared_key(tables: Words, state: Words) -> bool:
         variant += 1
     has_own_room = counts and state[frame + Frame.COUNT] < REMEMBERED_KEYS
     if has_own_room or state[State.REMEMBERED] < REMEMBERED_KEYS:
-        state[state[State.TOP]] = state[State.KEY_HASH]
-        state[State.TOP] += 1
-        state[State.REMEMBERED] += 1
+        remember(state)
     return True

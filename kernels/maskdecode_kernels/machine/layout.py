@@ -11,7 +11,7 @@ from maskdecode_kernels.build.jit import constants
 
 MAX_DEPTH = 64  # nested arrays and objects, the arguments included
 MAX_SHAPES = 63  # the bits of a non-negative word
-REMEMBERED_KEYS = 64  # undeclared keys whose hashes are kept, over all open objects
+REMEMBERED_KEYS = 64  # undeclared keys and distinct items whose hashes are kept, over all open containers
 UNBOUNDED = 1 << 60
 NO_TOKEN = -1
 MAX_SPACING = 16  # whitespace in a row, in markup. An indent may have this much, and more at each depth
@@ -102,9 +102,10 @@ class Lexeme:
     MODULUS = 4  # of the remainder register; 1 if no shape has a multiple
     SETTLED = 5  # from this length on, no minimum matters
     ROOMY = 6  # up to this length, no maximum matters
-    DIGEST = 7  # of its Nodes, so that equal lexemes share passages; 0 if it is LISTED or has a multiple
+    DIGEST = 7  # of at least its Nodes without leaves, to share passages; 0 if LISTED or with a multiple
     COUNTS_DOWN = 8  # whether it has one shape, which may end or go on after any character, up to LENGTH_CAP
-    SIZE = 9
+    OTHER_KEYS = 9  # the one Node off the trie, if any key is allowed and all leaves end in a letter or digit
+    SIZE = 10
 
 
 @constants
@@ -167,9 +168,7 @@ class Branch:
 class Group:
     """The object shapes, or the array shapes, of a value. A Variant for each follows it."""
 
-    KEYS = (
-        0  # Lexeme: declared keys as leaves, others as the shape `class * VARIANTS + variant`; 0 for arrays
-    )
+    KEYS = 0  # Lexeme, or 0 in an array. Declared keys are leaves, others shape `class * VARIANTS + variant`
     SLOTS = 1  # declared keys or prefix items; more slots follow for each key class, or one for other items
     MEMBERS = 2  # a Member for each slot
     MEMBER_WORDS = 3
@@ -182,7 +181,8 @@ class Group:
     STYLE = 10
     COMMA = 11  # the byte between its members
     BRACKET = 12  # the byte that closes it
-    SIZE = 13
+    DISTINCT = 13  # whether it is an array of scalars that are remembered, as undeclared keys are
+    SIZE = 14
 
 
 @constants
@@ -247,13 +247,13 @@ class State:
     RIVAL = 12  # of a name: the Markup that the same bytes have led to
     PENDING = 13  # see characters.py
     CODE = 14
-    KEY_HASH = 15
+    KEY_HASH = 15  # of an undeclared key, or of an item under Group.DISTINCT
     SIZE = 16
 
 
 @constants
 class Frame:
-    """An open array or object. The set of seen slots follows it, and then the hashes of undeclared keys.
+    """An open array or object. The set of seen slots follows it, and then the hashes that it remembers.
 
     The outermost frame stands for the call: it has no group, and its member is the tool.
     """

@@ -16,7 +16,7 @@ from maskdecode_kernels.machine.characters import (
     paired_span,
     span,
 )
-from maskdecode_kernels.machine.containers import admitting_variants, is_repeated_key
+from maskdecode_kernels.machine.containers import admitting_variants, is_repeat
 from maskdecode_kernels.machine.layout import (
     SET_SHIFT,
     Allowed,
@@ -32,10 +32,8 @@ from maskdecode_kernels.machine.layout import (
     Phase,
     State,
 )
+from maskdecode_kernels.machine.repeats import ENDS_IN_WORD, bare_hash_behind, has_new_word, hash_behind
 
-# A multiply-with-carry hash, which stays below 2**62 and so means the same in Python, on a CPU and on a GPU.
-HASH_MULTIPLIER, HASH_SPLIT = 4_193_549, 40
-ENDS_IN_WORD = 1 << 62  # added to the hash of a JSON key whose last character is an ASCII letter or digit
 TOOL_WORDS = Member.SIZE + Need.SIZE
 
 
@@ -170,12 +168,6 @@ def begin_lexeme(tables: Words, state: Words, phase: int, lexeme: int, shapes: i
 
 
 @shared
-def _hash_key(state: Words, character: int) -> None:
-    carry, low = state[State.KEY_HASH] >> HASH_SPLIT, state[State.KEY_HASH] & (1 << HASH_SPLIT) - 1
-    state[State.KEY_HASH] = low * HASH_MULTIPLIER + carry + character + 1
-
-
-@shared
 def _has_other_way(tables: Words, node: int, character: int) -> bool:
     """Whether an undeclared key can go on from `node` with another character."""
     edge, end = node + Node.SIZE, edges_end(tables, node)
@@ -195,14 +187,30 @@ def _repeats_raw_key(tables: Words, state: Words, allowed: Words, character: int
     """
     if not _has_other_way(tables, state[State.NODE], character):
         return False
-    _hash_key(state, character)
-    if not is_repeated_key(tables, state):
+    state[State.KEY_HASH] = hash_behind(state[State.KEY_HASH], character)
+    if not is_repeat(tables, state):
         return False
     pending = state[State.PENDING]
     first, last = span(pending, state[State.CODE]) if pending else (0, LAST_CODE_POINT)
     return can_become(tables, state, allowed, first, character - 1) or can_become(
         tables, state, allowed, character + 1, last
     )
+
+
+@shared
+def _hash_character(tables: Words, state: Words, character: int, target: int) -> bool:
+    """False, with nothing changed, if it makes a bare word that can only end as a repeat."""
+    hashed = state[State.KEY_HASH]
+    if state[State.PHASE] == Phase.BARE:
+        hashed = bare_hash_behind(tables, hashed, character, target)
+        if not has_new_word(tables, state, target, hashed):
+            return False
+    elif state[State.PHASE] != Phase.RAW_KEY:  # which has hashed it, if it counts
+        hashed = hash_behind(hashed, character)
+        if is_letter_or_digit(character) and not state[State.QUOTE]:
+            hashed |= ENDS_IN_WORD
+    state[State.KEY_HASH] = hashed
+    return True
 
 
 @shared
@@ -220,10 +228,9 @@ def _read_character(tables: Words, state: Words, allowed: Words, character: int)
         shapes = 0
     if not shapes and not has_live_leaf(tables, state, allowed, node):
         return False
-    if shapes and state[State.PHASE] == Phase.KEY:
-        _hash_key(state, character)
-        if is_letter_or_digit(character) and not state[State.QUOTE]:
-            state[State.KEY_HASH] |= ENDS_IN_WORD
+    is_hashed = state[State.KEY_HASH] != 0 or state[State.PHASE] == Phase.KEY
+    if is_hashed and shapes and not _hash_character(tables, state, character, node):
+        return False
     state[State.NODE] = node
     state[State.SHAPES] = shapes
     state[State.LENGTH] = min(length, tables[lexeme + Lexeme.LENGTH_CAP])

@@ -24,7 +24,8 @@ from maskdecode_kernels.machine.layout import (
     State,
     Style,
 )
-from maskdecode_kernels.machine.lexemes import ENDS_IN_WORD, edges_end
+from maskdecode_kernels.machine.lexemes import edges_end
+from maskdecode_kernels.machine.repeats import ENDS_IN_WORD
 
 BREAK_CLASS, UNPRINTED_CLASS = 3, 4  # shared with "#" and "$", which are seldom expected
 SOME_KEY, ANOTHER_KEY = 1 << 61, 1 << 60  # hashes that stand in for real ones
@@ -170,6 +171,21 @@ def forget_distant_limits(tables: Words, state: Words, horizon: int) -> None:
 
 
 @shared
+def forget_declared_keys(tables: Words, state: Words) -> None:
+    """Take a key off the trie, so that all open objects share their masks and passages.
+
+    This is for the same vocabularies as `forget_distant_keys`: no token closes a key that it has lengthened
+    to a declared one.
+    """
+    is_between = state[State.PHASE] == Phase.KEY and state[State.PENDING] == Pending.NOTHING
+    if not is_between or state[State.QUOTE] or not state[State.SHAPES]:
+        return
+    other_keys = tables[state[State.LEXEME] + Lexeme.OTHER_KEYS]
+    if other_keys and tables[state[State.NODE] + Node.ACCEPTS] != Node.IS_LEAF:
+        state[State.NODE] = state[State.LEXEME] + other_keys
+
+
+@shared
 def _drop_blurred_keys(tables: Words, state: Words, frame: int, end: int) -> None:
     """From the frame that reaches to `end`."""
     kept = key_hashes(tables, state, frame)
@@ -186,7 +202,7 @@ def _drop_blurred_keys(tables: Words, state: Words, frame: int, end: int) -> Non
 
 @shared
 def forget_distant_keys(tables: Words, state: Words, horizon: int) -> None:
-    """Blur the hashes of undeclared keys that no single token can repeat, so that more states share a mask.
+    """Blur the hashes of keys and strings that no single token can repeat, so that more states share a mask.
 
     This is for a vocabulary in which no letter or digit comes before a quote within a token. There, a key
     that ends in one has been written in full before the token that closes it. `horizon` is the length

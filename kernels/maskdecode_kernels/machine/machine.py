@@ -12,12 +12,14 @@ from maskdecode_kernels.machine.containers import (
     branch_of,
     closing_variants,
     end_member,
+    is_repeat,
     note_undeclared_key,
     open_group,
     open_key_classes,
     open_style,
     pop,
     push,
+    remember,
     undeclared_slot,
     wanted_shapes,
 )
@@ -25,6 +27,7 @@ from maskdecode_kernels.machine.layout import (
     END_OF_TEXT,
     INDENT,
     MAX_SPACING,
+    REMEMBERED_KEYS,
     Branch,
     Frame,
     Group,
@@ -52,6 +55,7 @@ from maskdecode_kernels.machine.lexemes import (
     matched_shapes,
     read_byte,
 )
+from maskdecode_kernels.machine.repeats import BARE_SEED, STRING_SEED
 
 RAW_ELEMENTS = Style.XML | Style.RAW_SCALARS
 
@@ -88,6 +92,8 @@ def _begin_scalar(tables: Words, state: Words, kind: int, phase: int) -> bool:
     shapes = wanted_shapes(tables, state, branch)
     if shapes:
         begin_lexeme(tables, state, phase, tables[branch + Branch.ADDRESS], shapes)
+        if state[State.DEPTH] and tables[open_group(state) + Group.DISTINCT]:
+            state[State.KEY_HASH] = BARE_SEED if phase == Phase.BARE else STRING_SEED
     return shapes != 0
 
 
@@ -161,8 +167,20 @@ def _end_value(tables: Words, state: Words, kind: int, matched: int) -> None:
 
 
 @shared
-def end_scalar(tables: Words, state: Words) -> bool:
+def _end_distinct_item(tables: Words, state: Words, allowed: Words) -> bool:
+    """As with keys, a repeat that cannot grow goes through. Only a string can come to that."""
+    if is_repeat(tables, state):
+        return not can_become(tables, state, allowed, 0, LAST_CODE_POINT)
+    if state[State.REMEMBERED] < REMEMBERED_KEYS:
+        remember(state)
+    return True
+
+
+@shared
+def _end_scalar(tables: Words, state: Words, allowed: Words) -> bool:
     matched = matched_shapes(tables, state)
+    if matched and state[State.KEY_HASH] and not _end_distinct_item(tables, state, allowed):
+        return False
     if matched:
         _end_value(tables, state, Kind.BARE if state[State.PHASE] == Phase.BARE else Kind.STRING, matched)
     return matched != 0
@@ -229,7 +247,7 @@ def _end_raw_value(tables: Words, state: Words, allowed: Words, last_byte: int) 
     style = open_style(tables, state)
     if style & Style.TYPED and last_byte in (Byte.OPEN_BRACE, Byte.OPEN_BRACKET):
         return _begin_container(tables, state, last_byte)
-    is_legal = end_scalar(tables, state)
+    is_legal = _end_scalar(tables, state, allowed)
     next_tag = tables[Header.KEY_START if last_byte == tables[Header.KEY_START] & 0xFF else Header.END_START]
     if style & Style.XML and next_tag & 0xFF == last_byte:
         begin_key(tables, state, Phase.RAW_KEY)
@@ -244,7 +262,7 @@ def _step_lexeme(tables: Words, state: Words, allowed: Words, byte: int) -> int:
     phase, is_between = state[State.PHASE], state[State.PENDING] == Pending.NOTHING
     if is_closing_quote(state, byte):
         if phase == Phase.STRING:
-            return end_scalar(tables, state)
+            return _end_scalar(tables, state, allowed)
         return _end_key(tables, state, allowed) and _enter(state, Phase.COLON)
     rival = follow(tables, state[State.RIVAL], byte) if phase == Phase.NAME and state[State.RIVAL] else 0
     if read_byte(tables, state, allowed, byte):
@@ -264,7 +282,9 @@ def _step_lexeme(tables: Words, state: Words, allowed: Words, byte: int) -> int:
     # Only the byte after a number shows that it has ended, and so it is with some names and raw values.
     if is_between and phase == Phase.NAME:
         return _passed_on(end_name(tables, state, allowed))
-    return _passed_on(is_between and phase in (Phase.BARE, Phase.RAW_VALUE) and end_scalar(tables, state))
+    return _passed_on(
+        is_between and phase in (Phase.BARE, Phase.RAW_VALUE) and _end_scalar(tables, state, allowed)
+    )
 
 
 @shared

@@ -21,7 +21,7 @@ from maskdecode_kernels.machine.characters import Pending
 from maskdecode_kernels.machine.containers import (
     admitting_variants,
     has,
-    is_repeated_key,
+    is_repeat,
     open_group,
     open_style,
 )
@@ -119,9 +119,10 @@ class Moves:
             case Phase.AFTER_VALUE:
                 return self._first(at, *self._signs(state))
             case Phase.STRING if matched_shapes(tables, state):
-                return self._first(at, _quote(state))
+                return self._first(at, _quote(state)) or self._scalar(at, state)
             case Phase.BARE | Phase.RAW_VALUE if matched_shapes(tables, state):
-                return self._first(at, *self._signs(state))
+                signs = self._first(at, *self._signs(state))
+                return signs if signs or not state[State.KEY_HASH] else self._scalar(at, state)
         return self._scalar(at, state)
 
     def _signs(self, state: Words) -> list[bytes]:
@@ -251,8 +252,8 @@ class Moves:
     def _undeclared_key(self, at: Snapshot, state: Words) -> list[Move]:
         """A key that the object does not have yet. Of one more ways than it has keys, one leads there."""
         tables, frame = self._tables, state[State.FRAME]
-        is_repeat, is_free = is_repeated_key(tables, state), tables[state[State.NODE] + Node.FREE]
-        may_close = state[State.PHASE] == Phase.KEY and not is_repeat and matched_shapes(tables, state)
+        is_taken, is_free = is_repeat(tables, state), tables[state[State.NODE] + Node.FREE]
+        may_close = state[State.PHASE] == Phase.KEY and not is_taken and matched_shapes(tables, state)
         if may_close and (closed := self._first(at, _quote(state))):
             return closed
         hashes = frame + Frame.SIZE + tables[state[frame + Frame.GROUP] + Group.SEEN_WORDS]
@@ -263,7 +264,7 @@ class Moves:
             whole = (self._new_raw_key(at, state, text) for text in texts)
             if move := next(filter(None, whole), None):
                 return [move]
-        if is_repeat and is_free and texts:  # another start for each key saves trying those that are taken
+        if is_taken and is_free and texts:  # another start for each key saves trying those that are taken
             texts = texts[keys % len(texts) :] + texts[: keys % len(texts)]
         return list(islice(self._taken(at, texts), 1 if is_free else keys + 1))
 
@@ -278,8 +279,8 @@ class Moves:
             text, after = text + onward[0], self.stepper.after_text(after, onward[0])
         if not after:
             return None
-        is_repeat = words_of(after)[State.REMEMBERED] == state[State.REMEMBERED] < REMEMBERED_KEYS
-        return None if is_repeat else (text, after)
+        is_taken = words_of(after)[State.REMEMBERED] == state[State.REMEMBERED] < REMEMBERED_KEYS
+        return None if is_taken else (text, after)
 
     def _scalar(self, at: Snapshot, state: Words) -> list[Move]:
         tables, lexeme = self._tables, state[State.LEXEME]
@@ -291,7 +292,8 @@ class Moves:
             return list(islice(self._taken(at, self._towards_a_match(state, 10, any_way=True)), 1))
         ways = 1 if tables[state[State.NODE] + Node.FREE] or tables[lexeme + Lexeme.LISTED] else ALTERNATIVES
         nearest = list(islice(self._taken(at, self._towards_a_match(state, 1)), ways))
-        return nearest or list(islice(self._taken(at, self._towards_a_match(state, 1, any_way=True)), 1))
+        count = 10 if state[State.KEY_HASH] else 1  # of a distinct number, any digit may be the one left
+        return nearest or list(islice(self._taken(at, self._towards_a_match(state, count, any_way=True)), 1))
 
     def _listed(self, state: Words) -> Iterator[bytes]:
         """Each branch of a trie, as far as it runs straight."""

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, cast
 from maskdecode.errors import LimitError
 from maskdecode.schema.diagnostics.unsatisfiable import crowded_out_keys, never_offered
 from maskdecode.schema.normalise.conditions import Conditions
-from maskdecode.schema.normalise.listed_items import make_unique
 from maskdecode.schema.normalise.objects import (
     Keys,
     Names,
@@ -22,6 +21,7 @@ from maskdecode.schema.normalise.overlaps import Overlap, suspects
 from maskdecode.schema.normalise.pruning import NOTHING, children, prune, reachable
 from maskdecode.schema.normalise.terms import Expander, Term
 from maskdecode.schema.normalise.unions import Widener, simplify
+from maskdecode.schema.normalise.unique_items import can_remember, make_unique, missed_repeats
 from maskdecode.schema.read.dialects import (
     ANYTHING,
     IMPOSSIBLE,
@@ -39,7 +39,7 @@ from maskdecode_kernels.machine.layout import MAX_SHAPES
 _MAX_PROBES = 2_000  # pairs of `oneOf` branches tried for one tool
 _PLAIN_OBJECT = frozenset({"type", "properties", "required"})
 _NEEDS_PARSE = "the mask has no rule for it"
-_REPEATS = f"the mask keeps items apart only where all come from one list of at most {MAX_SHAPES} scalars"
+_REPEATS = f"the mask keeps apart only strings, one range of numbers, or up to {MAX_SHAPES} listed scalars"
 _RELAXED = frozenset({"contains", "unevaluatedItems", "unevaluatedProperties"})
 _sharing = threading.Lock()
 
@@ -162,7 +162,10 @@ class Builder:
         separated: dict[Value, Value | None] = {}
         for array in [shape for shape in self._repeats if isinstance(shape, Array)]:
             array.unique = make_unique(array, separated)
-            if array.unique:
+            array.distinct = not array.unique and can_remember(array)
+            if array.distinct and (reason := missed_repeats(array)):
+                self._repeats[array] = [gap._replace(reason=reason) for gap in self._repeats[array]]
+            elif array.unique or array.distinct:
                 del self._repeats[array]
         prune(list(self._terms))
 

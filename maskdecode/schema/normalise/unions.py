@@ -35,7 +35,7 @@ def simplify(shapes: list[Shape]) -> list[Shape]:
 
 def _structure(shape: Shape) -> Hashable:
     if isinstance(shape, Array):
-        return tuple(shape.prefix), shape.rest, shape.min_items, shape.max_items, shape.unique
+        return tuple(shape.prefix), shape.rest, shape.min_items, shape.max_items, shape.unique, shape.distinct
     if isinstance(shape, Object):
         keys = tuple(shape.properties.items()), tuple(shape.extras.items()), shape.required
         return keys, tuple(shape.dependents.items()), shape.min_properties, shape.max_properties

@@ -49,6 +49,10 @@ DEMANDING = {
         "patternProperties": {"^n": NULL},
         "additionalProperties": SELF,
     },
+    "distinct strings": array({"type": "string"}, minItems=3, uniqueItems=True),
+    "distinct integers": array(
+        {"type": "integer", "minimum": 0, "maximum": 99}, minItems=4, uniqueItems=True
+    ),
     "unique": array({"enum": ["a", "ab", "b", 1]}, minItems=3, uniqueItems=True),
     "some_of": record({"a": SELF, "b": NULL, "c": STRING, "d": INTEGER}, minProperties=2),
     "dependent": record(
