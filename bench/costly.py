@@ -49,6 +49,7 @@ LEAVES: dict[str, Callable[[int, int], Schema]] = {
     "window": lambda n, size: _string(pattern="^(aaa)*$", minLength=n + size**3, maxLength=n + size**3 + 1),
     "format": lambda n, size: _string(format="uri", minLength=size, maxLength=size * 20 + n),
     "words": lambda n, size: {"enum": [f"{n}w{each}" for each in range(size**3)]},
+    "objects": lambda n, size: {"enum": [{f"k{n}_{each}": [each]} for each in range(size**3)]},
     "not words": lambda n, size: _string(**{"not": {"enum": [f"{n}w{each}" for each in range(size**2)]}}),
     "range": lambda n, size: {
         "type": "number",

@@ -78,7 +78,9 @@ class Conversation:
         seed: int | None = None,
         **sampling: Unpack[CacheOptions],
     ) -> None:
-        guide = require_guide(guide).at([])  # only its own history changes its tools
+        require_guide(guide)
+        if messages:  # they are replayed below, so a guide that `at` made must not have their changes yet
+            guide = guide.at([])
         shared = isinstance(model, Decoder)
         self._decoder: Decoder = (
             model if shared else Decoder(model, guide, jump_forward=jump_forward, **sampling)

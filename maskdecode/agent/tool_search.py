@@ -18,8 +18,9 @@ Found = list[dict[str, str]] | str
 
 MAX_WORDS = 64  # of a query; the rest is ignored
 
-_WORD = re.compile(r"[^\W_]+")
-_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+_UNSPACED = "\\u3040-\\u30ff\\u4e00-\\u9fff"  # kana and Chinese characters, each of which counts as a word
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _WEIGHTS = 5.0, 1.0, 0.5  # of a word in the name, in the description, and among the arguments' names
 
 

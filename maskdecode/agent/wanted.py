@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from maskdecode.agent.notices import refusal
-from maskdecode.compiler.program import compile_program
+from maskdecode.compiler.program import with_any_arguments
 from maskdecode.errors import ToolError
 from maskdecode.guide import Guide
 from maskdecode.models.decoder import Decoder, Turn
@@ -23,11 +23,8 @@ from maskdecode.runtime.reports.steering import Bend
 from maskdecode.runtime.respelling import is_respelling
 from maskdecode.spec.choice import Choice
 from maskdecode.spec.reply import Call, Reply, Steered
-from maskdecode.spec.tools import Tool
 
 LONGEST_NAME = 48  # in tokens
-
-_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,10 @@ def _rewritten(turn: Turn, index: int, refused: list[Call], cursor: Cursor, repl
         wanted = replace(
             wanted, steering=bent.steering, steered=_in_full(bent, wanted, turn.verdict.overruled[index])
         )
-    # Even the format may have overruled a later call, if that wanted a tool that does not exist.
+    # Even the format may overrule a call: it cuts a string at its closing, and knows only so many tools.
     overruled = {call.id: call for call in verdict.with_refusals().refused}
+    if not wanted.errors:
+        wanted = overruled.get(wanted.id, wanted)
     own = [wanted, *(overruled.get(call.id, call) for call in later)]
     refused = [call for call in refused if call.id in {each.id for each in earlier}]
     written = replace(reply, calls=[*earlier, *own], steered=turn.reply.steered)
@@ -140,10 +139,9 @@ def _wanted_name(
 
 def _under_format(engine: Engine, names: list[str], choice: Choice, prompt: list[int]) -> Cursor:
     """The beginning of a turn that may call these tools with any arguments."""
-    tools = [Tool(name, "", _ANY_ARGUMENTS) for name in dict.fromkeys(names) if name]
     try:
-        program = compile_program(tools, engine.program.settings)
+        program = with_any_arguments(engine.program, names)
     except ToolError:  # the format cannot tell the wanted name, which is the last, from another
-        program = compile_program(tools[:-1], engine.program.settings)
+        program = with_any_arguments(engine.program, names[:-1])
     unchosen = Choice("auto", max_calls=choice.max_calls, max_thinking=choice.max_thinking)
     return Cursor.begin(Engine(engine.codec.under(program)), unchosen, prompt)

@@ -108,6 +108,6 @@ def _unrolled_size(source: str) -> int:
         elif piece[0] == "(":
             sizes.append(0)
         else:
-            last = sizes.pop() if piece[0] == ")" and len(sizes) > 1 else 1
+            last = 1 + sizes.pop() if piece[0] == ")" and len(sizes) > 1 else 1
             sizes[-1] += last
     return sum(sizes)

@@ -20,12 +20,12 @@ def fitting_length(rules: Dfa, text: str) -> tuple[int, bool]:
     """
     entries = dict(_labelled(rules, 0))
     calls = [_labelled(rules, state) for state in range(rules.states)]
-    callers: list[dict[int, list[_Item]]] = []  # by offset and label: where to go on behind that rule
+    callers: list[dict[int, set[_Item]]] = []  # by offset and label: where to go on behind that rule
     effort = Effort()
     items = {(entries[FIRST_LABEL], FIRST_LABEL, 0)}
     for offset in range(len(text) + 1):
         effort.spend(-_STEPS_PER_CHARACTER)
-        callers.append(defaultdict(list))
+        callers.append(defaultdict(set))
         empty_rules = set()
         pending = list(items)
         while pending:
@@ -36,7 +36,11 @@ def fitting_length(rules: Dfa, text: str) -> tuple[int, bool]:
                 if origin == offset:
                     empty_rules.add(rule)
             for label, target in calls[state]:
-                callers[offset][label].append((target, rule, origin))
+                # A last reference returns to its rule's own callers, so right recursion takes linear time.
+                is_last = not rules.edges[target] and 0 < origin < offset
+                returns = callers[origin][rule] if is_last else {(target, rule, origin)}
+                effort.spend(len(returns))
+                callers[offset][label] |= returns
                 if label in entries:  # or else it has no text
                     found.append((entries[label], label, offset))
                 if label in empty_rules:

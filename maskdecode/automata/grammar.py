@@ -19,6 +19,7 @@ from maskdecode.automata.grammar_syntax import START, GrammarError, parse_gramma
 from maskdecode.automata.nfa import Nfa
 from maskdecode.automata.regex import NfaWriter, whole_matches
 from maskdecode.automata.regex_syntax import Alternatives, Node, Reference, Repeat, UnsupportedPattern
+from maskdecode.automata.work import OutOfWork, Work, metered, spend
 from maskdecode.spec.grammars import GrammarSource
 from maskdecode_kernels.automata.subsets import MATCHED, NOWHERE
 
@@ -26,6 +27,7 @@ MAX_GRAMMAR_LENGTH = 50_000
 
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MOST_NESTED_STATES = 3_000  # well under the cap, since a format's tags multiply them
+_DEEPENING_SHARE = 0.3  # of the work on a tool
 _RULE_COST = 20  # steps of an Effort, for each copy
 _QUOTED = 30  # characters on each side of a fault
 
@@ -98,13 +100,23 @@ def _compile(syntax: str, definition: str) -> CompiledGrammar:
     language, extent = ANY_TEXT, "is too large for the mask, which takes any text"
     with suppress(TooManyStates):
         language, extent = _Inliner(graph, effort).language(depth=0), "the mask does not count its levels"
-        for depth in _DEPTHS:
-            deeper = _Inliner(graph, effort).language(depth)
-            if deeper.states > _MOST_NESTED_STATES:
-                break
+        for depth, deeper in _deepened(graph):
             language, extent = deeper, f"the mask counts its levels up to {depth}"
     nests = f"its rule {graph.nesting[0]!r} nests in itself, and {extent}"
     return CompiledGrammar(language, nests=nests, rules=rules)
+
+
+def _deepened(graph: "_RuleGraph") -> list[tuple[int, Dfa]]:
+    """As far as they fit. They have work of their own, so that the last try cannot cost the tool its mask."""
+    found = []
+    with metered(Work(0, _DEEPENING_SHARE)) as work, suppress(TooManyStates, OutOfWork):
+        for depth in _DEPTHS:
+            language = _Inliner(graph, Effort()).language(depth)
+            if language.states > _MOST_NESTED_STATES:
+                break
+            found.append((depth, language))
+    spend(int(min(work.spent, work.limit)))
+    return found
 
 
 class _Use(NamedTuple):

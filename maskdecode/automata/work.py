@@ -12,7 +12,7 @@ from typing import Any
 
 MAX_WORK = 1_500_000
 USUAL_BYTES = 100_000  # a longer schema or call gets more in proportion
-SPARED = "the rest of the tool takes all the work that one tool may"
+SPARED = "with the rest of its schema, it takes more work than one tool may"
 
 
 class OutOfWork(Exception):

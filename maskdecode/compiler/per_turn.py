@@ -114,9 +114,9 @@ def _places(base: Program, names: list[str], argument: str) -> list[tuple[str, P
         try:
             places.append((name, find_place(name, base.fragments[name].root, argument)))
         except UnknownArgument as unknown:
-            refusals.append(str(unknown))
+            refusals.append(unknown)
     if not places:
-        raise ChoiceError(max(refusals, key=lambda message: "Did you mean" in message))
+        raise ChoiceError(str(max(refusals, key=lambda refusal: refusal.has_near_miss)))
     return places
 
 

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -137,6 +137,14 @@ class Program:
 def compile_program(tools: Sequence[Tool], settings: Settings) -> Program:
     program = with_tools(Program((), settings, prelude_of(settings).markup, {}, (), {}), tools)
     return replace(program, linked=program.tables)
+
+
+def with_any_arguments(program: Program, names: Iterable[str]) -> Program:
+    """Tools of these names, which only the format constrains."""
+    anything = {"type": "object", "additionalProperties": True}
+    return compile_program(
+        [Tool(name, "", anything) for name in dict.fromkeys(names) if name], program.settings
+    )
 
 
 def with_tools(base: Program, tools: Sequence[Tool]) -> Program:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from maskdecode.schema.instances import admits_instance
@@ -67,7 +68,7 @@ class RawValues:
 
     def __init__(self, alternatives: list[Object], read: Read) -> None:
         self._alternatives = alternatives
-        self._read = read
+        self._read = cache(read)  # each alternative asks
 
     def is_always_string(self, key: str) -> bool:
         return all(map(_is_string, self._shapes(key)))
@@ -80,12 +81,23 @@ class RawValues:
 
     def typed(self, raw: dict[str, str], validate: Validate) -> Arguments:
         """The reading with the fewest errors, and then with the fewest strings."""
-        readings = [self._typed_as(alternative, raw, validate) for alternative in self._alternatives]
+        verdicts: dict[frozenset[str], list[str]] = {}
+
+        def strings_in(reading: Arguments) -> frozenset[str]:
+            return frozenset(key for key, value in reading.items() if isinstance(value, str))
+
+        def check(reading: Arguments) -> list[str]:
+            """Readings differ only in which values are strings, and most alternatives agree."""
+            if (strings := strings_in(reading)) not in verdicts:
+                verdicts[strings] = validate(reading)
+            return verdicts[strings]
+
+        readings = [self._typed_as(alternative, raw, check) for alternative in self._alternatives]
         if len(readings) < 2:
             return readings[0] if readings else dict(raw)
 
         def rank(reading: Arguments) -> tuple[int, int]:
-            return len(validate(reading)), sum(isinstance(value, str) for value in reading.values())
+            return len(check(reading)), len(strings_in(reading))
 
         return min(readings, key=rank)
 

@@ -25,11 +25,14 @@ To call a tool, write its name and arguments like this:
 
 _BETWEEN_RESULT_AND_USER = {"role": "assistant", "content": "OK."}
 _BETWEEN_TEXT_AND_CALL = {"role": "user", "content": "Go on."}
+_IN_PLACE_OF_NOTHING = {"content": "OK."}
 _BEFORE_THE_ASSISTANT = {"role": "user", "content": "Begin."}
 
 
 def fitted(messages: list[Message], tools: list[Any], traits: Traits, format: Format) -> list[Message]:
     """`messages` are as `read_messages` gives them, and every call's arguments are a dict."""
+    if not traits.empty_turns:
+        messages = [each | _IN_PLACE_OF_NOTHING if _is_empty_turn(each) else each for each in messages]
     if traits.writes_calls:
         indexes = count()  # Kimi numbers its calls through the whole chat
         messages = [part for turn in _turns(messages) for part in _fitted_turn(turn, indexes, traits, format)]
@@ -41,6 +44,10 @@ def fitted(messages: list[Message], tools: list[Any], traits: Traits, format: Fo
         messages = _with_tools_as_text(messages, tools, format)
     messages = _with_user_first(_with_system_fitted(messages, traits), traits)
     return _with_roles_alternating(messages, traits)
+
+
+def _is_empty_turn(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
 
 
 def _turns(messages: list[Message]) -> Iterator[list[Message]]:

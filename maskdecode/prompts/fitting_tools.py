@@ -13,7 +13,16 @@ from hashlib import sha256
 from typing import Any
 
 from maskdecode.errors import MaskdecodeError
-from maskdecode.prompts.outlines import UNIONS, SchemaPlace, needs_showing, note, places, required, simplified
+from maskdecode.prompts.outlines import (
+    UNIONS,
+    SchemaPlace,
+    needs_its_definitions,
+    needs_showing,
+    note,
+    places,
+    required,
+    simplified,
+)
 from maskdecode.prompts.shield import unshield
 from maskdecode.spec.recent import Recent
 from maskdecode.templates.prober import ASKED, Render
@@ -44,14 +53,10 @@ def _as_tool(function: Definition) -> Definition:
 
 
 def _fit(function: Definition, show: Callable[[Definition], str], source: str) -> Definition:
-    with suppress(MaskdecodeError, RecursionError):
-        if _notes(function, show, source) == []:
-            return function
-    with suppress(MaskdecodeError, RecursionError):
-        simpler = function | {"parameters": simplified(function["parameters"])}
-        if (notes := _notes(simpler, show, source)) is not None:
-            return _with_text(simpler, "\n".join(["More on the arguments:", *notes])) if notes else simpler
-
+    if not needs_its_definitions(function["parameters"]) and (
+        fitted := _in_own_notation(function, show, source)
+    ):
+        return fitted
     whole = json.dumps(function["parameters"], ensure_ascii=False)
     told = _with_text(function, f"The JSON Schema of the arguments: {whole}")
     for parameters in _stand_ins(function["parameters"]):
@@ -61,6 +66,20 @@ def _fit(function: Definition, show: Callable[[Definition], str], source: str) -
         except MaskdecodeError as error:
             failure = error
     raise MaskdecodeError(f"The tool {unshield(function['name'])!r} cannot be shown. {failure}")
+
+
+def _in_own_notation(
+    function: Definition, show: Callable[[Definition], str], source: str
+) -> Definition | None:
+    """As it is, or else simpler, with notes on what the template still hides. None if neither will do."""
+    with suppress(MaskdecodeError, RecursionError):
+        if _notes(function, show, source) == []:
+            return function
+    with suppress(MaskdecodeError, RecursionError):
+        simpler = function | {"parameters": simplified(function["parameters"])}
+        if (notes := _notes(simpler, show, source)) is not None:
+            return _with_text(simpler, "\n".join(["More on the arguments:", *notes])) if notes else simpler
+    return None
 
 
 def _with_text(function: Definition, text: str) -> Definition:
@@ -129,6 +148,8 @@ def _with_mark(value: Any, keyword: str, mark: int) -> Any:
     """It keeps its type, on which a template may branch, or fail."""
     if keyword in ("enum", "required"):
         return [*value, _with_mark(value[0], "", mark)]
+    if isinstance(value, dict) and keyword not in ("", "const"):
+        return value | {str(mark): {}}
     return f"{value}{mark}" if isinstance(value, str) else mark
 
 

@@ -17,9 +17,11 @@ DEFINITIONS = ("$defs", "definitions")
 _IN_MAPS = {"properties": ".{}", "patternProperties": "./{}/", "dependentSchemas": " (with {})"}
 _IN_LISTS = {"prefixItems": "[{}]", "items": "[{}]", "allOf": ""} | dict.fromkeys(UNIONS, " (form {})")
 _ALONE = {"items": "[]", "additionalItems": "[]", "additionalProperties": ".*", "unevaluatedProperties": ".*"}
+_ALONE |= {"unevaluatedItems": "[]"}
 _ALONE |= {keyword: f" ({keyword})" for keyword in ("propertyNames", "contains", "not", "if", "then", "else")}
 
-_MOST_COPIES = 500  # of subschemas, past which a reference that was written out once is only named
+_MOST_COPIED = 20_000  # characters, past which a reference that was written out once is only named
+_SUBSCHEMA_CHARACTERS = 40  # about what one takes beside its texts
 
 
 class SchemaPlace(NamedTuple):
@@ -75,7 +77,7 @@ def note(place: SchemaPlace, hidden: set[str]) -> str:
     """A line that tells what a template hides there: some keywords, or with "", the place itself."""
     schema = place.schema if isinstance(place.schema, dict) else {}
     nested = {child.keyword for child in _children(place)}
-    own = schema.keys() - nested - {"description", "title", "$schema", *DEFINITIONS}
+    own = schema.keys() - (nested - hidden) - {"description", "title", "$schema", *DEFINITIONS}
     if "" in hidden and _names_only_its_keys(schema):
         own -= {"required"}  # the line of each key says so
     told = {keyword: schema[keyword] for keyword in schema if keyword in own and hidden & {"", keyword}}
@@ -100,10 +102,23 @@ def _names_only_its_keys(schema: Schema) -> bool:
 
 def needs_showing(schema: Schema) -> list[str]:
     """Those of its own keywords, beside the ones that hold subschemas."""
-    kinds = {"description": str, "$ref": str, "enum": list, "const": object}
+    kinds = {"description": str, "$ref": str, "enum": list, "const": object, "pattern": str}
+    kinds |= dict.fromkeys(("patternProperties", "dependentRequired", "dependencies"), dict)
     keywords = [key for key, kind in kinds.items() if key in schema and isinstance(schema[key], kind)]
     keywords = [key for key in keywords if schema[key] or key == "const"]
     return keywords if _names_only_its_keys(schema) else [*keywords, "required"]
+
+
+def needs_its_definitions(root: Any) -> bool:
+    """Whether it says something through their names, which no copy without references can."""
+    found = [place for place in places(root) if isinstance(place.schema, dict)]
+    listed = [place.step for place in found if place.schema.keys() & {"enum", "const"}]
+    for place in found:
+        tag = place.schema.get("discriminator")
+        key = tag.get("propertyName") if isinstance(tag, dict) else tag
+        if (key and key not in listed) or place.schema.keys() & {"$dynamicRef", "$recursiveRef"}:
+            return True
+    return False
 
 
 def simplified(root: Any) -> Schema:
@@ -116,16 +131,18 @@ class _Simplifier:
         self._references = References(root, draft=2020)
         self._first: dict[str, SchemaPlace] = {}  # where each subschema was first written, by its pointer
         self._open: set[str] = set()
-        self._copies = 0
+        self._copied = 0
 
     def copy(self, place: SchemaPlace) -> Schema:
         if not isinstance(place.schema, dict):
             return {} if place.schema else {"not": {}}
         is_repeated = place.pointer in self._first
         first = self._first.setdefault(place.pointer, place)
-        self._copies += is_repeated
+        if is_repeated:
+            texts = (place.schema.get(keyword, "") for keyword in ("description", "enum", "const", "default"))
+            self._copied += _SUBSCHEMA_CHARACTERS + sum(len(str(text)) for text in texts)
         is_target = place.parent is None
-        if place.pointer in self._open or (is_repeated and is_target and self._copies > _MOST_COPIES):
+        if place.pointer in self._open or (is_repeated and is_target and self._copied > _MOST_COPIED):
             kind = {"type": place.schema["type"]} if "type" in place.schema else {}
             return kind | {"description": f"Of the same form as `{label(first)}`."}
 

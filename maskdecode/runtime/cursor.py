@@ -26,7 +26,7 @@ from maskdecode.runtime.intent import is_prose, may_be_prose
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.reports.refusals import Judgement, judge
 from maskdecode.runtime.reports.steering import Review
-from maskdecode.runtime.respelling import in_listed_value, respellings
+from maskdecode.runtime.respelling import ends_a_word, in_listed_value, respellings
 from maskdecode.runtime.scores import check_logits, is_on_cpu
 from maskdecode.runtime.watch import Watched, mask_and_watch, measure, read
 from maskdecode.spec.choice import Choice
@@ -263,8 +263,12 @@ class Cursor:
         first = self
         while first.before and in_listed_value(first.before.matcher()):
             first = first.before
-        wanted = [cursor.token for cursor in self.path(first.length)[1:]] + [favourite]
-        found = list(islice(respellings(first.matcher(), wanted), 2))
+        written = [cursor.token for cursor in self.path(first.length)[1:]]
+        found = list(islice(respellings(first.matcher(), [*written, favourite]), 2))
+        if not found and ends_a_word(matcher, favourite):  # a bare text has no quote to show that it is whole
+            ends = self.rules.engine.codec.end_ids[:1]
+            alike = respellings(first.matcher(), written)
+            found = [tokens for tokens in alike if all(map(first.matcher().accept, [*tokens, *ends]))]
         anew = first.follow(found[0]) if len(found) == 1 else None
         is_new = anew is not None and anew.watched is None and anew.is_legal
         return _Decision(spelled_anew=anew) if is_new else _UNDECIDED

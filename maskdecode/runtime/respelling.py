@@ -42,6 +42,12 @@ def respellings(matcher: Matcher, wanted: Sequence[int]) -> Iterator[list[int]]:
             yield vocabulary.encode(spelling)
 
 
+def ends_a_word(matcher: Matcher, token: int) -> bool:
+    codec = matcher.engine.codec
+    first = codec.vocabulary.spell([token]).decode(errors="replace")[:1]
+    return token in codec.end_ids or (first.isascii() and not first.isalnum() and first not in _SEPARATORS)
+
+
 def begins_alike(start: str, text: str) -> bool:
     return bool(start) and _folded(text).startswith(_folded(start).rstrip("-"))
 

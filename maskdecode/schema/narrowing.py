@@ -35,6 +35,8 @@ Step = str | int | None
 class UnknownArgument(ChoiceError):
     """Among the tools that a pattern matches, some may lack the argument."""
 
+    has_near_miss = False  # whether this one has a key that is spelled almost alike
+
 
 class Place(NamedTuple):
     """An argument, or something within one."""
@@ -97,7 +99,9 @@ def find_place(tool: str, root: Value, argument: str) -> Place:
         if not found or word in _declared_keys(values):
             step, found = word, _under_key(values, word)
         if not found:
-            raise UnknownArgument(f"{tool!r} has no argument {argument!r}.{_advice(word, values)}")
+            unknown = UnknownArgument(f"{tool!r} has no argument {argument!r}.{_advice(word, values)}")
+            unknown.has_near_miss = bool(hint(word, _declared_keys(values)))
+            raise unknown
         steps.append(step)
         values = found
     return Place(f"{argument!r} of {tool!r}", tuple(steps), list(dict.fromkeys(values)))

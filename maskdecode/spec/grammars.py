@@ -17,7 +17,7 @@ BARE = "x-bare"  # of an answer: it is written as it is, and not as JSON
 SYNTAXES = {"lark": "Lark grammar", "gbnf": "GBNF grammar", "regex": "regular expression"}
 
 _GBNF_RULE = re.compile(r"(?m)^[ \t]*[\w-]+\s*::=")
-_FLAGS = re.compile(r"\(\?[a-z]+[:)]")
+_FLAGS = re.compile(r"(?<!\\)\(\?[a-z]+[:)]")
 
 
 class GrammarSource(NamedTuple):

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from maskdecode.errors import LimitError, ToolError
 from maskdecode.spec.declared import Declared, if_it_pickles
 from maskdecode.spec.definitions import checked_name, is_deferred, read_definition
-from maskdecode.spec.grammars import CUSTOM
 from maskdecode.spec.listings import entries
 from maskdecode.spec.recent import Recent
 
@@ -79,11 +78,6 @@ class Tool:
         """The schema that the mask follows. The prompt shows `parameters`."""
         declared = self.declared
         return declared.enforced if declared and declared.shown == self.parameters else self.parameters
-
-    @property
-    def is_custom(self) -> bool:
-        """Whether it is one of OpenAI's text tools. A call's arguments are then `{"input": text}`."""
-        return self.declared is not None and CUSTOM in self.declared.enforced
 
     def convert(self, arguments: dict[str, Any]) -> Any:
         """A call's arguments in their declared types: a class's instance, or a function's keywords.

@@ -58,6 +58,7 @@ class Traits(NamedTuple):
     opens_without_user: bool  # the assistant may speak before the user does
     needs_user: bool  # it refuses a chat in which the user never speaks, or leaves something out of it
     lone_results: bool  # it writes a result that follows no call
+    empty_turns: bool  # it takes an assistant's message that has nothing in it
     text_as_parts: bool  # it needs each text as a list of parts, as some of models that see images do
     needs_reasoning: bool  # it refuses an assistant's message without that field
 
@@ -128,6 +129,7 @@ def probe(render: Render, has_tools: bool) -> Traits:
         opens_without_user=all(is_whole(*start, other) for start in ([answer], [*exchange, answer])),
         needs_user=not all(is_whole(system, *rest) for rest in ([], [answer], exchange)),
         lone_results=prober.writes(ASKED, answer, lone_result) and prober.writes(ASKED, lone_result),
+        empty_turns=prober.writes(ASKED, said("assistant", ""), other),
         text_as_parts=text_as_parts,
         needs_reasoning=needs_reasoning,
     )

@@ -3,13 +3,14 @@
 import asyncio
 import json
 import logging
+import re
 import warnings
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel
 from support.agent_models import call_text, random_model, scripted_model, tool
-from support.syntaxes import SYNTAXES
+from support.syntaxes import SYNTAXES, turn_in
 
 import maskdecode as md
 from maskdecode.agent import Decoder, Event
@@ -189,6 +190,36 @@ def test_a_repaired_key_goes_through(any_guide, wanted):
         pytest.skip("with no escapes, a key that may not follow is part of the string")
     ran, reply, _ = run(any_guide, [wanted, "On."], md.auto())
     assert ([list(each["arguments"]) for each in ran], reply.refused) == ([["room"]], [])
+
+
+@pytest.mark.parametrize("rest", ["; rm -r x", "\n</config>"])
+def test_a_string_that_its_own_text_would_close_is_not_run_as_its_start(any_guide, rest):
+    turn = turn_in(any_guide.engine.codec.format, ("delete_folder", {"path": "old@@"}))
+    start, _, end = turn.partition("@@")
+    closing = re.match(r"""\n?</\w+>|<\|"\|>|["']""", end)[0]
+    chat = md.Conversation(ScriptedModel([start + closing + rest + end, "No."]), any_guide)
+    chat.user("Go.")
+    reply = chat.step(md.auto(max_thinking=0))
+    if any_guide.format == "raw-python":  # only a quote and a comma or a bracket close its strings
+        assert reply.calls[0].arguments == {"path": f"old{closing}{rest}"}
+    else:
+        assert not reply.calls and reply.refused[0].errors[0].startswith("/path: the model wanted")
+
+
+def test_a_call_that_no_tool_is_left_for_is_reported(tiny_tokenizer):
+    guide = md.compile([tool("f") | {"defer_loading": True}], tiny_tokenizer)
+    chat = md.Conversation(ScriptedModel([call("f")]), guide)
+    chat.user("Go.")
+    assert [entry.wanted for entry in chat.step(md.auto()).steered] == ["<tool_call>"]
+
+
+@pytest.mark.parametrize("wanted", ["No", "No, it is not."])
+def test_a_label_that_begins_another_in_its_own_case_is_respelled(guide, wanted):
+    labels = ["yes", "no", "Not sure"]
+    for choice, turn in (md.text(one_of=labels), wanted), (md.answer({"enum": labels}), '"No"'):
+        chat = md.Conversation(ScriptedModel([turn]), guide)
+        chat.user("Go.")
+        assert chat.step(choice).value == "no"
 
 
 def test_an_unknown_key_does_not_hand_its_value_to_an_optional_one(any_guide):

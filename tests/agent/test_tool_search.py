@@ -70,6 +70,18 @@ def test_a_search_ranks_by_name_description_and_arguments(query, names):
     assert found(ToolSearch(CATALOG, limit=1).search_tools(query)) == names[:1]
 
 
+@pytest.mark.parametrize("query", ["status", "http", "天气"])
+def test_a_search_splits_acronyms_and_text_without_spaces(query):
+    search = ToolSearch([{"name": "getHTTPStatus", "description": "查询城市的天气"}, {"name": "other"}])
+    assert [block["tool_name"] for block in search.search_tools(query)] == ["getHTTPStatus"]
+
+
+def test_a_conversation_keeps_the_removals_of_its_guide(tiny_tokenizer):
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}
+    guide = md.compile([tool("f"), tool("g")], tiny_tokenizer).at([{"role": "system", "content": [removal]}])
+    assert md.Conversation(ScriptedModel(["No."]), guide).guide.allowed(md.auto()) == ("g",)
+
+
 def test_a_tool_is_refused_until_it_is_found_and_no_earlier_token_changes(start, tiny_tokenizer):
     conversation = start(WEATHER, searching("weather"), WEATHER, "Sunny.")
     conversation.user("How is Oslo?")

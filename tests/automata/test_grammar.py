@@ -11,6 +11,7 @@ from support.grammars import SAMPLES, SUMS
 from maskdecode.automata.dfa import TooManyStates, accepts
 from maskdecode.automata.grammar import compile_grammar
 from maskdecode.automata.grammar_syntax import GrammarError
+from maskdecode.automata.work import Work, metered
 from maskdecode.spec.grammars import GrammarSource
 
 LONGEST = 6
@@ -101,6 +102,17 @@ def test_a_fault_says_what_has_to_come():
 
 def test_a_text_with_too_many_readings_is_not_passed_unchecked():
     assert "could not be checked" in compiled('start: start start | "a"').fault("a" * 400)
+
+
+def test_right_recursion_is_checked_in_linear_time():
+    grammar = compile_grammar(GrammarSource("lark", 'start: all\nall: one all?\none: "x;" | "{" all "}"'))
+    assert grammar.fault("x;{x;}" * 2_000) is None and grammar.fault("x;{x;}" * 2_000 + "}")
+
+
+def test_counting_deeper_never_takes_a_tools_work():
+    source = GrammarSource("lark", 'start: x~0..2 | "c" | "ab"\nx: "a"? start "bb" | "a"')
+    with metered(Work(0)):
+        assert "counts its levels up to" in compile_grammar(source).nests
 
 
 def test_a_nesting_grammar_that_no_automaton_follows_is_still_checked():

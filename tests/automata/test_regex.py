@@ -59,7 +59,9 @@ def test_the_backtracking_search_agrees_with_an_ecmascript_engine():
         assert [t for t in texts if searcher.finds(pattern, t) != (oracle.find(t) is not None)] == [], pattern
 
 
-@pytest.mark.parametrize("pattern", [r"^(a+)+\1$", "(?i)^(a+)+\\1$", "(?=a)((a{999}){999}){999}"])
+@pytest.mark.parametrize(
+    "pattern", [r"^(a+)+\1$", "(?i)^(a+)+\\1$", "(?=a)((a{999}){999}){999}", "(?=a)((){999}){999}"]
+)
 def test_a_search_without_end_is_cut_off(pattern, monkeypatch):
     monkeypatch.setattr(backtracking, "PATIENCE", 0.01)
     with pytest.raises(OutOfWork):

@@ -110,7 +110,7 @@ def test_a_body_that_is_not_ours_to_read_is_passed_on(raw):
         (Fields({}, [tool("a", b={"minimum": "3"})]), "'minimum' at '#/properties/b' of tool 'a'"),
         (Fields({}, [tool("a", b={"$ref": "#/c"}) | {"strict": True}]), "points at nothing"),
         (Fields({}, [LOOSE | {"strict": True}]), "drop strict"),
-        (Fields({}, answer={"type": "text"}), r"response format: \$.type"),
+        (Fields({}, answer={"type": "text"}), "Correct.*'type'.*the response format"),
         (Fields({}, answer=LOOSE["parameters"], strict_answer=True), "'pattern'.*the response format"),
     ],
 )
@@ -139,6 +139,19 @@ def test_a_choice_may_name_built_in_tools_and_namespaces(tool_choice, choice):
     search, talk = {"type": "tool_search", "execution": "client"}, {"type": "namespace", "name": "talk"}
     tools = definitions([search, {"type": "web_search"}, talk | {"tools": TOOLS * 2}])
     assert len(tools) == 3 and read_choice(tool_choice, tools) == choice
+
+
+def test_a_choice_allows_only_the_real_members_of_a_namespace():
+    spaces = [{"type": "namespace", "name": name, "tools": [tool("write")]} for name in ("git", "git__admin")]
+    tools = definitions([*spaces, tool("git__wipe")])
+
+    def allowing(reference):
+        return read_choice({"type": "allowed_tools", "mode": "auto", "tools": [reference]}, tools)
+
+    assert allowing({"type": "namespace", "name": "git"}) == md.auto("git__write")
+    assert allowing({"name": "wipe"}) == md.auto("wipe")  # which the guide refuses
+    with pytest.raises(md.ChoiceError, match="several namespaces"):
+        allowing({"name": "write"})
 
 
 def test_a_tool_that_waits_for_a_hosted_search_is_not_deferred():

@@ -180,7 +180,7 @@ def test_typing_elements_takes_a_few_validations_however_many_keys(tiny_tokenize
     arguments = {f"k{number}": "9" if number % 2 else 2 for number in range(400)}
     validator = guide.engine.program.fragments["f"].validator
     checked, errors = [], validator.errors
-    monkeypatch.setattr(validator, "errors", lambda value: checked.append(value) or errors(value))
+    monkeypatch.setattr(validator, "errors", lambda *given: checked.append(given) or errors(*given))
     assert guide.parse(turn_in(FORMATS["qwen-xml"], ("f", arguments))).calls == [md.Call("f", arguments, "")]
     assert len(checked) <= 4
 

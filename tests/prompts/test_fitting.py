@@ -85,6 +85,40 @@ def test_each_key_value_and_description_is_shown(source, given):
     assert len(text) < 100_000 and guide.tools == before
 
 
+TAGGED = {"oneOf": [{"$ref": "#/$defs/Zebra"}], "discriminator": {"propertyName": "kind"}}
+ZEBRA = {"$dynamicAnchor": "it", "type": "object", "properties": {"kind": {"description": "Stripes."}}}
+
+
+@pytest.mark.parametrize(
+    ("member", "word"),
+    [
+        (TAGGED, "Zebra"),
+        ({"$dynamicRef": "#it"}, "Stripes"),
+        ({"type": "string", "pattern": "^zebra$"}, "zebra"),
+        ({"type": "object", "patternProperties": {"^zebra": {"type": "string"}}}, "zebra"),
+        ({"type": "object", "dependentRequired": {"a": ["zebra"]}}, "zebra"),
+        ({"type": "object", "dependencies": {"a": {"required": ["zebra"]}}}, "zebra"),
+        ({"type": "array", "unevaluatedItems": {"enum": ["zebra"]}}, "zebra"),
+    ],
+)
+def test_what_other_keywords_demand_is_shown(source, member, word):
+    definitions = {"$defs": {"Zebra": ZEBRA}} if word != "zebra" else {}
+    given = tool("f", properties={"v": member}, **definitions)
+    assert word in prompt_text(guide_under(source, [given]), ASKED)
+
+
+def test_a_long_definition_is_not_copied_for_each_reference(source):
+    keys = {f"k{n}": {"$ref": "#/$defs/long"} for n in range(300)}
+    given = tool("f", properties=keys, **{"$defs": {"long": {"type": "string", "description": "a " * 2500}}})
+    assert len(prompt_text(guide_under(source, [given]), ASKED)) < 100_000
+
+
+@pytest.mark.skipif("mistral_large_4" not in SOURCES, reason="trl is not installed")
+def test_an_empty_turn_is_written_where_the_template_refuses_one():
+    history = [*ASKED, {"role": "assistant", "content": ""}, {"role": "user", "content": "Well?"}]
+    assert "Well?" in prompt_text(guide_under(SOURCES["mistral_large_4"], [tool("f")]), history)
+
+
 def test_what_a_template_shows_well_is_left_alone(source):
     keys = {"name": {"type": "string", "enum": ["a", "b"], "description": "Which."}, "n": {"type": "integer"}}
     tools = [{"type": "function", "function": tool("pick", properties=keys, required=["name"])}]

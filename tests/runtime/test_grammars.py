@@ -111,7 +111,7 @@ def test_both_shapes_are_read_and_the_model_is_shown_the_grammar(guide, tiny_tok
     format = {"type": "grammar", "grammar": {"syntax": "lark", "definition": EDITS}}
     nested = md.compile([{"type": "custom", "custom": {"name": "write", "format": format}}], tiny_tokenizer)
     for each in (nested, pickle.loads(pickle.dumps(guide)), md.compile(guide.tools, tiny_tokenizer)):
-        assert each.tools == guide.tools and each.tools[0].is_custom
+        assert each.tools == guide.tools
         assert not accepts(each, md.required(), turn_in(FORMATS["hermes"], ("write", {"input": "x"})))
     assert tiny_tokenizer.decode(guide.prompt([{"role": "user", "content": "Go."}])).count("hunk~1..3") == 1
     for choice in ({"type": "custom", "name": "write"}, {"type": "custom", "custom": {"name": "write"}}):

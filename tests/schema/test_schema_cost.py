@@ -17,6 +17,7 @@ import maskdecode as md
 from maskdecode.automata import backtracking, cache, dfa, work
 from maskdecode.runtime.budget.token_budget import STEP_EFFORT, TOKEN_EFFORT
 from maskdecode.runtime.cursor import Cursor
+from maskdecode.testing import ScriptedModel
 from maskdecode_kernels.automata.dfa import Arc
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
@@ -116,6 +117,19 @@ def test_undeclared_keys_are_closed_in_time_with_bounded_work(format, tiny_token
         assert stepper.steps - before < STEP_EFFORT + 2 * TOKEN_EFFORT
     (call,) = guide.parse(cursor.output).calls
     assert cursor.length <= cursor.rules.budget and len(call.arguments) > 2 and not call.errors
+
+
+def test_a_token_is_not_refused_first_and_allowed_later(tiny_tokenizer):
+    """A search that gave up has left its caches, with which a second would get further."""
+    names = {"pattern": "^[a-z0-9]{2,5}$"}
+    guide = guide_for(
+        {"additionalProperties": STRING, "minProperties": 12, "propertyNames": names}, tiny_tokenizer
+    )
+    wanted = {"name": "f", "arguments": {f"key{n}": "value " * 40 for n in range(9)}}
+    chat = md.Conversation(ScriptedModel([wanted]), guide)
+    chat.user("Go.")
+    (call,) = chat.step(md.required(), max_new_tokens=500, finish=True).calls
+    assert call.cut_short and len(call.arguments) >= 12
 
 
 def test_many_values_are_compiled_once(tiny_tokenizer):

@@ -14,7 +14,7 @@ from maskdecode.hosts._vllm_server.probes import Habits, probe
 from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
 from maskdecode.hosts._vllm_server.tools import Definition, definitions, shown
 from maskdecode.hosts._vllm_server.wire import Carried
-from maskdecode.hosts._vllm_server.workers import Workers
+from maskdecode.hosts._vllm_server.workers import Workers, in_compiler_thread
 
 _SET_BY_A_RETRY = {"add_generation_prompt", "continue_final_message", "tools", "tokenize", "return_dict"}
 
@@ -78,7 +78,7 @@ class Admission:
 
     async def _declared_guide(self, fields: Fields) -> md.Guide:
         """That of the tools at the top, in the request's format. Only the prompt needs it."""
-        return await asyncio.to_thread(self._workers.guides.of, fields.catalog())
+        return await in_compiler_thread(self._workers.guides.of, fields.catalog())
 
     async def _completion(self, request: Any, *inputs: Any, **options: Any) -> Any:
         fields = Fields(

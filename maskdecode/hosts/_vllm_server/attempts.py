@@ -73,7 +73,9 @@ async def take_turn(
                     unsent = Piece()
         unsent = unsent.then(relay.finish())
         turn = await asyncio.to_thread(_judged, beginning, output, model.watched(), relay.reply)
-        attempt = with_more_refused(await _as_wanted(model, guide, prompt, turn), refused, True)
+        attempt = with_more_refused(
+            await _as_wanted(model, guide, prompt, turn), refused, refuses_invalid=True
+        )
         refused += attempt.refused
         report.reply = reply = replace(
             with_refused(attempt.written, attempt.refused, choice), refused=refused

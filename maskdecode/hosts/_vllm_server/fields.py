@@ -4,9 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jsonschema import SchemaError
-from jsonschema.validators import validator_for
-
 import maskdecode as md
 from maskdecode.hosts._request import PREFIX, TURN_ID, Catalog, read_request
 from maskdecode.hosts._vllm_server.tools import Definition, compiled, read_choice
@@ -90,15 +87,13 @@ class Fields(NamedTuple):
                 raise md.SchemaError(f"Correct the schema: {place}.")
             if is_strict.get(gap.tool):
                 raise _too_strict(place)
-        if self.answer is not None:
-            try:
-                validator_for(self.answer).check_schema(self.answer, format_checker=None)
-            except SchemaError as error:
-                place = f"{error.json_path} ({error.message:.200})"
-                raise md.SchemaError(f"Correct the schema of the response format: {place}.") from None
         answer = guide.engine.program_for(choice).answer
-        for gap in answer.unenforced if answer and self.strict_answer else ():
-            raise _too_strict(f"{gap.keyword!r} at '#{gap.path}' of the response format ({gap.reason})")
+        for gap in answer.unenforced if answer else ():
+            place = f"{gap.keyword!r} at '#{gap.path}' of the response format ({gap.reason})"
+            if gap.kind == "malformed":
+                raise md.SchemaError(f"Correct the schema: {place}.")
+            if self.strict_answer:
+                raise _too_strict(place)
 
 
 def _too_strict(place: str) -> md.SchemaError:

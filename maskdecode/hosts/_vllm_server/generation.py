@@ -22,6 +22,7 @@ from maskdecode.hosts._vllm_server.workers import Workers
 from maskdecode.runtime.cursor import Cursor
 from maskdecode.runtime.watch import StepProbabilities
 
+_FOR_A_REWRITE = ("logprobs", "stop", "stop_token_ids", "bad_words", "allowed_token_ids", "logit_bias")
 _FOR_THE_FIRST_PROMPT = ("kv_transfer_params", "ec_transfer_params")
 
 
@@ -173,9 +174,8 @@ class _Sample:
         return changed
 
     def _greedy(self) -> Any:
-        return SamplingParams(
-            temperature=0, logprobs=self._params.logprobs, output_kind=RequestOutputKind.FINAL_ONLY
-        )
+        kept = {name: getattr(self._params, name) for name in _FOR_A_REWRITE}
+        return SamplingParams(temperature=0, output_kind=RequestOutputKind.FINAL_ONLY, **kept)
 
     async def _request(self, sequence: list[int], params: Any) -> AsyncGenerator[Any, None]:
         prompt = self._prompt

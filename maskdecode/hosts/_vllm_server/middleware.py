@@ -1,6 +1,7 @@
 """`--middleware`: starts the rest with the server, and stands between a request's bodies and vLLM."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from typing import Any
@@ -10,6 +11,7 @@ from maskdecode.hosts._vllm_server.generation import Generation
 from maskdecode.hosts._vllm_server.report import Exchange, current_exchange
 from maskdecode.hosts._vllm_server.responder import Responder
 from maskdecode.hosts._vllm_server.wire import Carried
+from maskdecode.hosts._vllm_server.worker import SWITCH_INTERVAL
 from maskdecode.hosts._vllm_server.workers import Workers
 
 Receive = Callable[[], Awaitable[dict[str, Any]]]
@@ -42,6 +44,7 @@ class Middleware:
 
 
 async def _start(engine: Any, renderer: Any) -> None:
+    sys.setswitchinterval(SWITCH_INTERVAL)  # or the event loop would wait behind each catalog that compiles
     workers = Workers(engine)
     await Admission(workers, renderer).start()
     engine.generate = Generation(engine, workers)

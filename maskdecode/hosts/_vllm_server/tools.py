@@ -85,38 +85,52 @@ def read_choice(tool_choice: Any, tools: Sequence[Definition]) -> md.Choice:
             'allowed_tools needs a "mode" ("auto" or "required") and a list of "tools", which "required" '
             "cannot leave empty."
         )
-    known = dict.fromkeys(tool["name"] for tool in tools)
+    known = {tool["name"]: tool.get("namespace", "") for tool in tools}
     names = [name for reference in references for name in _names(reference, known)]
     if not names:
         return md.none()
     return md.auto(*names) if mode == "auto" else md.specified(*names)
 
 
-def _flattened(tools: Iterable[Mapping[str, Any]], prefix: str) -> Iterator[Definition]:
+def _flattened(tools: Iterable[Mapping[str, Any]], namespace: str) -> Iterator[Definition]:
+    prefix = namespace + SEPARATOR if namespace else ""
     for tool in tools:
         kind = tool.get("type") or "function"
         fields = {**tool, **tool[kind]} if isinstance(tool.get(kind), Mapping) else tool
         fields = {key: value for key, value in fields.items() if value is not None and key != kind}
         if kind == "namespace":
-            yield from _flattened(tool.get("tools") or (), f"{tool.get('name')}{SEPARATOR}")
+            yield from _flattened(tool.get("tools") or (), str(tool.get("name")))
         elif kind == SEARCH and tool.get("execution") == "client":
             yield _SEARCH_DEFAULTS | fields | {"type": "function", "name": SEARCH}
         elif kind in ("function", "custom"):
-            yield fields | {"type": kind, "name": prefix + str(fields.get("name", ""))}
+            yield fields | {
+                "type": kind,
+                "name": prefix + str(fields.get("name", "")),
+                "namespace": namespace,
+            }
 
 
-def _names(reference: Any, known: Mapping[str, None]) -> list[str]:
-    """A name that is no tool's stays as it is, since it may be a pattern. If not, the guide refuses it."""
+def _names(reference: Any, known: Mapping[str, str]) -> list[str]:
+    """`known` has each tool's namespace. A name that is no tool's stays as it is: it may be a pattern."""
     match reference:
         case {"type": "namespace", "name": str(namespace)}:
-            return [name for name in known if name.startswith(namespace + SEPARATOR)] or [namespace]
+            return [name for name in known if known[name] == namespace] or [namespace + SEPARATOR]
         case {"type": str(kind)} if kind.startswith(_BUILT_IN):
             return [SEARCH] if kind == SEARCH and SEARCH in known else []
         case {"namespace": str(namespace), "name": str(name)}:
             return [namespace + SEPARATOR + name]
         case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
-            if name in known:
-                return [name]
-            ending = SEPARATOR + name.replace(".", SEPARATOR)
-            return [each for each in known if (SEPARATOR + each).endswith(ending)] or [name]
+            return [name if name in known else _member(name, known)]
     raise md.ChoiceError(f'In tool_choice, {reference!r:.120} names no tool. Give it a "name".')
+
+
+def _member(name: str, known: Mapping[str, str]) -> str:
+    """The tool of a namespace that `name` stands for, with the namespace and a dot before it or without."""
+    found = []
+    for full, namespace in known.items():
+        member = full.removeprefix(namespace + SEPARATOR)
+        if namespace and name in (member, f"{namespace}.{member}"):
+            found.append(full)
+    if len(found) > 1:
+        raise md.ChoiceError(f'In tool_choice, {name!r:.80} is in several namespaces. Give its "namespace".')
+    return found[0] if found else name

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
@@ -20,6 +21,15 @@ SLOW = 0.01
 
 PATIENCE = 300.0
 """Seconds, for an answer and for a compile. It is what vLLM itself allows a step."""
+
+Result = TypeVar("Result")
+
+_compilers = ThreadPoolExecutor(256, "maskdecode-compiler")
+
+
+async def in_compiler_thread(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Every request needs asyncio's own few threads, which slow catalogs must not fill."""
+    return await asyncio.get_running_loop().run_in_executor(_compilers, work, *arguments)
 
 
 class Workers:
@@ -59,7 +69,7 @@ class Workers:
 
     async def _compile(self, arguments: dict[str, Any], asked: Request) -> md.Guide:
         async with self._compiling.setdefault(asked.catalog, asyncio.Lock()):
-            guide, seconds = await asyncio.to_thread(self._timed_compile, asked)
+            guide, seconds = await in_compiler_thread(self._timed_compile, asked)
             ticket, deadline = uuid4().hex, time.monotonic() + PATIENCE
             while seconds > SLOW and not all(
                 map(all, await self._ask("maskdecode_prepare", ticket, arguments))

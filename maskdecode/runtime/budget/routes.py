@@ -66,6 +66,7 @@ class Routes:
         self._moves: dict[Snapshot, list[Move]] = {}
         self._places: dict[Move, _Place] = {}
         self._found: Recent[Snapshot, Route] = Recent(KEPT_BYTES)  # so that a token once allowed stays so
+        self._given_up: Recent[tuple[Snapshot, int, int], bool] = Recent(KEPT_BYTES)  # and one refused, too
         self._last_step = 0  # of the stepper, that the search may take
 
     def __deepcopy__(self, memo: Any) -> Routes:
@@ -77,8 +78,11 @@ class Routes:
             self._moves, self._places = {}, {}
         self._last_step = self.stepper.steps + effort
         try:
+            if self._given_up.get((state, limit, effort)):  # what is cached since would take it further
+                raise _GivenUp
             route = self._find(state, limit)
         except _GivenUp:
+            self._given_up.put((state, limit, effort), True, 2 * len(state))
             route = self._found.get(state)
             return route if route and route.length <= limit else None
         if route:

@@ -73,7 +73,7 @@ def judge(
 ) -> Judgement:
     """`first_cut` is the first token of the output that a budget changed."""
     program = engine.program_for(choice)
-    bends = [_checked(bend, program, reply) for bend in review.bends]
+    bends = [_at_cut_string(_checked(bend, program, reply), review, reply) for bend in review.bends]
     rules = _Rules(engine.program, choice, answer_tools)
     # Behind a cut the model wants the rest of its value. Such a call is marked as cut short.
     before_cut = [bend for bend in bends if first_cut is None or bend.position <= first_cut]
@@ -160,6 +160,18 @@ def _checked(bend: Bend, program: Program, reply: Reply) -> Bend:
     steps = steps_in(value, bend.members)
     written = value_at(value, steps)
     return bend._replace(is_respelling=is_respelling(written, written, listed_at(fragment.root, steps)))
+
+
+def _at_cut_string(bend: Bend, review: Review, reply: Reply) -> Bend:
+    """A string ends at a quote or a closing tag, even where the model meant that as a part of it."""
+    if bend.site != "key" or not bend.is_decisive or bend.call >= len(reply.calls) or not bend.members[-1]:
+        return bend
+    previous = (*bend.members[:-1], bend.members[-1] - 1)
+    arguments = reply.calls[bend.call].arguments
+    is_string = isinstance(value_at(arguments, steps_in(arguments, previous)), str)
+    if is_string and review.is_stray(bend, [call.name for call in reply.calls]):
+        return bend._replace(site="value", members=previous)
+    return bend
 
 
 def _annotated(reply: Reply, review: Review, bends: Sequence[Bend], first_cut: int | None) -> Reply:

@@ -12,7 +12,8 @@ from functools import cached_property
 from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
-from maskdecode.parser.trace import Part, Position
+from maskdecode.compiler.program import with_any_arguments
+from maskdecode.parser.trace import Part, Position, Trace
 from maskdecode.runtime.engine import Engine
 from maskdecode.runtime.matcher import Matcher
 from maskdecode.runtime.reports.token_trace import TokenTrace
@@ -47,6 +48,7 @@ class Bend(NamedTuple):
     """A step at which the mask led the model away from what it meant."""
 
     position: int  # in the output
+    token: int  # that the model wanted there
     call: int  # the one that is being written, or else the next
     site: Literal["opening", "name", "key", "value", "other"]  # at an opening, it wanted no call
     members: tuple[int, ...]  # how many are complete in each open array or object
@@ -98,6 +100,15 @@ class Review:
         """How many calls were complete before this token of the output."""
         return self._trace.at(self._trace.offsets[len(self._prefill) + position]).call
 
+    def is_stray(self, bend: Bend, names: Iterable[str]) -> bool:
+        """Whether no arguments at all could go on as the model wanted. `names` are those of the calls."""
+        vocabulary = self._engine.codec.vocabulary
+        if bend.token in vocabulary.control or bend.token in vocabulary.markup.values():
+            return False  # it only skips some of the call's end
+        program = with_any_arguments(self._engine.program, names)
+        before = self._trace.text[: self._trace.offsets[len(self._prefill) + bend.position]]
+        return not Trace.of_turn(program, program.leaves).feed(bytes(before) + vocabulary.spell([bend.token]))
+
     def name_shares(self) -> dict[int, float]:
         """By call. A name that stood in the prompt was not measured."""
         shares: dict[int, dict[int, float]] = {}  # by call and token
@@ -122,6 +133,7 @@ class Review:
                 continue
             rivals = [(self._clash(position, token), chance) for token, chance in step.rivals]
             meant = [(clash, chance) for clash, chance in rivals if clash]
+            tokens = [token for (token, _), (clash, _) in zip(step.rivals, rivals, strict=True) if clash]
             call_shares.append(sum(chance for clash, chance in meant if clash.opens_call))
             if not meant or meant[0][1] < FAINT * max(step.best_legal, rivals[0][1]):
                 continue
@@ -132,10 +144,12 @@ class Review:
             share = lost / (lost + 1 - step.removed + sum(alike))
             is_decisive = meant[0][1] > max([step.best_legal, *alike])
             if is_decisive or share > 0.5:
-                bends.append(self._bend(position - len(self._prefill), meant[0][0], share, is_decisive))
+                bends.append(
+                    self._bend(position - len(self._prefill), tokens[0], meant[0][0], share, is_decisive)
+                )
         return bends, call_shares
 
-    def _bend(self, position: int, clash: _Clash, share: float, is_decisive: bool) -> Bend:
+    def _bend(self, position: int, token: int, clash: _Clash, share: float, is_decisive: bool) -> Bend:
         place, wanted = clash.place, clash.wanted.decode(errors="replace")
         site: Any = "other" if clash.opens_call else "opening"
         if place.part == "name":
@@ -145,7 +159,16 @@ class Review:
         is_respelling = position in self._respellings
         key_start = None if clash.key_start is None else clash.key_start.decode(errors="ignore")
         return Bend(
-            position, place.call, site, place.members, wanted, key_start, share, is_decisive, is_respelling
+            position,
+            token,
+            place.call,
+            site,
+            place.members,
+            wanted,
+            key_start,
+            share,
+            is_decisive,
+            is_respelling,
         )
 
     def _respells(self, position: int, rival: int) -> bool:
@@ -189,6 +212,9 @@ class Review:
             return _Clash(place, self._wording.plain(self._word_before(offset), rest, place.word))
         if place.part == "thinking":
             return None
+        opening = self._engine.codec.format.opening.strip().encode()
+        if opening and spelling.strip() == opening and not self._trace.calls:  # even if no tool is left
+            return _Clash(place, opening, opens_call=True)
         trial = self._unchosen_at(position)
         if not (trial and rival < self._engine.vocab_size and trial.accept(rival)):
             return None

@@ -6,6 +6,7 @@ which is how a shared definition is narrowed.
 
 from collections.abc import Callable, Iterable, Iterator
 
+from maskdecode.automata.work import spend
 from maskdecode.schema.normalise.terms import Expander, Term
 from maskdecode.schema.normalise.unions import value_at
 from maskdecode.schema.read.dialects import ALL_TYPES, STRING, Gap, Subschema
@@ -72,8 +73,10 @@ def crowded_out_keys(values: Iterable[tuple[Value, list[Term]]]) -> list[Gap]:
     for value, terms in values:
         objects = [shape for shape in value.shapes if isinstance(shape, Object)]
         parts = dict.fromkeys(part for term in terms for part in term.parts if "properties" in part.keywords)
+        declared = {key for shape in objects for key, member in shape.properties.items() if member.shapes}
         for key in dict.fromkeys(key for shape in objects for key in shape.properties):
-            if any(value_at(shape, key).shapes for shape in objects):
+            spend(1 if key in declared else len(objects) + len(parts))
+            if key in declared or any(value_at(shape, key).shapes for shape in objects):
                 offered.add((value.path, key))
                 continue
             naming = {part: rule for part in parts if (rule := part.keywords["properties"].get(key))}

@@ -136,6 +136,12 @@ def test_a_call_that_a_stop_token_cuts_off_is_left_out(url):
     assert choices[-1].finish_reason == "stop" and not any(choice.delta.tool_calls for choice in choices)
 
 
+def test_a_rewritten_turn_keeps_the_requests_stop_strings(url):
+    script = wanting(f"{TOO_MUCH}\n{FITTING}", "No.")
+    got = chat(url, "Pay.", PAY, "auto", limit=300, stop=["</tool_call>"], **script)
+    assert (got.calls, got.text, len(got.report["refused"])) == ([], "No.", 1)
+
+
 def test_each_of_n_samples_has_its_own_attempts(url):
     request = chat_request("Pay.", PAY, limit=200, **wanting(TOO_MUCH, FITTING)) | {
         "n": 2,

@@ -348,6 +348,16 @@ def test_tools_come_and_go_and_every_full_block_is_reused(url):
     )
 
 
+def test_a_tool_that_is_added_at_the_top_costs_the_blocks_behind_it(url):
+    """As with plain vLLM, which writes every tool there."""
+    history = [{"role": "user", "content": "Use the top. " * BLOCK}]
+    first, second = (
+        post(url, "responses", "No.", tools=list(map(flat, tools)), input=history)["usage"]
+        for tools in ([READ], [READ, WRITE])
+    )
+    assert second["input_tokens_details"]["cached_tokens"] < first["input_tokens"] / 2
+
+
 def test_a_change_of_a_tool_that_was_never_declared_names_the_message(url):
     history = [*ASK, change("tool_removal", type="tool_reference", name="reed")]
     message = refusal(partial(post, url, "messages", "Hi.", messages=history, tools=[anthropic(READ)]))
