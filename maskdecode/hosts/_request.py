@@ -54,6 +54,10 @@ class Admitted(dict[str, Any]):
     template_options: Mapping[str, Any] | None = None  # given for a turn of a chat, which the server reads
     custom_tools: frozenset[str] = frozenset()  # of a chat completion, which vLLM takes for functions
 
+    @property
+    def is_chat_turn(self) -> bool:
+        return self.template_options is not None
+
 
 class Guides:
     """The latest catalogs of one process, compiled for the model that vLLM's `model_config` describes."""

@@ -13,7 +13,7 @@ from maskdecode.schema.diagnostics.ineffective import (
 from maskdecode.schema.instances import admits_instance
 from maskdecode.schema.normalise.builder import any_value
 from maskdecode.schema.normalise.unions import value_at
-from maskdecode.schema.shapes import Array, Object, Value
+from maskdecode.schema.shapes import Array, Object, Text, Value
 from maskdecode.spec.patterns import hint
 from maskdecode.spec.pointers import pointer, steps_of
 from maskdecode.spec.rules import Rule, Under
@@ -182,6 +182,9 @@ def _enumeration(place: Place, allowed: list[Any]) -> Any:
     if not allowed:
         return False
     items = place.items
+    takes_any_string = not items and any(Text() in value.shapes for value in place.values)
+    if takes_any_string and all(isinstance(value, str) and value.isascii() for value in allowed):
+        return {"enum": list(allowed)}  # the usual case, in which no value needs a closer look
     listed = [value for value in allowed if _fits(items, value)] if items else []
     whole = [
         value for value in allowed if not (items and isinstance(value, list)) and _fits(place.values, value)

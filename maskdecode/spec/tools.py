@@ -97,8 +97,6 @@ def read_tools(tools: Any, behind: tuple[Tool, ...] = ()) -> tuple[Tool, ...]:
         if position >= MAX_TOOLS:
             raise LimitError(f"A catalog holds at most {MAX_TOOLS:,} tools. Split it into several guides.")
         tool = _recall_or_read(entry, position)
-        if entry.defer_loading if isinstance(entry, Tool) else is_deferred(entry, f"tools[{position}]"):
-            vars(tool)["defer_loading"] = True  # nobody else has it yet, and `replace` would copy its schema
         if prefix:
             tool = replace(tool, name=checked_name({"name": prefix + tool.name}, f"tools[{position}]"))
         if tool.name in found:
@@ -117,19 +115,24 @@ _READ: Recent[bytes, dict[str, Any]] = Recent(8 << 20)
 def _recall_or_read(entry: Any, position: int) -> Tool:
     if isinstance(entry, Tool):
         plain = {"name": entry.name, "description": entry.description, "parameters": entry.parameters}
+        plain["defer_loading"] = bool(entry.defer_loading)
         return replace(_recall_or_read(plain, position), declared=entry.declared, function=entry.function)
     try:
         given = marshal.dumps(entry)
     except ValueError:  # it holds more than plain data
-        return Tool(*read_definition(entry, f"tools[{position}]"))
+        return _read(entry, position)
     if (fields := _READ.get(given)) is None:
-        name, description, parameters, declared, *_ = definition = read_definition(
-            entry, f"tools[{position}]"
-        )
-        if declared:  # a custom tool, whose mask follows more than its parameters say
-            return Tool(*definition)
-        fields = {"name": name, "description": description, _MARSHALLED: marshal.dumps(parameters, 2)}
+        read = _read(entry, position)
+        if read.declared:  # a custom tool, whose mask follows more than its parameters say
+            return read
+        fields = {"name": read.name, "description": read.description, "defer_loading": read.defer_loading}
+        fields[_MARSHALLED] = marshal.dumps(read.parameters, 2)
         _READ.put(given, fields, 2 * len(given))
     tool = object.__new__(Tool)
     vars(tool).update(fields)
     return tool
+
+
+def _read(entry: Any, position: int) -> Tool:
+    where = f"tools[{position}]"
+    return Tool(*read_definition(entry, where), defer_loading=is_deferred(entry, where))

@@ -157,5 +157,6 @@ def read_lexicon(vocabulary: Vocabulary, reading: Reading) -> tuple[TokenIndex, 
     with _lock:
         by_count = vocabulary.indexes
         if count not in by_count:
-            by_count[count] = TokenIndex(vocabulary.spellings[:count], vocabulary.control)
+            spellings = vocabulary.spellings[:count] if count < len(vocabulary) else vocabulary.spellings
+            by_count[count] = TokenIndex(spellings, vocabulary.control)
         return by_count[count], by_count[count].lexicon(reading)

@@ -49,7 +49,8 @@ class Admission:
             fields = fields._replace(tools=replayed.tools, removed=replayed.removed)
             # In place, since a stored response keeps this list.
             messages[:] = replayed.written(messages, appends_system=self._habits.appends_system)
-        if not is_turn or (asked := read_request(arguments := fields.arguments())) is None:
+        arguments = fields.arguments() if is_turn else {}
+        if (asked := read_request(arguments)) is None:
             return await self._render_chat(request, messages, listed, **options)
         # First, so that a catalog too large for the context is refused before it is compiled.
         conversation, (prompt,) = await self._render_chat(_neutral(request), messages, listed, **options)
@@ -84,7 +85,8 @@ class Admission:
         fields = Fields(
             getattr(request, "vllm_xargs", None) or {}, extra=current_exchange.get(Exchange()).carried.extra
         )
-        if asked := read_request(arguments := fields.arguments()):
+        arguments = fields.arguments()
+        if asked := read_request(arguments):
             _refuse_rivals(request)
             request.vllm_xargs = await self._admit(fields, arguments, asked)
         return await self._render_text(request, *inputs, **options)

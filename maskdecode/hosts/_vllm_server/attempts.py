@@ -50,26 +50,41 @@ class ServedModel(Protocol):
         """The likeliest next token, with no mask."""
 
 
+class _Paragraphs:
+    """The text that a client gets. That of each attempt is a paragraph of its own."""
+
+    def __init__(self) -> None:
+        self.has_any, self._gap = False, ""
+
+    def begin_attempt(self) -> None:
+        self._gap = "\n\n" if self.has_any else ""
+
+    def joined(self, piece: Piece) -> Piece:
+        if not piece.text:
+            return piece
+        gap, self._gap, self.has_any = self._gap, "", True
+        return piece._replace(text=gap + piece.text)
+
+
 async def take_turn(
     model: ServedModel, admitted: Admitted, prompt: list[int], ending: Ending, streams: bool, report: Report
 ) -> AsyncGenerator[Piece, None]:
     """What the client may have so far. Without a stream, that is one piece, of the last attempt."""
     guide, choice = admitted.guide, admitted.choice
     refused: list[md.Call] = []
-    has_text = False
+    text = _Paragraphs()
     while True:
         report.attempts += 1
         beginning = Cursor.begin(guide.engine, choice, prompt)
         relay, output = Relay(guide, choice, prompt, ending, streams, admitted.custom_tools), list[int]()
-        unsent, gap = Piece(), "\n\n" if has_text else ""
+        unsent = Piece()
+        text.begin_attempt()
         async with aclosing(model.write(prompt, beginning, is_rewrite=False)) as chunks:
             async for tokens in chunks:
                 output += tokens
                 unsent = unsent.then(relay.read(tokens))
                 if streams:
-                    if unsent.text:
-                        unsent, gap, has_text = unsent._replace(text=gap + unsent.text), "", True
-                    yield unsent
+                    yield text.joined(unsent)
                     unsent = Piece()
         unsent = unsent.then(relay.finish())
         turn = await asyncio.to_thread(_judged, beginning, output, model.watched(), relay.reply)
@@ -92,14 +107,12 @@ async def take_turn(
         if model.room(len(prompt)) < 1:
             break
         if streams and unsent.text:
-            has_text = True
-            yield unsent._replace(text=gap + unsent.text)
+            yield text.joined(unsent)
 
     if reply.errors and not (reply.truncated or attempt.refused):
         raise InvalidTurn(f"The model's turn is invalid: {'; '.join(reply.errors[:3])}")
-    if unsent.text:
-        unsent = unsent._replace(text=gap + unsent.text)
-    elif refused and not (reply.calls or has_text):
+    unsent = text.joined(unsent)
+    if refused and not (reply.calls or text.has_any):
         report.is_refusal = True
         unsent = unsent._replace(text=f"The call to {refused[-1].name} did not run: {refused[-1].errors[0]}")
     yield unsent.then(relay.release(reply))

@@ -36,7 +36,7 @@ class Generation:
         admitted = sampling_params.extra_args
         if isinstance(admitted, Admitted):  # the mask enforces these
             sampling_params.structured_outputs = sampling_params.thinking_token_budget = None
-        if not isinstance(admitted, Admitted) or admitted.template_options is None:
+        if not isinstance(admitted, Admitted) or not admitted.is_chat_turn:
             outputs: AsyncIterator[Any] = self.generate(prompt, sampling_params, request_id, **options)
             return outputs
         exchange = current_exchange.get(None) or Exchange()
