@@ -15,7 +15,7 @@ import maskdecode as md
 from bench.agent import common, quests
 from bench.agent.branching import BranchingLane
 from bench.agent.lockstep import Lane
-from bench.agent.players import Masked, SharedModel, Unmasked, act
+from bench.agent.players import ACT, Masked, SharedModel, Unmasked
 from bench.agent.quests import Game, Quest
 from bench.agent.resuming import Row, add_options, outcomes_of
 from maskdecode.agent import Plan, Variation
@@ -26,7 +26,7 @@ Arms = dict[str, Callable[[], Player]]  # the first is the baseline
 
 
 def mask_arms(model: SharedModel, tokenizer: Any) -> Arms:
-    guide = md.compile([act], tokenizer)
+    guide = md.compile([ACT], tokenizer)
     return {
         "no mask": partial(Unmasked, model, guide, retries=False),
         "no mask, retry": partial(Unmasked, model, guide, retries=True),
@@ -37,7 +37,7 @@ def mask_arms(model: SharedModel, tokenizer: Any) -> Arms:
 
 def context_arms(model: SharedModel, tokenizer: Any, plan: Plan, seed: int) -> Arms:
     """All have the plan's tool in their prompt, so that they differ in nothing else."""
-    steered = partial(Masked, model, md.compile([act, *plan.tools], tokenizer), steer=True)
+    steered = partial(Masked, model, md.compile([ACT, *plan.tools], tokenizer), steer=True)
     return {
         "neither": steered,
         "`Plan`": partial(steered, plan=plan),

@@ -22,13 +22,22 @@ MAX_PLAN_TOKENS = 128
 # Left to itself, Granite writes these arguments as a JSON string, and would lose on the format alone.
 _PREFILL = OPENING + '\n{"name": "act", "arguments": {"command":'
 
-
-# No example of a command is given, since a small model copies it.
-def act(command: str) -> None:
-    """Do the next step of the task. A command is a verb and the name of a thing or a direction.
-
-    The verbs are go, take, drop, put, insert, open, close, lock, unlock and eat.
-    """
+# Given examples or bare verbs, a small model copies them. That would hurt the arms with no mask most.
+ACT = {
+    "name": "act",
+    "description": (
+        'Send the game the next step of the task. The commands are "go <direction>", "take <thing>", '
+        '"take <thing> from <thing>", "drop <thing>", "put <thing> on <thing>", '
+        '"insert <thing> into <thing>", "open <thing>", "close <thing>", "lock <thing> with <key>", '
+        '"unlock <thing> with <key>" and "eat <thing>".'
+    ),
+    "parameters": {
+        "type": "object",
+        "properties": {"command": {"type": "string"}},
+        "required": ["command"],
+        "additionalProperties": False,
+    },
+}
 
 
 def one_of(commands: list[str], *, steer: bool = False) -> md.Choice:
