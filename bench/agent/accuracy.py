@@ -34,10 +34,6 @@ def summarise(outcomes: list[Row]) -> dict[str, dict[str, Row]]:
             for name, rows in _by_name(calling, "methods").items()
             if not name.startswith("auto")
         },
-        "set": {name: _right_by_method([o for o in outcomes if _set_of(o) == name]) for name in SETS},
-        "decoder": {
-            name: _work(rows) for name, rows in methods.items() if "jump" in name and "prefill" not in name
-        },
         "narrowing": {kind: _flagging(rows) for kind, rows in (by_kind | {"all": flags}).items()},
         "tools": {
             name: _counts(rows, SCORES) for name, rows in subsets.items() if not name.startswith("right")
@@ -72,17 +68,6 @@ def _accuracy(rows: list[Row]) -> Row:
     if changes := [row["changed"] for row in rows if "changed" in row]:
         counts |= {"valid unmasked turns": len(changes), "of those, changed": sum(changes)}
     return counts
-
-
-def _right_by_method(outcomes: list[Row]) -> Row:
-    names = (UNMASKED, "auto: xgrammar", "auto: maskdecode")
-    right = {_short(name): sum(o["methods"][name]["right arguments"] for o in outcomes) for name in names}
-    return {"prompts": len(outcomes)} | {f"right with {name}": count for name, count in right.items()}
-
-
-def _work(rows: list[Row]) -> Row:
-    work = _counts([row for row in rows if "passes" in row], ["tokens", "passes"])
-    return work | {"passes per token": work["passes"] / max(work["tokens"], 1)}
 
 
 def _flagging(flags: list[Row]) -> Row:

@@ -25,7 +25,6 @@ UNMASKED = "no mask"
 class Written(NamedTuple):
     ids: list[int]  # the whole turn, with any prefill
     reply: md.Reply
-    passes: int | None = None
 
 
 def is_flagged(call: md.Call) -> bool:
@@ -82,19 +81,15 @@ class Trial:
             ids[start:], _as_written(processor.replies([ids])[0]) if is_ours else self._guide.parse(ids)
         )
 
-    def _jumping(
-        self, guide: md.Guide, prompt: list[int], choice: md.Choice, prefill: list[int] | None = None
-    ) -> Written:
-        ids = list(prefill or [])
-        chunks = self._model.decoder(guide).stream(
-            prompt + ids, choice, max_new_tokens=MAX_NEW_TOKENS - len(ids)
-        )
+    def _decoded(self, guide: md.Guide, prompt: list[int], choice: md.Choice) -> Written:
+        ids: list[int] = []
+        chunks = self._model.decoder(guide).stream(prompt, choice, max_new_tokens=MAX_NEW_TOKENS)
         try:
             while not self._is_long_prose(ids):
                 ids += next(chunks)
         except StopIteration as stop:
             self._model.learn(prompt[-40:] + ids)
-            return Written(ids, stop.value.verdict.reply, stop.value.passes)
+            return Written(ids, stop.value.verdict.reply)
         return Written(ids, guide.parse(prompt + ids))
 
     def _is_enough(self, turn: list[int], first_call: bool) -> bool:
@@ -110,7 +105,6 @@ class Trial:
         declared = md.compile(tools, self._tokenizer, key_order="declared")
         yield UNMASKED, self._greedy(None)
         yield "auto: maskdecode", self._greedy(guide.processor(md.auto()))
-        yield "auto: maskdecode, jump-forward", self._jumping(guide, prompt, md.auto())
         yield "auto: maskdecode, declared key order", self._greedy(declared.processor(md.auto()))
         yield "auto: xgrammar", self._greedy(self._xgrammar(tools, "auto", parallel=True))
         if not self._question.calls:
@@ -119,9 +113,6 @@ class Trial:
         prefill = guide.prompt(self._question.messages, required)[len(prompt) :]
         yield "required: prefill, no mask", self._greedy(None, prefill)
         yield "required: maskdecode", self._greedy(guide.processor(required))
-        yield "required: maskdecode, prefill", self._greedy(guide.processor(required), prefill)
-        yield "required: maskdecode, jump-forward", self._jumping(guide, prompt, required)
-        yield "required: maskdecode, prefill, jump-forward", self._jumping(guide, prompt, required, prefill)
         yield "required: xgrammar", self._greedy(self._xgrammar(tools, "required", parallel=True))
 
     def _subsets(self) -> Iterator[tuple[str, Written]]:
@@ -131,10 +122,10 @@ class Trial:
         fewer = [name for name in self._schemas if name not in wrong[::2]]
         note = {"role": "user", "content": tool_note(tuple(fewer), len(self._schemas))}
         noted = self._guide.prompt([*self._question.messages, note], md.auto())
-        yield "all tools", self._jumping(self._guide, self._prompt, md.auto())
-        yield "wrong tools masked", self._jumping(self._guide, self._prompt, md.auto(*fewer))
-        yield "right tools masked", self._jumping(self._guide, self._prompt, md.auto(*wrong, max_calls=1))
-        yield "wrong tools masked, with a note", self._jumping(self._guide, noted, md.auto(*fewer))
+        yield "all tools", self._decoded(self._guide, self._prompt, md.auto())
+        yield "wrong tools masked", self._decoded(self._guide, self._prompt, md.auto(*fewer))
+        yield "right tools masked", self._decoded(self._guide, self._prompt, md.auto(*wrong, max_calls=1))
+        yield "wrong tools masked, with a note", self._decoded(self._guide, noted, md.auto(*fewer))
         yield "wrong tools removed", self._with_only(fewer, md.auto())
         yield "right tools removed", self._with_only(wrong, md.auto(max_calls=1))
 
@@ -142,7 +133,7 @@ class Trial:
         guide = md.compile(
             [tool for tool in self._question.tools if tool["function"]["name"] in names], self._tokenizer
         )
-        return self._jumping(guide, guide.prompt(self._question.messages, choice), choice)
+        return self._decoded(guide, guide.prompt(self._question.messages, choice), choice)
 
     # Judging
 
@@ -172,7 +163,7 @@ class Trial:
             "right arguments": right_tools and has_right_calls(calls, right),
             "flagged": any(map(is_flagged, calls)),
             "digest": zlib.crc32(self._tokenizer.decode(turn.ids).encode()),
-        } | ({"tokens": len(turn.ids), "passes": turn.passes} if turn.passes and calls else {})
+        }
 
     def _change(self, name: str, turn: Written, unmasked: Written) -> dict[str, bool]:
         """Of the unmasked turns that are valid under this choice, a mask should change none."""
@@ -185,7 +176,7 @@ class Trial:
         """Under the schemas as given: each call, up to the first that is not the unmasked model's."""
         if not self._is_valid(turns[UNMASKED]):
             return
-        calls = turns["auto: maskdecode, jump-forward"].reply.calls
+        calls = turns["auto: maskdecode"].reply.calls
         for call, meant in zip(calls, turns[UNMASKED].reply.calls, strict=False):
             yield self._flag("schema as given", call, meant)
             if _differs(call, meant):

@@ -38,7 +38,6 @@ def turns(job: Job) -> list[list[int]]:
 def test_startup(record: Record) -> None:
     record("kernel-compile", startup.compile_seconds())
     record("kernel-load", startup.in_new_process(startup.load_seconds))
-    record("apply-lanes", startup.in_new_process(startup.apply_lanes))
 
 
 def test_batch(

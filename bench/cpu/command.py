@@ -21,12 +21,21 @@ ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "bench" / "results" / "cpu.json", ROOT / "docs" / "benchmarks.md"
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-IN_CATALOGS = ("warm", "first", "compile", "subset", "processor", "memory")
-COMPARED = (*IN_CATALOGS, "changed", "values", "answer", "vocabulary", "install")
+IN_CATALOGS = ("first", "compile", "subset")
+COMPARED = (
+    *IN_CATALOGS,
+    "warm",
+    "changed",
+    "values",
+    "answer",
+    "processor",
+    "memory",
+    "vocabulary",
+    "install",
+)
 MEASURES_OF = {
     HEADLINE: COMPARED,
-    **dict.fromkeys(HARD_STATES, ("warm", "first", "compile")),
-    **dict.fromkeys(USED_ONCE, ("first", "compile")),
+    **dict.fromkeys(HARD_STATES + USED_ONCE, ("first", "compile")),
 }
 ALONE = ("batch", "catalogs", "counted", "length", "listing", "startup", "soak", "threads")
 LARGER = {"tools-10": ("tools-100", "tools-500", "mcp"), "tools-100": ("tools-500", "mcp", *USED_ONCE)}

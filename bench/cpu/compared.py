@@ -112,9 +112,8 @@ def test_first(benchmark: BenchmarkFixture, session: Session, ready: Compiled, r
     record("first", seconds)
 
 
-def test_memory(job: Job, session: Session, ready: Compiled, record: Record) -> None:
-    if len(job.catalogs) == 1:  # with several, what one freed would hide what the next takes
-        record("memory", resident_bytes() - session.resident)
+def test_memory(session: Session, ready: Compiled, record: Record) -> None:
+    record("memory", resident_bytes() - session.resident)
 
 
 def test_warm(benchmark: BenchmarkFixture, session: Session, ready: Compiled, record: Record) -> None:
@@ -128,10 +127,9 @@ def test_processor(
 ) -> None:
     if not session.engine.has_processor or not ready.accepted:
         pytest.skip("nothing to run")
-    several = len(job.catalogs) > 1
     prompt, scores = workloads.prompt(job.tokenizer, PROMPT_TOKENS), torch.empty(rows, job.width)
     batches = []
-    for number in range(20 if rows == 1 and not several else 1):
+    for number in range(20 if rows == 1 else 1):
         turns = [ready.accepted[(number + row) % len(ready.accepted)].tokens for row in range(rows)]
         steps = min(map(len, turns))  # so that no row is finished, and cheap
         batches.append(torch.tensor([prompt + turn[:steps] for turn in turns]))

@@ -25,8 +25,8 @@ WORKLOADS = {
     "free-text": "Free text",
     "enum-10000": "Enum of 10,000",
 }
-TOGETHER = {"hard-states": HARD_STATES, "used-once": USED_ONCE}
-"""The workloads that share a table."""
+TABLES = {"catalogs": ("tools-10", "tools-500", "mcp"), "used-once": USED_ONCE, "hard-states": HARD_STATES}
+"""The workloads that share a table, which has the best peer alone."""
 
 PAIRS = {
     ("batch-step", "batch-fill"): "`batch.step` on 256 rows, against filling that tensor",
@@ -45,18 +45,15 @@ SINGLES = {
     "choices-memory": "The same for 100,000 new subsets",
     "values-memory": "The same for 100,000 turns with new values",
 }
-COUNTS = {
-    "thread-differences": "Masks that differ when eight threads share a guide",
-    "apply-lanes": "Logits per vector instruction in the apply loop",
-}
+COUNTS = {"thread-differences": "Masks that differ when eight threads share a guide"}
 
 
 def sections(results: Results) -> dict[str, str]:
     """The Markdown of each part of the report that has figures, by the name of its markers in the docs."""
     found = {
         "machine": _machine(results),
-        **{name: _comparison(results, [name]) for name in WORKLOADS if name not in HARD_STATES + USED_ONCE},
-        **{name: _comparison(results, names) for name, names in TOGETHER.items()},
+        HEADLINE: _beside_every_peer(results, HEADLINE),
+        **{name: _beside_the_best_peer(results, names) for name, names in TABLES.items()},
         "alone": _alone(results["alone"]) if "alone" in results else "",
     }
     return {name: text for name, text in found.items() if text}
@@ -88,25 +85,51 @@ def best_peer(figures: dict[str, float | str]) -> tuple[float, str] | None:
     return min(peers, default=None)
 
 
-def _comparison(results: Results, names: Sequence[str]) -> str:
-    workloads = {name: results["workloads"][name] for name in names if name in results["workloads"]}
-    engines, rows, notes = results["engines"], [], []
-    for name, workload in workloads.items():
-        prefix = f"{WORKLOADS[name]}: " if len(names) > 1 else ""
-        for measure, figures in workload["figures"].items():
-            cells = [amount(measure, figures.get(engine, "–")) for engine in engines]
-            best, ours, ratio = best_peer(figures), figures.get(OURS), ""
-            if best and best[0] > 0 and isinstance(ours, float):
-                winner = engines.index(OURS if ours <= best[0] else best[1])
-                cells[winner], ratio = f"**{cells[winner]}**", f"{_digits(ours / best[0])}×"
-            rows.append([prefix + MEASURES[measure].label, *cells, ratio])
-        if (compared := workload["compared"]) < (calls := workload["calls"]):
-            fewer = [f"{engine} {count}" for engine, count in workload["accepted"].items() if count < calls]
-            notes.append(
-                f"{prefix}Compared on {compared} of {calls} valid calls. Some engines compile and "
-                f"accept fewer: {', '.join(fewer)}."
+def _beside_every_peer(results: Results, name: str) -> str:
+    if not (workload := results["workloads"].get(name)):
+        return ""
+    engines, rows = results["engines"], []
+    for measure, figures in workload["figures"].items():
+        cells = {engine: amount(measure, figures.get(engine, "–")) for engine in engines}
+        if ratio := _ratio(figures):
+            winner = min(
+                (engine for engine in figures if isinstance(figures[engine], float)), key=figures.get
             )
-    return "\n\n".join(filter(None, [_table(["Measure", *engines, "To best peer"], rows), *notes]))
+            cells[winner] = f"**{cells[winner]}**"
+        rows.append([MEASURES[measure].label, *cells.values(), ratio])
+    return _paragraphs(_table(["Measure", *engines, "To best peer"], rows), _left_out(name, workload))
+
+
+def _beside_the_best_peer(results: Results, names: Sequence[str]) -> str:
+    workloads = {name: results["workloads"][name] for name in names if name in results["workloads"]}
+    rows = []
+    for name, workload in workloads.items():
+        for place, (measure, figures) in enumerate(workload["figures"].items()):
+            best = best_peer(figures)
+            peer = f"{amount(measure, best[0])}, {best[1]}" if best else "–"
+            ours = amount(measure, figures.get(OURS, "–"))
+            rows.append(
+                ["" if place else WORKLOADS[name], MEASURES[measure].label, ours, peer, _ratio(figures)]
+            )
+    table = _table(["Workload", "Measure", OURS, "Best peer", "Ratio"], rows)
+    return _paragraphs(table, *(_left_out(name, workload) for name, workload in workloads.items()))
+
+
+def _ratio(figures: dict[str, float | str]) -> str:
+    best, ours = best_peer(figures), figures.get(OURS)
+    return f"{_digits(ours / best[0])}×" if best and best[0] > 0 and isinstance(ours, float) else ""
+
+
+def _left_out(name: str, workload: Results) -> str:
+    compared, calls = workload["compared"], workload["calls"]
+    if compared == calls:
+        return ""
+    fewer = ", ".join(f"{engine} {count}" for engine, count in workload["accepted"].items() if count < calls)
+    return f"{WORKLOADS[name]}: compared on {compared} of {calls} valid calls. Accepting fewer: {fewer}."
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def _alone(alone: Results) -> str:

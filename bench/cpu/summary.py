@@ -45,7 +45,6 @@ COLD = {
     "compile-p99": Measure("To first mask, p99", "compile", reduce=_p99),
     "token": Measure("A token, mean", "first"),
     "token-p99": Measure("A token, p99", "first", reduce=_p99),
-    "token-worst": Measure("The worst token", "first", reduce=np.max),
     "request": Measure("The whole request, mean", "first"),
 }
 MEASURES = USUAL | COLD

@@ -45,7 +45,14 @@ def test_figures_cover_only_the_calls_that_all_accept(results):
 def test_a_winning_peer_and_a_refusal_both_show(results):
     text = report.sections(results)["tools-100"]
     assert "| 4 µs | **2 µs** | over 15 s | 2× |" in text
-    assert "Compared on 2 of 3 valid calls" in text and "glrmask 2" in text
+    assert "compared on 2 of 3 valid calls" in text and "glrmask 2" in text
+
+
+def test_the_other_tables_name_the_best_peer(results):
+    results["workloads"]["mcp"] = results["workloads"]["tools-100"]
+    assert (
+        "| MCP catalogs | A token, warm | 4 µs | 2 µs, glrmask | 2× |" in report.sections(results)["catalogs"]
+    )
 
 
 def test_rewriting_the_page_changes_only_its_tables(results, tmp_path):

@@ -101,13 +101,13 @@ def test_accuracy_scores_flags_and_resumes(arguments, tmp_path, one_lane, monkey
     summary = json.loads((tmp_path / "out" / "agent-accuracy.json").read_text())["summary"]
     for row in summary["auto"].values():
         assert (row["prompts"], row["valid calls"], row["right arguments"]) == (2, 2, 1)
-    assert summary["required"]["maskdecode, prefill, jump-forward"]["of those, changed"] == 0
+    assert summary["required"]["maskdecode"]["of those, changed"] == 0
     flags = summary["narrowing"]["all"]
     assert flags["bent"] >= 3 and flags["bent, flagged"].endswith("(100.0%)")
     assert flags["untouched"] >= 3 and flags["untouched, flagged"] == "0 (0.0%)"
     assert summary["forbidden"]["right tools masked"] == {"prompts": 1, "calls another tool": 1, "flagged": 1}
     page = "".join(f"<!-- bench:accuracy.{part} --><!-- /bench -->" for part in summary)
-    assert "| maskdecode, jump-forward | 2 | 2 |" in report.filled(page, tmp_path / "out")
+    assert "| maskdecode | 2 | 2 |" in report.filled(page, tmp_path / "out")
 
 
 def test_no_bent_call_runs_and_no_allowed_one_is_lost(arguments, tmp_path, one_lane):
