@@ -86,6 +86,26 @@ def test_a_long_quotation_is_copied(syntax, shown):
     assert passes_for(guide, md.required(max_thinking=0), context, turn) < len(turn) / 20
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [('"', "'"), ("rows", "records"), ("step_4(rows)", "fourth(rows, more)"), (" * 5", "")]
+)
+def test_a_quotation_is_followed_through_the_models_changes(guide, old, new):
+    context = asking(guide, f"Edit src/steps.py, which has:\n{FILE}")
+    exact, changed = (
+        passes_for(guide, md.required(max_thinking=0), context, call_text("edit_file", path="a", old=text))
+        for text in (FILE, FILE[:80] + FILE[80:].replace(old, new))
+    )
+    assert changed <= exact + len(new) + 10  # a token is a byte here
+
+
+def test_a_quotation_goes_on_within_an_escape_and_ends_with_its_message(guide):
+    matcher, turn = guide.matcher(md.auto(max_calls=1)), call_text("edit_file", path="a", old=FILE)
+    cut = turn.rindex("\\n    return") + 1
+    assert all(map(matcher.accept, guide.tokenizer.encode(turn[:cut])))
+    draft = matcher.draft(99, context=asking(guide, FILE))
+    assert guide.tokenizer.decode(draft) == f"{turn[cut:]}<|im_end|>"
+
+
 def test_a_second_call_takes_after_the_first(guide):
     calls = [call_text("get_weather", unit="celsius", days=3, city=city) for city in ("Oslo", "Rome")]
     context, matcher = asking(guide, "The weather for 3 days in Oslo and in Rome?"), guide.matcher()

@@ -60,9 +60,9 @@ class Drafter:
     ) -> tuple[Snapshot, bool]:
         """Adds the plan to `draft`, up to a glimpse that differs from it. Returns whether there was none."""
         for token, basis in zip(*planned, strict=True):
-            glimpsed = self._glimpses.get(
-                _last_tokens(turn[-_GLIMPSE_TOKENS:] + draft.tokens[-_GLIMPSE_TOKENS:])
-            )
+            before = _last_tokens(turn[-_GLIMPSE_TOKENS:] + draft.tokens[-_GLIMPSE_TOKENS:])
+            # A long text has the same few tokens in many places, so its source is the better guide.
+            glimpsed = None if basis == "long copy" else self._glimpses.get(before)
             is_glimpsed = glimpsed is not None and stepper.after_token(state, glimpsed) is not None
             chosen = glimpsed if is_glimpsed and glimpsed is not None else token
             if (onward := stepper.after_token(state, chosen)) is None:

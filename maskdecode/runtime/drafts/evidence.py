@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from maskdecode.parser.codec import Codec
 from maskdecode.parser.headers import ids_between
+from maskdecode.runtime.drafts.copies import END_OF_PASSAGE, Copy, copy_from, sources_in
 
 RECENT_MESSAGES, MESSAGE_CHARACTERS = 4, 2_000
 """How much of the context is searched for values. Copies may come from all of it."""
@@ -22,21 +23,10 @@ _DATE = r"(?<!\d)\d+(?:[-:/]\d+)+"
 _PROPER_NAME = r"(?<=[\w,] )[A-Z]\w+(?: (?:of |the )*[A-Z]\w*)*"
 _PHRASE = re.compile(f"{_QUOTED}|(?P<plain>{_NAME}|{_PATH}|{_DATE}|{_PROPER_NAME})")
 
-_ESCAPE = re.compile(rb"""\\([ntr"'\\/])""")
-_ESCAPE_OR_QUOTE = re.compile(_ESCAPE.pattern + b'|"')
-_ESCAPED = {b"n": b"\n", b"t": b"\t", b"r": b"\r"}
-_END_OF_STRING = b"\0"
-_MATCH_LENGTHS = (256, 96, 48, 24, 16, 10)
-
 
 class Mention(NamedTuple):
     text: str
     start: int  # in `Evidence.request`
-
-
-class Copy(NamedTuple):
-    matched: int  # how many of the last bytes stand in the source too
-    onward: bytes  # what follows them there, up to the end of its string
 
 
 def words_in(text: str) -> set[str]:
@@ -44,23 +34,11 @@ def words_in(text: str) -> set[str]:
     return {word.lower()[:5] for word in _WORD.findall(text) if len(word) > 2}
 
 
-def unescaped(text: bytes) -> bytes:
-    return _ESCAPE.sub(lambda found: _ESCAPED.get(found[1], found[1]), text)
-
-
-def _strings_in(text: bytes) -> bytes:
-    return _ESCAPE_OR_QUOTE.sub(lambda found: _ESCAPED.get(found[1], found[1]) or _END_OF_STRING, text)
-
-
 class Evidence:
     """Of the ids before a turn. Each part is read when it is first needed."""
 
     def __init__(self, codec: Codec, context: Sequence[int]) -> None:
         self._codec, self._context = codec, context
-
-    @cached_property
-    def _text(self) -> bytes:
-        return self._codec.vocabulary.spell(self._context)
 
     @cached_property
     def request(self) -> str:
@@ -96,21 +74,14 @@ class Evidence:
         return [Mention(found[group], found.start(group)) for found, group in groups]
 
     def copy(self, written: bytes, limit: int, earlier: bytes = b"") -> Copy | None:
-        """What followed the longest end of `written`, where the context or the `earlier` turn has it last.
-
-        It may stand there as it is, or in a JSON string.
-        """
-        sources = _strings_in(earlier), earlier, self._strings, self._text
-        for length in dict.fromkeys(min(length, len(written)) for length in _MATCH_LENGTHS):
-            for source in sources if length >= _MATCH_LENGTHS[-1] else ():
-                start = source.rfind(written[-length:])
-                if start >= 0 and (onward := source[start + length : start + length + limit]):
-                    return Copy(length, onward.partition(_END_OF_STRING)[0])
-        return None
+        """What follows `written`, where the `earlier` part of the turn or the context has it last."""
+        return copy_from([*sources_in(earlier), *self._sources], written, limit)
 
     @cached_property
-    def _strings(self) -> bytes:
-        return _strings_in(self._text)
+    def _sources(self) -> tuple[bytes, bytes]:
+        vocabulary = self._codec.vocabulary
+        text = vocabulary.spell(self._context).decode(errors="ignore")
+        return sources_in(vocabulary.markup_pattern.sub(END_OF_PASSAGE.decode(), text).encode())
 
     def _lists_tools(self, message: str) -> bool:
         tools = self._codec.program.tools[-2:]

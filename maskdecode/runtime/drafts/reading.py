@@ -2,7 +2,7 @@
 
 from maskdecode.formats import Format
 from maskdecode.parser.trace import Position, Trace
-from maskdecode.runtime.drafts.evidence import unescaped
+from maskdecode.runtime.drafts.copies import unescaped
 from maskdecode.runtime.drafts.guesses import Scalar, Steps, Written
 from maskdecode.runtime.reports.wording import Wording
 

@@ -190,7 +190,8 @@ class Writer:
         raw = bytes(self._trace.text[place.word_start :]) if place.in_scalar else b""
         begun = self._reading.value(place, len(self._trace.text), escapes=marks.escapes) if raw else ""
         if marks.escapes and (len(raw) - len(raw.rstrip(b"\\"))) % 2:
-            return  # within an escape
+            self._copy_string(begun[:-1].encode(), place, marks, open_escape=b"\\")
+            return
         kind = "string" if begun and place.word == "string" else _likeliest_type(shapes)
         quote = marks.quote if kind == "string" else ""
         if not marks.escapes and _is_closing(raw, quote + marks.value_close):
@@ -237,12 +238,15 @@ class Writer:
         self._put(quote, "value end" if text else guess.basis)
         return True
 
-    def _copy_string(self, begun: bytes, place: Position, marks: Punctuation) -> bool:
+    def _copy_string(
+        self, begun: bytes, place: Position, marks: Punctuation, open_escape: bytes = b""
+    ) -> bool:
         copy = self._evidence.copy(begun, self._room, bytes(self._trace.text[: place.word_start]))
         if copy is None:
             return False
         onward = marks.escaped(copy.onward.decode(errors="ignore")).encode()
-        return self._put(onward, "long copy" if copy.matched >= SURE_COPY else "copy", "long copy")
+        basis = "long copy" if copy.matched >= SURE_COPY else "copy"
+        return onward.startswith(open_escape) and self._put(onward[len(open_escape) :], basis, "long copy")
 
     def _shapes(self, steps: Steps) -> list[Shape]:
         names = self._reading.written().names
