@@ -166,4 +166,4 @@ def _duration(seconds: float) -> str:
 
 
 def _megabytes(size: float) -> str:
-    return f"{size / 1e6:.1f} MB"
+    return f"{size / 1e6:z.1f} MB"

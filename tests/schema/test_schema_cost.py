@@ -67,6 +67,13 @@ def test_a_pattern_that_takes_all_the_work_is_relaxed(tiny_tokenizer):
     assert gaps(guide) == [("/properties/v", "pattern")]
 
 
+def test_listed_objects_count_as_the_schemas_that_they_become(tiny_tokenizer, small_budget):
+    few, many = ({"enum": [{f"k{n}": [n]} for n in range(count)]} for count in (200, 300))
+    assert passes(guide_for(as_argument(few), tiny_tokenizer), {"v": {"k7": [7]}})
+    with pytest.raises(md.LimitError, match="steps of work"):
+        guide_for(as_argument(many), tiny_tokenizer)
+
+
 def test_dropped_guides_leave_no_more_than_the_cache_holds(tiny_tokenizer, monkeypatch):
     cache.COMPILED.clear()
     monkeypatch.setattr(cache.COMPILED, "capacity", 1 << 20)

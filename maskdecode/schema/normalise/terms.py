@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from maskdecode.automata.work import spend
 from maskdecode.schema.limits import MAX_CHAIN, MAX_COMBINATIONS, Budget
 from maskdecode.schema.read.dialects import ALL_TYPES, NUMBERS, STRING, Gap, Subschema, Types
 
 _COMBINING = frozenset({"$ref", "allOf", "anyOf", "oneOf", "nullable", "type"})
 _CONDITIONS = frozenset({"dependentSchemas", "if", "not"})
 _SCALARS = NUMBERS | {"boolean", "null", "string"}
+_CONSTANT_WORK = 100  # an array or object of a few bytes becomes a whole schema
 
 
 class Term(NamedTuple):
@@ -121,8 +123,9 @@ class Expander:
 
     def _listed_containers(self, subschema: Subschema) -> list[Term]:
         """The scalars of an `enum`, and each of its arrays and objects as a schema that only it meets."""
-        terms = [Term(_SCALARS)]
-        for index, value in enumerate(subschema.keywords["enum"]):
+        values = subschema.keywords["enum"]
+        terms = [] if all(isinstance(value, dict | list) for value in values) else [Term(_SCALARS)]
+        for index, value in enumerate(values):
             if isinstance(value, dict | list):
                 terms += self.expand(subschema.child(schema_of(value), "enum", index))
         return terms
@@ -166,6 +169,7 @@ def in_place(subschema: Subschema) -> list[Subschema]:
 
 def schema_of(constant: dict[str, Any] | list[Any]) -> dict[str, Any]:
     """The schema that only `constant` meets."""
+    spend(_CONSTANT_WORK)
     if isinstance(constant, list):
         items = [{"const": item} for item in constant]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
