@@ -10,6 +10,7 @@ from support.syntaxes import SYNTAXES, turn_in
 from support.walks import walk
 
 import maskdecode as md
+from maskdecode.runtime.drafts import copies
 from maskdecode.runtime.drafts.drafter import Drafter
 from maskdecode.runtime.drafts.lengths import WIDTHS, Lengths
 
@@ -104,6 +105,11 @@ def test_a_quotation_goes_on_within_an_escape_and_ends_with_its_message(guide):
     assert all(map(matcher.accept, guide.tokenizer.encode(turn[:cut])))
     draft = matcher.draft(99, context=asking(guide, FILE))
     assert guide.tokenizer.decode(draft) == f"{turn[cut:]}<|im_end|>"
+
+
+def test_a_grid_is_copied_without_aligning_it(monkeypatch):
+    monkeypatch.delattr(copies, "SequenceMatcher")
+    assert copies.copy_from([b"0," * 300 + b"end"], b"0;" * 186 + b"0," * 6, 99) == (10, b"end")
 
 
 def test_a_second_call_takes_after_the_first(guide):

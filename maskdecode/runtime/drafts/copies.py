@@ -1,6 +1,7 @@
 """How a quotation goes on, even where the model has changed some of it, as it does with quotation marks."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -13,6 +14,7 @@ RECENT = 384
 _MATCH_LENGTHS = (RECENT, 96, 48, 24, 16, 10)
 _ANCHOR, _FURTHEST_ANCHOR = 16, 64  # behind a change, the place is found by a stretch before it
 _LEAST_LIKENESS = 0.7
+_MOST_PAIRS = 8_000  # of equal pieces; a grid of zeros has more, and would take longer to align than a pass
 
 _ESCAPE = re.compile(rb"""\\([ntr"'\\/])""")
 _ESCAPED = {b"n": b"\n", b"t": b"\t", b"r": b"\r"}
@@ -71,6 +73,9 @@ def _with_changes(place: _Place, recent: bytes, limit: int) -> Copy | None:
     stop = place.offset + (0 if place.matched else _ANCHOR)
     original = _PIECE.findall(place.source[start:stop])
     *quoted, unfinished = _PIECE.findall(recent)
+    counts = Counter(original)
+    if sum(counts[piece] for piece in quoted) > _MOST_PAIRS:
+        return None
     alignment = SequenceMatcher(None, original, quoted, autojunk=False)
     *blocks, _ = alignment.get_matching_blocks()
     if sum(block.size for block in blocks) <= _LEAST_LIKENESS * len(quoted):
