@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _PIECE = re.compile(rb"[\w\x80-\xff]+|\s+|.")
 
 
 class Copy(NamedTuple):
-    matched: int  # how many of the last bytes stand in the source too
+    matched: int  # how many of the last bytes stand in the source too, but for the model's changes
     onward: bytes  # what follows them there, up to the end of its passage
 
 
@@ -45,7 +45,7 @@ def sources_in(text: bytes) -> tuple[bytes, bytes]:
 def copy_from(sources: Sequence[bytes], written: bytes, limit: int) -> Copy | None:
     """At most about `limit` bytes, from the first source that has the longest end of `written`."""
     recent = written[-RECENT:]
-    place = next(_places(sources, recent), None)
+    place = _likeliest_place(sources, recent)
     if place is None:
         return None
     if place.matched < len(recent) and (copy := _with_changes(place, recent, limit)):
@@ -53,8 +53,7 @@ def copy_from(sources: Sequence[bytes], written: bytes, limit: int) -> Copy | No
     return Copy(place.matched, _passage(place.source, place.offset, limit)) if place.matched else None
 
 
-def _places(sources: Sequence[bytes], recent: bytes) -> Iterator[_Place]:
-    """The likeliest first."""
+def _likeliest_place(sources: Sequence[bytes], recent: bytes) -> _Place | None:
     ends = [(0, length) for length in dict.fromkeys(min(length, len(recent)) for length in _MATCH_LENGTHS)]
     anchors = [(skipped, _ANCHOR) for skipped in range(_ANCHOR // 2, _FURTHEST_ANCHOR + 1, _ANCHOR // 2)]
     for skipped, length in ends + anchors:
@@ -64,7 +63,8 @@ def _places(sources: Sequence[bytes], recent: bytes) -> Iterator[_Place]:
         for source in sources:
             stop = source.rfind(stretch) + length
             if length <= stop < len(source):
-                yield _Place(source, stop + skipped, 0 if skipped else length)
+                return _Place(source, stop + skipped, 0 if skipped else length)
+    return None
 
 
 def _with_changes(place: _Place, recent: bytes, limit: int) -> Copy | None:

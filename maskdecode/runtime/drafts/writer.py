@@ -189,7 +189,7 @@ class Writer:
         shapes, marks = self._shapes(steps), self._punctuation(steps)
         raw = bytes(self._trace.text[place.word_start :]) if place.in_scalar else b""
         begun = self._reading.value(place, len(self._trace.text), escapes=marks.escapes) if raw else ""
-        if marks.escapes and (len(raw) - len(raw.rstrip(b"\\"))) % 2:
+        if marks.escapes and (len(raw) - len(raw.rstrip(b"\\"))) % 2:  # within an escape
             self._copy_string(begun[:-1].encode(), place, marks, open_escape=b"\\")
             return
         kind = "string" if begun and place.word == "string" else _likeliest_type(shapes)
